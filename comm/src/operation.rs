@@ -1,0 +1,199 @@
+//! The collectives that can be asked for, and the signature by which ranks check that they agree.
+
+use std::fmt;
+
+use crate::Span;
+
+macro_rules! named {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($variant,)* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $text,)* }
+            }
+
+            pub fn from_name(name: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|value| value.name() == name)
+            }
+        }
+    };
+}
+
+named! {
+    /// The type of an element, by PyTorch's name for it.
+    DType {
+        U8 = "uint8", I8 = "int8", I16 = "int16", I32 = "int32", I64 = "int64", Bool = "bool",
+        F16 = "float16", BF16 = "bfloat16", F32 = "float32", F64 = "float64",
+    }
+}
+
+named! {
+    ReduceOp {
+        Sum = "SUM", Avg = "AVG", Product = "PRODUCT", Min = "MIN", Max = "MAX",
+        And = "BAND", Or = "BOR", Xor = "BXOR",
+    }
+}
+
+named! {
+    Kind {
+        Barrier = "barrier", AllReduce = "all_reduce", Broadcast = "broadcast",
+        AllGather = "all_gather", Gather = "gather", Scatter = "scatter",
+        ReduceScatter = "reduce_scatter", Vote = "the commit vote", Close = "the closing vote",
+    }
+}
+
+impl DType {
+    pub fn size(self) -> usize {
+        match self {
+            Self::U8 | Self::I8 | Self::Bool => 1,
+            Self::I16 | Self::F16 | Self::BF16 => 2,
+            Self::I32 | Self::F32 => 4,
+            Self::I64 | Self::F64 => 8,
+        }
+    }
+
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+}
+
+/// One collective. Lists of spans have one span for each rank, all of one length, unless noted.
+#[derive(Debug)]
+pub enum Operation {
+    Barrier,
+    AllReduce {
+        data: Span,
+        dtype: DType,
+        op: ReduceOp,
+    },
+    /// `parts` are any number of spans, sent as if they lay end to end.
+    Broadcast {
+        parts: Vec<Span>,
+        dtype: DType,
+        root: usize,
+    },
+    /// With a root, `outputs` is empty on every other rank.
+    Gather {
+        input: Span,
+        outputs: Vec<Span>,
+        dtype: DType,
+        root: Option<usize>,
+    },
+    /// `inputs` is empty on every rank but the root.
+    Scatter {
+        inputs: Vec<Span>,
+        output: Span,
+        dtype: DType,
+        root: usize,
+    },
+    ReduceScatter {
+        inputs: Vec<Span>,
+        output: Span,
+        dtype: DType,
+        op: ReduceOp,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signature {
+    pub kind: Kind,
+    dtype: DType,
+    op: ReduceOp,
+    root: u32,
+    bytes: u64,
+}
+
+impl Signature {
+    pub(crate) fn bare(kind: Kind) -> Self {
+        Self { kind, dtype: DType::U8, op: ReduceOp::Sum, root: 0, bytes: 0 }
+    }
+
+    pub(crate) fn encode(self) -> [u64; 2] {
+        let head = self.kind as u64 | (self.dtype as u64) << 8 | (self.op as u64) << 16;
+        [head | u64::from(self.root) << 32, self.bytes]
+    }
+
+    pub(crate) fn decode([head, bytes]: [u64; 2]) -> Option<Self> {
+        let field = |shift: u32| (head >> shift & 0xff) as usize;
+        Some(Self {
+            kind: *Kind::ALL.get(field(0))?,
+            dtype: *DType::ALL.get(field(8))?,
+            op: *ReduceOp::ALL.get(field(16))?,
+            root: (head >> 32) as u32,
+            bytes,
+        })
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, dtype) = (self.kind.name(), self.dtype.name());
+        let count = self.bytes / self.dtype.size() as u64;
+        match self.kind {
+            Kind::Barrier | Kind::Vote | Kind::Close => f.write_str(kind),
+            Kind::AllReduce | Kind::ReduceScatter => {
+                write!(f, "{kind}({count} x {dtype}, {})", self.op.name())
+            }
+            Kind::AllGather => write!(f, "{kind}({count} x {dtype})"),
+            Kind::Broadcast | Kind::Gather | Kind::Scatter => {
+                write!(f, "{kind}({count} x {dtype}, root {})", self.root)
+            }
+        }
+    }
+}
+
+impl Operation {
+    pub(crate) fn signature(&self) -> Signature {
+        let sum = ReduceOp::Sum;
+        let (kind, dtype, op, root, bytes) = match *self {
+            Self::Barrier => return Signature::bare(Kind::Barrier),
+            Self::AllReduce { data, dtype, op } => (Kind::AllReduce, dtype, op, 0, data.len()),
+            Self::Broadcast { ref parts, dtype, root } => {
+                (Kind::Broadcast, dtype, sum, root, parts.iter().map(|part| part.len()).sum())
+            }
+            Self::Gather { input, dtype, root, .. } => {
+                let kind = if root.is_some() { Kind::Gather } else { Kind::AllGather };
+                (kind, dtype, sum, root.unwrap_or(0), input.len())
+            }
+            Self::Scatter { output, dtype, root, .. } => {
+                (Kind::Scatter, dtype, sum, root, output.len())
+            }
+            Self::ReduceScatter { output, dtype, op, .. } => {
+                (Kind::ReduceScatter, dtype, op, 0, output.len())
+            }
+        };
+        Signature { kind, dtype, op, root: root as u32, bytes: bytes as u64 }
+    }
+
+    /// Refuses what no group of this size could carry out.
+    pub(crate) fn check(&self, rank: usize, size: usize) -> Result<(), String> {
+        let Signature { kind, dtype, op, root, bytes } = self.signature();
+        let kind = kind.name();
+        if root as usize >= size {
+            return Err(format!("{kind} has root {root}, but the group has {size} ranks"));
+        }
+        let bitwise = matches!(op, ReduceOp::And | ReduceOp::Or | ReduceOp::Xor);
+        if bitwise && dtype.is_float() || op == ReduceOp::Avg && !dtype.is_float() {
+            return Err(format!("{kind} cannot take the {} of {}", op.name(), dtype.name()));
+        }
+        let list = match self {
+            Self::Gather { outputs, root, .. } if root.is_none_or(|root| root == rank) => outputs,
+            Self::Scatter { inputs, root, .. } if *root == rank => inputs,
+            Self::ReduceScatter { inputs, .. } => inputs,
+            _ => return Ok(()),
+        };
+        if list.len() != size || list.iter().any(|span| span.len() as u64 != bytes) {
+            let sizes: Vec<usize> = list.iter().map(|span| span.len() / dtype.size()).collect();
+            let count = bytes as usize / dtype.size();
+            return Err(format!(
+                "{kind} needs {size} tensors of {count} elements, one for each rank, but got {sizes:?}"
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! A stretch of memory that somebody else owns, such as a tensor's bytes or a slot of a channel.
+
+#![allow(unsafe_code)]
+
+/// Spans may overlap and may be shared with other processes, so they are never Rust references.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: whoever made the span promised that its memory stays valid, on whichever thread.
+unsafe impl Send for Span {}
+
+impl Span {
+    /// # Safety
+    ///
+    /// `len` bytes at `start` must stay valid for as long as the span or an operation that was
+    /// given it is in use, and writable if an operation writes to them.
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn start(self) -> *mut u8 {
+        self.start
+    }
+
+    /// Up to `len` bytes from `offset` on: fewer, or none, where the span ends first.
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
+        let offset = offset.min(self.len);
+        Self { start: self.start.wrapping_add(offset), len: len.min(self.len - offset) }
+    }
+
+    /// Copies as many bytes as both spans have.
+    pub(crate) fn copy_from(self, source: Self) {
+        let len = self.len.min(source.len);
+        if len > 0 && self.start != source.start {
+            // SAFETY: both spans are valid for `len` bytes, and `copy` allows them to overlap.
+            unsafe { std::ptr::copy(source.start, self.start, len) }
+        }
+    }
+
+    pub(crate) fn write(self, bytes: &[u8]) {
+        self.copy_from(Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() });
+    }
+
+    pub(crate) fn read(self, bytes: &mut [u8]) {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len() }.copy_from(self);
+    }
+}

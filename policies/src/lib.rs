@@ -1,0 +1,12 @@
+//! The policy: where seats lie, what a fault is answered with, and the plans that follow.
+//!
+//! Nothing here does I/O, reads a clock or starts a thread.
+
+mod budgets;
+mod check;
+mod layout;
+mod planner;
+
+pub use check::{Flaw, check};
+pub use layout::{Layout, LayoutError};
+pub use planner::{Policy, PolicyPlanner};

@@ -1,0 +1,83 @@
+//! What is done about a fault, and why.
+
+use std::fmt;
+
+use crate::Seat;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Scale in at once, repair in the background, and grow again at a step's edge.
+    Auto,
+    ScaleIn,
+    Repair,
+    Restart,
+    Stop,
+}
+
+impl Action {
+    pub const ALL: [Self; 5] = [Self::Auto, Self::ScaleIn, Self::Repair, Self::Restart, Self::Stop];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::ScaleIn => "scale-in",
+            Self::Repair => "repair",
+            Self::Restart => "restart",
+            Self::Stop => "stop",
+        }
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Why an action could not be taken.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Obstacle {
+    #[error("the script has no reknit.Job")]
+    NoJob,
+    #[error("nothing was committed yet")]
+    NothingCommitted,
+    #[error("the loop had ended")]
+    LoopEnded,
+    #[error("no replica is whole")]
+    NoWholeReplica,
+    #[error("no live worker has the state of seat {0}")]
+    StateLost(Seat),
+    #[error("a survivor cannot go on")]
+    Stranded,
+    #[error("step {step} failed {times} times running")]
+    NoProgress { step: u64, times: u32 },
+    #[error("the script itself failed {0} times within an hour")]
+    TooManyErrors(u32),
+    #[error("seat {0} cannot be filled")]
+    JoinRefused(Seat),
+    #[error("{times} joiners in a row failed to take seat {seat}")]
+    JoinFailed { seat: Seat, times: u32 },
+    #[error("--max-restarts {0} allows no more")]
+    RestartsSpent(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Decision {
+    pub action: Action,
+    /// The action that `--on-failure` asks for.
+    pub wanted: Action,
+    /// What stood between `wanted` and `action`, in the order that it was met.
+    pub obstacles: Vec<Obstacle>,
+    /// Whether a restart counts against `--max-restarts`.
+    pub spends_restart: bool,
+}
+
+impl Decision {
+    pub fn reason(&self) -> String {
+        let mut reason = format!("--on-failure {}", self.wanted);
+        for (i, obstacle) in self.obstacles.iter().enumerate() {
+            reason += &format!(", {} {obstacle}", if i == 0 { "but" } else { "and" });
+        }
+        reason
+    }
+}

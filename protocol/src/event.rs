@@ -1,0 +1,77 @@
+//! What the leader tells people about a job.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::{Decision, Epoch, Fault, Holder, Outcome, Plan, Seat, Stage};
+
+/// A part of a recovery or of a join, in the order in which they come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    /// From the fault until every survivor has said what it committed.
+    Halt,
+    /// Deciding, and storing the plan.
+    Plan,
+    /// Until the survivors' scripts have left the step and taken up the plan.
+    Switch,
+    /// New workers run the script's set-up.
+    Start,
+    /// A joiner waits for a step's edge.
+    Edge,
+    /// State moves, while all wait.
+    Transfer,
+    /// The first step afterwards.
+    Step,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Halt => "halt",
+            Self::Plan => "plan",
+            Self::Switch => "switch",
+            Self::Start => "start",
+            Self::Edge => "edge",
+            Self::Transfer => "transfer",
+            Self::Step => "step",
+        }
+    }
+}
+
+pub type Phases = BTreeMap<Phase, Duration>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    WorkerStarted {
+        holder: Holder,
+        pid: u32,
+        warm: bool,
+        joiner: bool,
+    },
+    Fault {
+        fault: Fault,
+        stage: Stage,
+    },
+    /// `vacant` are the seats without a member, and `ranks` the members that go on.
+    Decision {
+        decision: Decision,
+        vacant: Vec<Seat>,
+        ranks: u32,
+    },
+    Plan(Plan),
+    /// The first step after a fault has committed. The phases add up to the stall.
+    Recovered {
+        epoch: Epoch,
+        step: u64,
+        phases: Phases,
+    },
+    /// A joiner has its state and counts as a copy.
+    Joined {
+        epoch: Epoch,
+        transfer: crate::Transfer,
+        ranks: u32,
+        phases: Phases,
+    },
+    LoopClosed,
+    Ended(Outcome),
+}

@@ -1,0 +1,115 @@
+//! What can go wrong with a worker.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Holder, Rank};
+
+/// A signal, by its Linux number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Signal(pub i32);
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMES: [&str; 15] = [
+            "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV",
+            "USR2", "PIPE", "ALRM", "TERM",
+        ];
+        match NAMES.get((self.0 as usize).wrapping_sub(1)) {
+            Some(name) => write!(f, "SIG{name}"),
+            None => write!(f, "signal {}", self.0),
+        }
+    }
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(i32),
+    Signal(Signal),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Killed {
+        signal: Signal,
+    },
+    Exited {
+        code: i32,
+    },
+    /// It exited with code 0 inside the loop, where the others need it.
+    LeftEarly,
+    /// It did not answer a halt in time.
+    Unresponsive,
+    /// It stayed in a `job.section` past that section's time-out.
+    SectionTimeout {
+        section: String,
+    },
+    /// A joiner did not reach the loop in time.
+    JoinTimeout,
+    /// A joiner cannot replay the set-up.
+    JoinRefused {
+        reason: String,
+    },
+    /// It holds state that no epoch can go on from.
+    Stranded {
+        reason: String,
+    },
+    /// The job cannot work as it is written or installed, however often it is tried.
+    BadInput {
+        message: String,
+    },
+}
+
+impl Cause {
+    /// Whether the script did this to itself, so that a new process may well do the same.
+    pub fn is_scripts_own(&self) -> bool {
+        !matches!(self, Self::Killed { .. } | Self::Unresponsive)
+    }
+
+    /// The name that event logs use.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Killed { .. } => "killed",
+            Self::Exited { .. } => "exited",
+            Self::LeftEarly => "left_early",
+            Self::Unresponsive => "unresponsive",
+            Self::SectionTimeout { .. } => "section_timeout",
+            Self::JoinTimeout => "join_timeout",
+            Self::JoinRefused { .. } => "join_refused",
+            Self::Stranded { .. } => "stranded",
+            Self::BadInput { .. } => "bad_input",
+        }
+    }
+}
+
+/// Completes a sentence whose subject is the worker.
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Killed { signal } => write!(f, "was killed by {signal}"),
+            Self::Exited { code } => write!(f, "exited with code {code}"),
+            Self::LeftEarly => write!(f, "exited with code 0 while the others still needed it"),
+            Self::Unresponsive => write!(f, "did not answer the agent"),
+            Self::SectionTimeout { section } => {
+                write!(f, "ran past the time-out of section {section:?}")
+            }
+            Self::JoinTimeout => write!(f, "did not reach the loop within --join-timeout"),
+            Self::JoinRefused { reason } => write!(f, "cannot join: {reason}"),
+            Self::Stranded { reason } => write!(f, "cannot go on: {reason}"),
+            Self::BadInput { message } => write!(f, "cannot run: {message}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub holder: Holder,
+    /// None for a worker that was not training, such as a joiner.
+    pub rank: Option<Rank>,
+    pub pid: Option<u32>,
+    pub cause: Cause,
+}

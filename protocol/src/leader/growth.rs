@@ -1,0 +1,115 @@
+//! The leader's care of joiners: start them, plan their entry, and replace those that fail.
+
+use super::{Leader, State, Stopwatch, new_holder};
+use crate::{Action, Cause, Event, Fault, Holder, Order, Phase, Planner, Seat, Time};
+
+/// A live worker that has a seat in view and no state yet.
+#[derive(Debug)]
+pub(super) struct Joiner {
+    pub(super) holder: Holder,
+    /// When it must have reached the loop; none once it has.
+    pub(super) deadline: Option<Time>,
+    watch: Stopwatch,
+}
+
+impl<P: Planner> Leader<P> {
+    pub(super) fn start_joiner(&mut self, seat: Seat, now: Time) {
+        let place = self.planner.seats().into_iter().find(|place| place.0 == seat);
+        let Some(place) = place.filter(|_| !self.attempt.joiners.contains_key(&seat)) else {
+            return;
+        };
+        let holder = new_holder(place, &mut self.next_worker);
+        self.order(&holder.node, Order::Join(holder.clone()));
+        let deadline = Some(now + self.timeouts.join);
+        self.attempt
+            .joiners
+            .insert(seat, Joiner { holder, deadline, watch: Stopwatch::start(now) });
+    }
+
+    /// Keeps a healthy worker that the new plan leaves out, to be used again.
+    pub(super) fn set_aside(&mut self, holder: Holder, now: Time) {
+        let (seat, watch) = (holder.seat, Stopwatch::start(now));
+        self.attempt.joiners.entry(seat).or_insert(Joiner { holder, deadline: None, watch });
+    }
+
+    pub(super) fn on_joiner_ready(&mut self, seat: Seat, now: Time) {
+        if let Some(joiner) = self.attempt.joiners.get_mut(&seat) {
+            joiner.deadline = None;
+            joiner.watch.mark(Phase::Start, now);
+        }
+    }
+
+    pub(super) fn expire_joiners(&mut self, now: Time) {
+        while matches!(self.state, State::Running)
+            && let Some(late) =
+                self.attempt.joiners.values().find(|j| j.deadline.is_some_and(|due| due <= now))
+        {
+            self.on_fault(late.holder.clone(), Cause::JoinTimeout, now);
+        }
+    }
+
+    /// Answers the loss of a joiner that no plan names. The members notice nothing.
+    pub(super) fn on_joiner_lost(&mut self, fault: Fault, now: Time) {
+        let seat = fault.holder.seat;
+        self.attempt.joiners.remove(&seat);
+        let decision = self.planner.decide_joiner(&self.plan, &fault);
+        self.emit(Event::Fault { fault, stage: self.stage(None) });
+        match decision.action {
+            Action::Restart | Action::Stop => return self.restart_or_stop(decision),
+            Action::Auto | Action::Repair => self.start_joiner(seat, now),
+            Action::ScaleIn => drop(self.attempt.given_up.insert(seat)),
+        }
+        let ranks = self.plan.members.len() as u32;
+        self.emit(Event::Decision { decision, vacant: vec![seat], ranks });
+    }
+
+    /// Plans the entry of the joiners that are ready, one change at a time.
+    pub(super) fn grow(&mut self) {
+        let attempt = &self.attempt;
+        if !matches!(self.state, State::Running) || attempt.entering || !attempt.closed.is_empty() {
+            return;
+        }
+        let ready = attempt.joiners.values().filter(|joiner| joiner.deadline.is_none());
+        let ready: Vec<Holder> = ready.map(|joiner| joiner.holder.clone()).collect();
+        // A repair promises the full size, so it waits for the last of its joiners.
+        let wanted = if self.plan.hold { attempt.joiners.len() } else { 1 };
+        if ready.len() >= wanted
+            && let Some(plan) = self.planner.grow(&self.plan, &ready)
+        {
+            self.store(plan);
+        }
+    }
+
+    pub(super) fn on_edge_reached(&mut self, now: Time) {
+        if !self.attempt.entering {
+            return;
+        }
+        self.mark(Phase::Edge, now);
+        for (&seat, joiner) in &mut self.attempt.joiners {
+            if self.plan.is_joining(seat) {
+                joiner.watch.mark(Phase::Edge, now);
+            }
+        }
+    }
+
+    pub(super) fn on_entered(&mut self, now: Time) {
+        if std::mem::take(&mut self.attempt.entering) {
+            self.mark(Phase::Transfer, now);
+            for transfer in self.plan.transfers().to_vec() {
+                self.confirm(transfer.joiner, self.plan.members.len(), now);
+            }
+        }
+    }
+
+    /// Counts the joiner in `seat`, if there is one, as a copy.
+    pub(super) fn confirm(&mut self, seat: Seat, ranks: usize, now: Time) {
+        let Some(&transfer) = self.plan.transfers().iter().find(|t| t.joiner == seat) else {
+            return;
+        };
+        let Some(mut joiner) = self.attempt.joiners.remove(&seat) else { return };
+        self.planner.joined(seat);
+        joiner.watch.mark(Phase::Transfer, now);
+        let (epoch, phases) = (self.plan.epoch, joiner.watch.phases);
+        self.emit(Event::Joined { epoch, transfer, ranks: ranks as u32, phases });
+    }
+}

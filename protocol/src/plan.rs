@@ -1,0 +1,88 @@
+//! The plan: an immutable record of who holds each seat and who gives state to whom.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Commit, Epoch, NodeId, Rank, Seat, WorkerId};
+
+/// A worker in its seat.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub seat: Seat,
+    pub worker: WorkerId,
+    pub node: NodeId,
+}
+
+/// One copy of the state, from a live worker to one that lacks it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transfer {
+    pub donor: Seat,
+    pub joiner: Seat,
+}
+
+/// What stays the same from one start of all workers to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Start {
+    /// The number of seats at full size.
+    pub seats: u32,
+    /// The number of replicas at full size.
+    pub replicas: u32,
+    /// How much of `--max-restarts` is spent.
+    pub restarts: u32,
+}
+
+/// When and how a plan takes over from its parent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Begin {
+    /// Every older worker ends, and the members start from the script's first line.
+    Afresh,
+    /// The parent was halted. The survivors go on from this commit, the newest that any had.
+    AfterFault(Commit),
+    /// The members switch together at a step's edge, and state moves there.
+    AtEdge(Vec<Transfer>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub epoch: Epoch,
+    pub start: Start,
+    pub begin: Begin,
+    /// The workers that train, in seat order, which is also rank order.
+    pub members: Vec<Holder>,
+    /// The members' seats, one list for each replica. Only whole replicas are members.
+    pub replicas: Vec<Vec<Seat>>,
+    /// When no replica is whole, the workers that keep the state until one is.
+    pub keepers: Vec<Holder>,
+    /// No step may begin: the members wait at the next edge for a later plan.
+    pub hold: bool,
+}
+
+impl Plan {
+    pub fn rank_of(&self, worker: WorkerId) -> Option<Rank> {
+        self.members.iter().position(|h| h.worker == worker).map(|rank| Rank(rank as u32))
+    }
+
+    /// Every worker that the plan names.
+    pub fn holders(&self) -> impl Iterator<Item = &Holder> {
+        self.members.iter().chain(&self.keepers)
+    }
+
+    pub fn holder(&self, worker: WorkerId) -> Option<&Holder> {
+        self.holders().find(|h| h.worker == worker)
+    }
+
+    pub fn transfers(&self) -> &[Transfer] {
+        match &self.begin {
+            Begin::AtEdge(transfers) => transfers,
+            _ => &[],
+        }
+    }
+
+    /// Whether the holder of `seat` gets its state from a donor as this plan begins.
+    pub fn is_joining(&self, seat: Seat) -> bool {
+        self.transfers().iter().any(|t| t.joiner == seat)
+    }
+
+    pub fn is_at_edge(&self) -> bool {
+        matches!(self.begin, Begin::AtEdge(_))
+    }
+}

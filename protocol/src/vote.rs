@@ -1,0 +1,61 @@
+//! The commit vote: what each worker casts, and what stands once every ballot is seen.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Epoch;
+
+/// What a vote commits. All members go through the same rounds in the same order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Round {
+    /// Set-up is over and the state is equal everywhere. The loop begins at this step.
+    Open(u64),
+    Step(u64),
+    /// A named `job.run`.
+    Run(String),
+    /// Every member stands at a step's edge, and none is leaving the loop.
+    Edge,
+    /// Every joiner of a new plan has its state.
+    Enter,
+    /// The loop is over; `early` if the script left it before its last step.
+    Close {
+        early: bool,
+    },
+}
+
+impl fmt::Display for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Open(step) => write!(f, "begins its loop at step {step}"),
+            Self::Step(step) => write!(f, "commits step {step}"),
+            Self::Run(name) => write!(f, "ends job.run({name:?})"),
+            Self::Edge | Self::Enter => write!(f, "is about to begin a step"),
+            Self::Close { early: true } => write!(f, "leaves its loop early"),
+            Self::Close { early: false } => write!(f, "ends its loop"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ballot {
+    pub round: Round,
+    /// The planned change that the voter knows of.
+    pub planned: Option<Epoch>,
+    /// The shim's own, such as the voter's part of `step.means`.
+    pub payload: Vec<u8>,
+}
+
+/// A vote that passed. It holds all that a worker needs to act as if it had seen the ballots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    /// How many votes have passed since the workers started, this one included.
+    pub number: u64,
+    /// The index of the step that comes next.
+    pub next_step: u64,
+    pub round: Round,
+    /// The planned change that every ballot carried.
+    pub planned: Option<Epoch>,
+    /// The ballots' payloads, in rank order.
+    pub payloads: Vec<Vec<u8>>,
+}

@@ -1,0 +1,59 @@
+//! The identifiers that must never be mistaken for one another.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Time since a start that the caller chooses. Only differences mean anything.
+pub type Time = std::time::Duration;
+
+macro_rules! number {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(
+            Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+        )]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+number! {
+    /// A fixed place in the job's full layout: the rank that its holder has at full size.
+    Seat(u32)
+}
+number! {
+    /// A worker's dense number in one epoch.
+    Rank(u32)
+}
+number! {
+    /// The number of a plan.
+    Epoch(u64)
+}
+number! {
+    /// One training process. A seat has many holders over time, and no id is used twice.
+    WorkerId(u64)
+}
+
+impl Epoch {
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// The name of a node, unique in its job.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct NodeId(pub String);
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

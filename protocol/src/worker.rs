@@ -1,0 +1,248 @@
+//! One worker's side of the protocol: which votes pass, and which plan its script is in.
+//!
+//! Two callers drive it. The link to the agent calls `handle_*` as messages come, so a halt is
+//! answered whatever the script is doing. The script's thread calls the rest, and may lag.
+//!
+//! Plans queue up between the two, and the script goes through each of them. So every survivor
+//! sees the same rounds commit and the same rounds fail, and takes the same path through its loop.
+
+use std::collections::VecDeque;
+
+use crate::{Ballot, Begin, Commit, Epoch, Notice, Plan, Rank, Round, WorkerId};
+
+/// What to do before a step may begin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edge {
+    /// Run the step.
+    Go,
+    /// Ask again after the next message.
+    Wait,
+    /// Vote on [`Round::Edge`], and ask again.
+    Vote,
+    /// The plan has changed: take it up, and ask again.
+    Switched,
+    /// The plan has changed: take it up, move state, vote on [`Round::Enter`], and ask again.
+    Enter,
+}
+
+/// The fate of a round that a halt cut short.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// Another survivor passed the vote, so it stands.
+    Committed(Commit),
+    /// Nobody did. The worker is now in the plan that followed the fault.
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum VoteError {
+    #[error("the epoch was halted")]
+    Halted,
+    #[error("rank 0 {first}, but rank {rank} {other}; every rank must take the same path")]
+    Disagreement { first: Round, rank: Rank, other: Round },
+}
+
+#[derive(Debug)]
+pub struct Worker {
+    id: WorkerId,
+    /// The plan that the script is in; none for a joiner that has yet to be named in one.
+    plan: Option<Plan>,
+    later: VecDeque<Plan>,
+    halted: Option<Epoch>,
+    /// The newest commit that the script has acted on; none while it has no state worth having.
+    commit: Option<Commit>,
+    stepped: bool,
+    released: bool,
+    notices: VecDeque<Notice>,
+}
+
+impl Worker {
+    pub fn new(id: WorkerId, plan: Option<Plan>) -> Self {
+        Self {
+            id,
+            plan,
+            later: VecDeque::new(),
+            halted: None,
+            commit: None,
+            stepped: false,
+            released: false,
+            notices: VecDeque::new(),
+        }
+    }
+
+    pub fn handle_plan(&mut self, plan: Plan) {
+        self.later.push_back(plan);
+    }
+
+    /// Stops passing votes, and only then says what is committed.
+    pub fn handle_halt(&mut self, epoch: Epoch) {
+        self.halted = self.halted.max(Some(epoch));
+        let mut commit = self.commit.as_ref();
+        for plan in &self.later {
+            if let Begin::AfterFault(told) = &plan.begin {
+                commit = plan.holder(self.id).map(|_| told);
+            }
+        }
+        self.notices.push_back(Notice::Halted { epoch, commit: commit.cloned() });
+    }
+
+    pub fn handle_release(&mut self) {
+        self.released = true;
+    }
+
+    pub fn poll(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    pub fn plan(&self) -> Option<&Plan> {
+        self.plan.as_ref()
+    }
+
+    pub fn commit(&self) -> Option<&Commit> {
+        self.commit.as_ref()
+    }
+
+    /// Whether the script's epoch is over, so that nothing more can succeed in it.
+    pub fn is_halted(&self) -> bool {
+        self.plan.as_ref().is_some_and(|plan| Some(plan.epoch) <= self.halted)
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.plan.as_ref().is_some_and(|plan| plan.rank_of(self.id).is_some())
+    }
+
+    pub fn ballot(&self, round: Round, payload: Vec<u8>) -> Ballot {
+        Ballot { round, planned: self.planned(), payload }
+    }
+
+    /// Passes a vote, given every member's ballot in rank order.
+    pub fn pass(&mut self, ballots: Vec<Ballot>) -> Result<Commit, VoteError> {
+        let Some(first) = ballots.first().filter(|_| !self.is_halted()) else {
+            return Err(VoteError::Halted);
+        };
+        if let Some(rank) = ballots.iter().position(|b| b.round != first.round) {
+            return Err(VoteError::Disagreement {
+                first: first.round.clone(),
+                rank: Rank(rank as u32),
+                other: ballots[rank].round.clone(),
+            });
+        }
+        let commit = Commit {
+            number: self.number() + 1,
+            next_step: match first.round {
+                Round::Open(step) => step,
+                Round::Step(step) => step + 1,
+                _ => self.commit.as_ref().map_or(0, |commit| commit.next_step),
+            },
+            round: first.round.clone(),
+            planned: first.planned.filter(|_| ballots.iter().all(|b| b.planned == first.planned)),
+            payloads: ballots.into_iter().map(|b| b.payload).collect(),
+        };
+        self.act_on(commit.clone());
+        Ok(commit)
+    }
+
+    /// Counts this joiner as a copy, now that it has loaded the state of its donor's `commit`.
+    pub fn load(&mut self, commit: Commit) -> Result<(), VoteError> {
+        if self.is_halted() {
+            return Err(VoteError::Halted);
+        }
+        self.commit = Some(commit);
+        Ok(())
+    }
+
+    /// What became of the round that a halt cut short; none until the leader has said.
+    pub fn verdict(&mut self) -> Option<Verdict> {
+        let (at, told) =
+            self.later.iter().enumerate().find_map(|(at, plan)| match &plan.begin {
+                Begin::AfterFault(told) => Some((at, told)),
+                _ => None,
+            })?;
+        // A joiner that never loaded did not vote, so nothing can have passed on its behalf.
+        let voted = self.commit.is_some() || told.number == 1 && self.is_founding();
+        if voted && told.number > self.number() {
+            let commit = told.clone();
+            // The script stays in the halted epoch, as the survivors who passed the vote do.
+            self.act_on(commit.clone());
+            return Some(Verdict::Committed(commit));
+        }
+        self.later.drain(..at);
+        self.switch();
+        Some(Verdict::Failed)
+    }
+
+    pub fn edge(&mut self) -> Edge {
+        let next_is_planned = self.later.front().map(Plan::is_at_edge);
+        if !self.is_member() {
+            if next_is_planned.is_none() {
+                return Edge::Wait;
+            }
+            self.switch();
+            return if self.is_member() { Edge::Enter } else { self.edge() };
+        }
+        let hold = self.plan.as_ref().is_some_and(|plan| plan.hold);
+        let agreed =
+            self.commit.as_ref().filter(|c| c.planned.is_some() && c.planned == self.planned());
+        match (agreed.map(|commit| &commit.round), next_is_planned) {
+            (Some(Round::Edge), _) => {
+                self.switch();
+                Edge::Enter
+            }
+            (Some(_), _) => Edge::Vote,
+            _ if !hold => Edge::Go,
+            (None, Some(true)) => Edge::Vote,
+            (None, Some(false)) => {
+                self.switch();
+                Edge::Switched
+            }
+            (None, None) => Edge::Wait,
+        }
+    }
+
+    /// After the closing vote: whether the script may go on, in the plan that it is then in.
+    pub fn leave(&mut self) -> bool {
+        while self.released && !self.later.is_empty() {
+            self.later.retain(|plan| !plan.is_at_edge());
+            self.switch();
+        }
+        self.released
+    }
+
+    fn number(&self) -> u64 {
+        self.commit.as_ref().map_or(0, |commit| commit.number)
+    }
+
+    fn is_founding(&self) -> bool {
+        self.plan.as_ref().is_some_and(|plan| plan.begin == Begin::Afresh)
+    }
+
+    fn planned(&self) -> Option<Epoch> {
+        self.later.front().filter(|plan| plan.is_at_edge()).map(|plan| plan.epoch)
+    }
+
+    fn act_on(&mut self, commit: Commit) {
+        let epoch = self.plan.as_ref().map_or_else(Epoch::default, |plan| plan.epoch);
+        match commit.round {
+            Round::Open(_) | Round::Enter => self.notices.push_back(Notice::Entered(epoch)),
+            Round::Step(step) if !self.stepped => {
+                self.stepped = true;
+                self.notices.push_back(Notice::Stepped { epoch, step });
+            }
+            Round::Close { early } => self.notices.push_back(Notice::Closed { early }),
+            _ => {}
+        }
+        self.commit = Some(commit);
+    }
+
+    fn switch(&mut self) {
+        let Some(plan) = self.later.pop_front() else { return };
+        match plan.holder(self.id) {
+            None => self.commit = None,
+            // A joiner takes up its plan as soon as it hears of it, which says nothing of the edge.
+            Some(holder) if plan.is_joining(holder.seat) => {}
+            Some(_) => self.notices.push_back(Notice::Switched(plan.epoch)),
+        }
+        self.stepped = false;
+        self.plan = Some(plan);
+    }
+}
