@@ -18,6 +18,19 @@ const MAX_OWN_PER_HOUR: usize = 10;
 /// Starts in a row that are cut short before the first commit, and cost no restart.
 const MAX_FREE_STARTS: u32 = 5;
 
+/// Exceptions that come from the text of a program, and not from its luck.
+const MISTAKES: [&str; 9] = [
+    "AttributeError",
+    "ImportError",
+    "IndentationError",
+    "ModuleNotFoundError",
+    "NameError",
+    "SyntaxError",
+    "TabError",
+    "TypeError",
+    "UnboundLocalError",
+];
+
 const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Default)]
@@ -41,9 +54,21 @@ pub(crate) struct Budgets {
     own_failures: VecDeque<Time>,
     joins: BTreeMap<Seat, Streak>,
     free_starts: u32,
+    last_restart: Option<Cause>,
 }
 
 impl Budgets {
+    pub(crate) fn after_restart(cause: &Cause) -> Self {
+        Self { last_restart: Some(cause.clone()), ..Self::default() }
+    }
+
+    /// Whether this is the very mistake, in the very line, that the last restart was for.
+    pub(crate) fn repeats_mistake(&self, cause: &Cause) -> bool {
+        let Cause::Exited { raised: Some(raised), .. } = cause else { return false };
+        let kind = raised.error.split(':').next().unwrap_or_default();
+        MISTAKES.contains(&kind) && self.last_restart.as_ref() == Some(cause)
+    }
+
     /// Counts a recovery in the loop, and says what forbids it.
     pub(crate) fn recover(&mut self, step: u64, cause: &Cause, now: Time) -> Result<(), Obstacle> {
         self.step.take_if(|(last, _)| *last != step);

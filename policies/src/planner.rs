@@ -31,12 +31,16 @@ impl PolicyPlanner {
     }
 
     /// A restart if `--max-restarts` allows one, and otherwise a stop.
-    fn restart(&mut self, plan: &Plan, mut obstacles: Vec<Obstacle>) -> Decision {
+    fn restart(&mut self, plan: &Plan, root: &Cause, mut obstacles: Vec<Obstacle>) -> Decision {
+        if self.budgets.repeats_mistake(root) {
+            obstacles.push(Obstacle::SameMistake);
+            return self.decision(Action::Stop, obstacles);
+        }
         if plan.start.restarts >= self.policy.max_restarts {
             obstacles.push(Obstacle::RestartsSpent(self.policy.max_restarts));
             return self.decision(Action::Stop, obstacles);
         }
-        self.budgets = Budgets::default();
+        self.budgets = Budgets::after_restart(root);
         Decision { spends_restart: true, ..self.decision(Action::Restart, obstacles) }
     }
 
@@ -95,11 +99,11 @@ impl Planner for PolicyPlanner {
             (_, Stage::SetUp) if !root.is_scripts_own() && self.budgets.start_for_free() => {
                 return self.decision(Action::Restart, vec![Obstacle::NothingCommitted]);
             }
-            (Action::Restart, _) => return self.restart(situation.plan, Vec::new()),
+            (Action::Restart, _) => return self.restart(situation.plan, root, Vec::new()),
             _ => {}
         }
         if let Err(obstacle) = self.can_go_on(situation, root) {
-            return self.restart(situation.plan, vec![obstacle]);
+            return self.restart(situation.plan, root, vec![obstacle]);
         }
         if wanted != Action::Repair && self.layout.whole_replicas(situation.copies).is_empty() {
             return self.decision(Action::Repair, vec![Obstacle::NoWholeReplica]);
@@ -108,17 +112,21 @@ impl Planner for PolicyPlanner {
     }
 
     fn decide_joiner(&mut self, plan: &Plan, fault: &Fault) -> Decision {
-        if self.policy.on_failure == Action::ScaleIn && !plan.hold {
+        if !self.refills(plan) {
             return self.decision(Action::ScaleIn, Vec::new());
         }
         match self.budgets.rejoin(fault.holder.seat, &fault.cause) {
             Ok(()) if plan.hold => self.decision(Action::Repair, Vec::new()),
             Ok(()) => self.decision(Action::Auto, Vec::new()),
             Err(obstacle) if plan.members.is_empty() => {
-                self.restart(plan, vec![obstacle, Obstacle::NoWholeReplica])
+                self.restart(plan, &fault.cause, vec![obstacle, Obstacle::NoWholeReplica])
             }
             Err(obstacle) => self.decision(Action::ScaleIn, vec![obstacle]),
         }
+    }
+
+    fn refills(&self, plan: &Plan) -> bool {
+        plan.hold || self.policy.on_failure != Action::ScaleIn
     }
 
     fn joined(&mut self, seat: Seat) {
@@ -129,7 +137,12 @@ impl Planner for PolicyPlanner {
         let replicas = self.layout.replicas();
         Plan {
             epoch: parent.map_or(Epoch(0), |parent| parent.epoch.next()),
-            start: Start { seats: members.len() as u32, replicas: replicas.len() as u32, restarts },
+            start: Start {
+                seats: members.len() as u32,
+                replicas: replicas.len() as u32,
+                restarts,
+                max_restarts: self.policy.max_restarts,
+            },
             begin: Begin::Afresh,
             members,
             replicas,

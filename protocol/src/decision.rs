@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Seat;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     /// Scale in at once, repair in the background, and grow again at a step's edge.
     Auto,
@@ -35,7 +37,7 @@ impl fmt::Display for Action {
 }
 
 /// Why an action could not be taken.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Obstacle {
     #[error("the script has no reknit.Job")]
     NoJob,
@@ -57,11 +59,13 @@ pub enum Obstacle {
     JoinRefused(Seat),
     #[error("{times} joiners in a row failed to take seat {seat}")]
     JoinFailed { seat: Seat, times: u32 },
+    #[error("it failed in the same way before the last restart, so retries cannot help")]
+    SameMistake,
     #[error("--max-restarts {0} allows no more")]
     RestartsSpent(u32),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Decision {
     pub action: Action,
     /// The action that `--on-failure` asks for.

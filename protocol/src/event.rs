@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Decision, Epoch, Fault, Holder, Outcome, Plan, Seat, Stage};
 
 /// A part of a recovery or of a join, in the order in which they come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Phase {
     /// From the fault until every survivor has said what it committed.
     Halt,
@@ -40,7 +42,7 @@ impl Phase {
 
 pub type Phases = BTreeMap<Phase, Duration>;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
     WorkerStarted {
         holder: Holder,

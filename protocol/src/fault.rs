@@ -11,6 +11,11 @@ use crate::{Holder, Rank};
 #[serde(transparent)]
 pub struct Signal(pub i32);
 
+impl Signal {
+    pub const KILL: Self = Self(9);
+    pub const TERM: Self = Self(15);
+}
+
 impl fmt::Display for Signal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const NAMES: [&str; 15] = [
@@ -25,20 +30,31 @@ impl fmt::Display for Signal {
 }
 
 /// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
-    Code(i32),
-    Signal(Signal),
+    Success,
+    Failure(Cause),
+}
+
+/// The exception that a worker's last traceback shows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Raised {
+    /// Its type and the first line of its message, as in `KeyError: 'lr'`.
+    pub error: String,
+    /// The innermost frame, as in `train.py:12`.
+    pub place: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
 pub enum Cause {
     Killed {
         signal: Signal,
     },
+    /// The kernel killed it for lack of memory.
+    OutOfMemory,
     Exited {
         code: i32,
+        raised: Option<Raised>,
     },
     /// It exited with code 0 inside the loop, where the others need it.
     LeftEarly,
@@ -67,13 +83,14 @@ pub enum Cause {
 impl Cause {
     /// Whether the script did this to itself, so that a new process may well do the same.
     pub fn is_scripts_own(&self) -> bool {
-        !matches!(self, Self::Killed { .. } | Self::Unresponsive)
+        !matches!(self, Self::Killed { .. } | Self::OutOfMemory | Self::Unresponsive)
     }
 
     /// The name that event logs use.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Killed { .. } => "killed",
+            Self::OutOfMemory => "out_of_memory",
             Self::Exited { .. } => "exited",
             Self::LeftEarly => "left_early",
             Self::Unresponsive => "unresponsive",
@@ -91,9 +108,11 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Killed { signal } => write!(f, "was killed by {signal}"),
-            Self::Exited { code } => write!(f, "exited with code {code}"),
+            Self::OutOfMemory => write!(f, "was killed by the kernel for lack of memory"),
+            Self::Exited { code, raised: None } => write!(f, "exited with code {code}"),
+            Self::Exited { raised: Some(raised), .. } => write!(f, "raised {}", raised.error),
             Self::LeftEarly => write!(f, "exited with code 0 while the others still needed it"),
-            Self::Unresponsive => write!(f, "did not answer the agent"),
+            Self::Unresponsive => write!(f, "did not answer a halt in time"),
             Self::SectionTimeout { section } => {
                 write!(f, "ran past the time-out of section {section:?}")
             }
@@ -105,7 +124,7 @@ impl fmt::Display for Cause {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
     pub holder: Holder,
     /// None for a worker that was not training, such as a joiner.

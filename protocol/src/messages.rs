@@ -1,4 +1,4 @@
-//! What workers, agents and the leader say to one another.
+//! What workers, runners and the leader say to one another.
 //!
 //! Postcard numbers variants and fields by position: a change here needs a new version in
 //! [`crate::wire::VERSIONS`].
@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Commit, Epoch, Exit, Holder, Plan, Seat, Signal, Start, WorkerId};
+use crate::{
+    Action, Cause, Commit, Epoch, Event, Exit, Holder, NodeId, Plan, Seat, Signal, Start, WorkerId,
+};
 
 /// News of one worker, on its way to the leader.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,7 +44,7 @@ pub enum Notice {
     Exited(Exit),
 }
 
-/// From the leader to an agent.
+/// From the leader to a runner.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     /// No more votes may pass in this epoch or an earlier one. Every holder must answer.
@@ -75,11 +77,11 @@ pub struct Section {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum ToAgent {
+pub enum ToRunner {
     Notice(Notice),
     /// A founder's record of its set-up, kept for later holders of its seat.
     Record(Vec<u8>),
-    /// Asks for `Done` once the agent has read all that was sent before.
+    /// Asks for `Done` once the runner has read all that was sent before.
     Flush,
     /// Asks for `Done` once every joiner in set-up on this node has come as far.
     Barrier,
@@ -108,7 +110,57 @@ pub enum ToWorker {
     Halt(Epoch),
     Departed(Seat),
     Release,
+    /// The job goes on without this worker, or not at all.
+    Dismiss,
     Done,
     /// A file descriptor comes with `Ok`.
     Memory(Result<(), String>),
+}
+
+/// Where a running job stands, as its runner knows it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    pub plan: Plan,
+    pub has_job: bool,
+    pub released: bool,
+    pub newest_worker: WorkerId,
+    pub live: Vec<Holder>,
+    /// The notices that still hold. Those that tell of an end are in the order of the ends.
+    pub notices: Vec<(WorkerId, Notice)>,
+}
+
+/// The settings of recovery that someone has chosen. A runner's outrank its agent's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wishes {
+    pub on_failure: Option<Action>,
+    pub max_restarts: Option<u32>,
+    pub join_timeout: Option<Duration>,
+}
+
+/// A runner's first message to an agent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Register {
+    pub job: String,
+    pub node: NodeId,
+    pub seats: u32,
+    pub wishes: Wishes,
+    /// None before the first plan.
+    pub standing: Option<Standing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToAgent {
+    Register(Box<Register>),
+    Notice(WorkerId, Notice),
+    /// The runner has ended the job by itself.
+    Ended(Outcome),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FromAgent {
+    Plan(Plan),
+    Order(Order),
+    Event(Event),
+    /// The agent will not serve this runner, for this reason.
+    Refused(String),
 }

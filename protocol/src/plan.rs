@@ -28,6 +28,7 @@ pub struct Start {
     pub replicas: u32,
     /// How much of `--max-restarts` is spent.
     pub restarts: u32,
+    pub max_restarts: u32,
 }
 
 /// When and how a plan takes over from its parent.

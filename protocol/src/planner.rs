@@ -1,9 +1,11 @@
 //! What the leader asks of the policy. The `policies` crate answers.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Commit, Decision, Fault, Holder, NodeId, Plan, Seat, Time};
 
 /// How far the workers have come since they started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     /// The script is not known to have a `reknit.Job`.
     NoJob,
@@ -35,6 +37,9 @@ pub trait Planner {
     /// Chooses the answer to the loss of a joiner. `Auto` and `Repair` mean another joiner, and
     /// `ScaleIn` gives the seat up.
     fn decide_joiner(&mut self, plan: &Plan, fault: &Fault) -> Decision;
+
+    /// Whether the seats that `plan` leaves vacant should have joiners.
+    fn refills(&self, plan: &Plan) -> bool;
 
     /// Learns that a joiner has taken `seat`.
     fn joined(&mut self, seat: Seat);

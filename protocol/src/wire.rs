@@ -1,4 +1,4 @@
-//! The bytes on a worker's socket: a greeting whose form never changes, then framed messages.
+//! The bytes on a socket: a greeting whose form never changes, then framed messages.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub const MAX_FRAME: usize = 32 << 20;
 /// The size of the length that stands before each message.
 pub const HEADER: usize = 4;
 
-/// The variable that tells a worker the agent's socket: a path, or `@` and an abstract name.
+/// The variable that tells a worker the abstract name of its runner's socket.
 pub const SOCKET_VARIABLE: &str = "REKNIT_WORKER_SOCKET";
 /// The variable that tells a worker its [`WorkerId`].
 pub const WORKER_VARIABLE: &str = "REKNIT_WORKER_ID";
@@ -28,10 +28,10 @@ pub enum Error {
     #[error("the peer is not reknit")]
     NotReknit,
     #[error(
-        "the reknit Python package speaks protocol {shim} and the agent speaks {agent}; \
+        "one speaks protocol {client} and the other {server}; \
          install the same release of reknit for both"
     )]
-    NoCommonVersion { shim: Versions, agent: Versions },
+    NoCommonVersion { client: Versions, server: Versions },
     #[error("a message of {0} bytes is over the limit of {MAX_FRAME}")]
     TooLarge(usize),
     #[error("a message is malformed: {0}")]
@@ -55,10 +55,10 @@ impl fmt::Display for Versions {
 }
 
 /// The newest version that both sides speak.
-pub fn agree(shim: Versions, agent: Versions) -> Result<u16, Error> {
-    let newest = shim.newest.min(agent.newest);
-    if newest < shim.oldest.max(agent.oldest) {
-        return Err(Error::NoCommonVersion { shim, agent });
+pub fn agree(client: Versions, server: Versions) -> Result<u16, Error> {
+    let newest = client.newest.min(server.newest);
+    if newest < client.oldest.max(server.oldest) {
+        return Err(Error::NoCommonVersion { client, server });
     }
     Ok(newest)
 }
@@ -67,6 +67,7 @@ pub fn agree(shim: Versions, agent: Versions) -> Result<u16, Error> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {
     pub versions: Versions,
+    /// Zero where the client is no worker.
     pub worker: WorkerId,
 }
 
@@ -126,7 +127,7 @@ fn checked(length: usize) -> Result<usize, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ToAgent;
+    use crate::ToRunner;
 
     #[test]
     fn the_greeting_keeps_its_bytes() {
@@ -152,9 +153,9 @@ mod tests {
 
     #[test]
     fn a_cut_message_is_an_error() {
-        let message = ToAgent::Record(vec![1, 2, 3]);
+        let message = ToRunner::Record(vec![1, 2, 3]);
         let bytes = frame(&message).unwrap();
         assert_eq!(decode(&bytes[HEADER..]), Ok(message));
-        assert!(decode::<ToAgent>(&bytes[HEADER..bytes.len() - 1]).is_err());
+        assert!(decode::<ToRunner>(&bytes[HEADER..bytes.len() - 1]).is_err());
     }
 }

@@ -20,7 +20,11 @@ impl<P: Planner> Leader<P> {
         };
         let holder = new_holder(place, &mut self.next_worker);
         self.order(&holder.node, Order::Join(holder.clone()));
-        let deadline = Some(now + self.timeouts.join);
+        self.await_joiner(holder, now);
+    }
+
+    pub(super) fn await_joiner(&mut self, holder: Holder, now: Time) {
+        let (seat, deadline) = (holder.seat, Some(now + self.timeouts.join));
         self.attempt
             .joiners
             .insert(seat, Joiner { holder, deadline, watch: Stopwatch::start(now) });

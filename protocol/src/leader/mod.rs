@@ -1,11 +1,12 @@
 //! The leader: it turns news of workers into plans and orders.
 //!
-//! This file routes news and follows a healthy job. `recovery` answers faults, and `growth`
-//! brings joiners in.
+//! This file routes news and follows a healthy job. `recovery` answers faults, `growth` brings
+//! joiners in, and `takeover` goes on from an earlier leader.
 
 mod growth;
 mod recovery;
 mod stopwatch;
+mod takeover;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -15,7 +16,7 @@ use self::recovery::Halt;
 use self::stopwatch::Stopwatch;
 use crate::{
     Begin, Cause, Epoch, Event, Exit, Holder, NodeId, Notice, Order, Outcome, Phase, Plan, Planner,
-    Seat, Signal, Stage, Time, WorkerId,
+    Seat, Stage, Time, WorkerId,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -31,8 +32,8 @@ pub enum Input {
     Notice(WorkerId, Notice),
     /// The plan that `Output::Store` gave is in the store.
     Stored,
-    /// Someone asks for the job to stop.
-    Stop(Signal),
+    /// A runner has ended the job, as it does when it is signalled.
+    End(Outcome),
     /// The time that `deadline` gave has come.
     Tick,
 }
@@ -97,10 +98,16 @@ impl<P: Planner> Leader<P> {
     pub fn new(planner: P, timeouts: Timeouts) -> Self {
         let mut next_worker = 0;
         let plan = planner.afresh(None, founders(&planner, &mut next_worker), 0);
+        let mut leader = Self::with_plan(planner, timeouts, plan.clone(), next_worker);
+        leader.store(plan);
+        leader
+    }
+
+    fn with_plan(planner: P, timeouts: Timeouts, plan: Plan, next_worker: u64) -> Self {
         Self {
             planner,
             timeouts,
-            outputs: VecDeque::from([Output::Store(plan.clone())]),
+            outputs: VecDeque::new(),
             plan,
             state: State::Storing(VecDeque::new()),
             attempt: Attempt::default(),
@@ -113,7 +120,7 @@ impl<P: Planner> Leader<P> {
     pub fn handle(&mut self, input: Input, now: Time) {
         match (&mut self.state, input) {
             (State::Ended, _) => {}
-            (_, Input::Stop(signal)) => self.end(Outcome::Stopped(signal)),
+            (_, Input::End(outcome)) => self.end(outcome),
             (State::Storing(backlog), Input::Stored) => {
                 let backlog = std::mem::take(backlog);
                 self.state = State::Running;
@@ -182,15 +189,13 @@ impl<P: Planner> Leader<P> {
             Notice::Failed(Cause::BadInput { message }) if in_plan => {
                 self.end(Outcome::BadInput(message));
             }
-            Notice::Failed(cause) => self.on_fault(holder, cause, now),
-            Notice::Exited(Exit::Signal(signal)) => {
-                self.on_fault(holder, Cause::Killed { signal }, now);
+            Notice::Failed(cause) | Notice::Exited(Exit::Failure(cause)) => {
+                self.on_fault(holder, cause, now)
             }
-            Notice::Exited(Exit::Code(0)) if self.attempt.opening && !self.attempt.released => {
+            Notice::Exited(Exit::Success) if self.attempt.opening && !self.attempt.released => {
                 self.on_fault(holder, Cause::LeftEarly, now);
             }
-            Notice::Exited(Exit::Code(0)) => self.on_finished(&holder),
-            Notice::Exited(Exit::Code(code)) => self.on_fault(holder, Cause::Exited { code }, now),
+            Notice::Exited(Exit::Success) => self.on_finished(&holder),
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Leader, Stall, State, Stopwatch, founders};
 use crate::{
     Action, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Order, Outcome, Phase, Planner,
-    Seat, Situation, Time, WorkerId,
+    Round, Seat, Situation, Stage, Time, WorkerId,
 };
 
 #[derive(Debug)]
@@ -90,7 +90,19 @@ impl<P: Planner> Leader<P> {
             .cloned()
             .collect();
 
-        let stage = self.stage(newest.as_ref().map(|commit| commit.next_step));
+        let stage = match &newest {
+            // Joiners could restore a replica, but it is too late for them to enter the loop.
+            Some(commit @ Commit { round: Round::Close { .. }, .. })
+                if self
+                    .planner
+                    .after_fault(&self.plan, &copies, commit.clone(), false)
+                    .members
+                    .is_empty() =>
+            {
+                Stage::Closed { early: false }
+            }
+            _ => self.stage(newest.as_ref().map(|commit| commit.next_step)),
+        };
         self.attempt.opened |= newest.is_some();
         let situation =
             Situation { now, plan: &self.plan, stage, faults: &halt.faults, copies: &copies };
@@ -129,7 +141,7 @@ impl<P: Planner> Leader<P> {
     }
 
     /// The seats that the plan does not fill.
-    fn vacant(&self) -> Vec<Seat> {
+    pub(super) fn vacant(&self) -> Vec<Seat> {
         let seats = self.planner.seats().into_iter().map(|(seat, _)| seat);
         seats.filter(|&seat| self.plan.holders().all(|h| h.seat != seat)).collect()
     }

@@ -1,4 +1,4 @@
-//! A seeded simulator of the recovery protocol: the real leader, agents, workers and planner,
+//! A seeded simulator of the recovery protocol: the real leader, runners, workers and planner,
 //! with scripts, processes and links made up.
 //!
 //! One seed replays a run. It kills workers at random while checking safety, then stops killing

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use reknit_policies::{Layout, Policy, PolicyPlanner, check};
-use reknit_protocol::agent::{self, Agent};
 use reknit_protocol::leader::{self, Leader, Timeouts};
+use reknit_protocol::runner::{self, Runner};
 use reknit_protocol::{
-    Action, Event, Exit, NodeId, Notice, Outcome, Plan, Signal, Time, ToAgent, ToWorker, Welcome,
-    WorkerId,
+    Action, Cause, Event, Exit, NodeId, Notice, Outcome, Plan, Signal, Time, ToRunner, ToWorker,
+    Welcome, WorkerId,
 };
 
 use crate::script::{Board, Script};
 
 const MAX_MOVES: u32 = 2_000_000;
+const TIMEOUTS: Timeouts = Timeouts { halt: Duration::from_secs(5), join: Duration::from_secs(60) };
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
@@ -23,6 +24,8 @@ pub struct Scenario {
     pub on_failure: Action,
     pub steps: u64,
     pub kills: u32,
+    /// For one node only.
+    pub leader_crashes: u32,
 }
 
 pub struct Run {
@@ -35,8 +38,8 @@ pub struct Run {
 /// Messages on one link arrive in order. Links are independent of one another.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Link {
-    Store(NodeId),
     Stored,
+    /// Plans and orders share the socket between an agent and its runner.
     Orders(NodeId),
     Notices(NodeId),
     /// An exit is seen on a pidfd, and may overtake what the worker wrote to its socket.
@@ -47,7 +50,7 @@ enum Link {
 
 enum Message {
     Leader(leader::Input),
-    Agent(NodeId, agent::Input),
+    Runner(NodeId, runner::Input),
     Worker(WorkerId, ToWorker),
 }
 
@@ -61,7 +64,7 @@ struct World {
     rng: fastrand::Rng,
     layout: Layout,
     leader: Leader<PolicyPlanner>,
-    agents: BTreeMap<NodeId, Agent>,
+    runners: BTreeMap<NodeId, Runner>,
     processes: BTreeMap<WorkerId, Process>,
     links: BTreeMap<Link, VecDeque<Message>>,
     board: Board,
@@ -78,15 +81,13 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
         .map(|n| (NodeId(format!("node-{n}")), scenario.seats_per_node))
         .collect();
     let layout = Layout::new(&nodes, scenario.replica_size).expect("a valid layout");
-    let policy = Policy { on_failure: scenario.on_failure, max_restarts: scenario.kills };
-    let timeouts = Timeouts { halt: Duration::from_secs(5), join: Duration::from_secs(60) };
-    let agent = |node: NodeId| (node.clone(), Agent::new(node, Duration::from_secs(30)));
+    let runner = |node: NodeId| (node.clone(), Runner::new(node, Duration::from_secs(30)));
     let mut world = World {
         scenario,
         rng: fastrand::Rng::with_seed(seed),
-        leader: Leader::new(PolicyPlanner::new(layout.clone(), policy), timeouts),
+        leader: Leader::new(planner(&layout, scenario), TIMEOUTS),
         layout,
-        agents: nodes.into_iter().map(|(node, _)| agent(node)).collect(),
+        runners: nodes.into_iter().map(|(node, _)| runner(node)).collect(),
         processes: BTreeMap::new(),
         links: BTreeMap::new(),
         board: Board::default(),
@@ -97,12 +98,12 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
         fewest_replicas: usize::MAX,
     };
     world.drain_leader();
-    let mut kills = scenario.kills;
+    let (mut kills, mut crashes) = (scenario.kills, scenario.leader_crashes);
     // Some seeds kill in bursts that land inside recoveries, and others leave time between.
     let gap = 1 << world.rng.u32(4..11);
     for moves in 0.. {
         assert!(moves < MAX_MOVES, "the job hangs: {:#?}", world.events);
-        if world.outcomes.len() == world.agents.len() {
+        if world.outcomes.len() == world.runners.len() {
             break;
         }
         let closed = world.events.last() == Some(&Event::LoopClosed);
@@ -110,7 +111,10 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
         if kills > 0 && world.rng.u32(..gap) == 0 {
             kills -= 1;
             let victim = world.rng.choice(world.processes.keys().copied());
-            victim.into_iter().for_each(|victim| world.end(victim, Exit::Signal(Signal(9))));
+            victim.into_iter().for_each(|victim| world.end(victim, killed(Signal::KILL)));
+        } else if crashes > 0 && world.rng.u32(..gap) == 0 {
+            crashes -= 1;
+            world.crash_the_leader();
         } else {
             world.make_a_move();
         }
@@ -118,16 +122,51 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
     world.judge()
 }
 
+fn planner(layout: &Layout, scenario: Scenario) -> PolicyPlanner {
+    let policy = Policy { on_failure: scenario.on_failure, max_restarts: scenario.kills };
+    PolicyPlanner::new(layout.clone(), policy)
+}
+
+fn killed(signal: Signal) -> Exit {
+    Exit::Failure(Cause::Killed { signal })
+}
+
 impl World {
+    /// The agent dies with all that it holds. What it had written reaches the runner, up to a point.
+    fn crash_the_leader(&mut self) {
+        let node = self.runners.keys().next().expect("one node").clone();
+        for _ in 0..self.rng.usize(..4) {
+            self.deliver_next(&Link::Orders(node.clone()));
+        }
+        let runner = self.runners.get_mut(&node).expect("just found");
+        if runner.outcome().is_some() {
+            return;
+        }
+        for link in [Link::Stored, Link::Orders(node.clone()), Link::Notices(node)] {
+            self.links.remove(&link);
+        }
+        let (planner, standing) = (planner(&self.layout, self.scenario), runner.hand_over());
+        self.stored = standing.as_ref().map(|standing| standing.plan.clone());
+        self.leader = match standing {
+            Some(standing) => Leader::take_over(planner, TIMEOUTS, standing, Time::ZERO),
+            None => Leader::new(planner, TIMEOUTS),
+        };
+        self.drain_leader();
+    }
+
+    fn deliver_next(&mut self, link: &Link) {
+        let Some(queue) = self.links.get_mut(link) else { return };
+        let message = queue.pop_front().expect("empty links are removed");
+        if queue.is_empty() {
+            self.links.remove(link);
+        }
+        self.deliver(message);
+    }
+
     fn make_a_move(&mut self) {
         let pick = self.rng.usize(..(self.links.len() + self.processes.len()).max(1));
         if let Some(link) = self.links.keys().nth(pick).cloned() {
-            let queue = self.links.get_mut(&link).expect("just found");
-            let message = queue.pop_front().expect("empty links are removed");
-            if queue.is_empty() {
-                self.links.remove(&link);
-            }
-            self.deliver(message);
+            self.deliver_next(&link);
         } else if let Some((&worker, process)) =
             self.processes.iter_mut().nth(pick - self.links.len())
             && let Some(script) = &mut process.script
@@ -147,9 +186,9 @@ impl World {
                 self.leader.handle(input, Time::ZERO);
                 self.drain_leader();
             }
-            Message::Agent(node, input) => {
-                self.agents.get_mut(&node).expect("a known node").handle(input, Time::ZERO);
-                self.drain_agent(&node);
+            Message::Runner(node, input) => {
+                self.runners.get_mut(&node).expect("a known node").handle(input, Time::ZERO);
+                self.drain_runner(&node);
             }
             Message::Worker(worker, message) => {
                 let Some(process) = self.processes.get_mut(&worker) else { return };
@@ -178,9 +217,9 @@ impl World {
                         Ok(()),
                         "{plan:?}"
                     );
-                    for node in self.agents.keys().cloned().collect::<Vec<_>>() {
-                        let input = agent::Input::Plan(plan.clone());
-                        self.send(Link::Store(node.clone()), Message::Agent(node, input));
+                    for node in self.runners.keys().cloned().collect::<Vec<_>>() {
+                        let input = runner::Input::Plan(plan.clone());
+                        self.send(Link::Orders(node.clone()), Message::Runner(node, input));
                     }
                     self.send(Link::Stored, Message::Leader(leader::Input::Stored));
                     self.stored = Some(plan);
@@ -188,7 +227,7 @@ impl World {
                 leader::Output::Order(node, order) => {
                     self.send(
                         Link::Orders(node.clone()),
-                        Message::Agent(node, agent::Input::Order(order)),
+                        Message::Runner(node, runner::Input::Order(order)),
                     );
                 }
                 leader::Output::Event(event) => self.events.push(event),
@@ -196,27 +235,27 @@ impl World {
         }
     }
 
-    fn drain_agent(&mut self, node: &NodeId) {
-        while let Some(output) = self.agents.get_mut(node).and_then(Agent::poll) {
+    fn drain_runner(&mut self, node: &NodeId) {
+        while let Some(output) = self.runners.get_mut(node).and_then(Runner::poll) {
             match output {
-                agent::Output::Launch(launch) => {
+                runner::Output::Launch(launch) => {
                     let worker = launch.holder.worker;
                     self.processes.insert(worker, Process { node: node.clone(), script: None });
-                    let has_job = agent::Input::Message(worker, ToAgent::Notice(Notice::HasJob));
-                    self.send(Link::Exit(worker), Message::Agent(node.clone(), has_job));
-                    let connected = agent::Input::Connected(worker);
-                    self.send(Link::FromWorker(worker), Message::Agent(node.clone(), connected));
+                    let has_job = runner::Input::Message(worker, ToRunner::Notice(Notice::HasJob));
+                    self.send(Link::Exit(worker), Message::Runner(node.clone(), has_job));
+                    let connected = runner::Input::Connected(worker);
+                    self.send(Link::FromWorker(worker), Message::Runner(node.clone(), connected));
                 }
-                agent::Output::Signal(worker, signal) => self.end(worker, Exit::Signal(signal)),
-                agent::Output::ToWorker(worker, message) => {
+                runner::Output::Signal(worker, signal) => self.end(worker, killed(signal)),
+                runner::Output::ToWorker(worker, message) => {
                     self.send(Link::ToWorker(worker), Message::Worker(worker, message));
                 }
-                agent::Output::ToLeader(worker, notice) => {
+                runner::Output::ToLeader(worker, notice) => {
                     let input = leader::Input::Notice(worker, notice);
                     self.send(Link::Notices(node.clone()), Message::Leader(input));
                 }
-                agent::Output::Exit(outcome) => self.outcomes.push(outcome),
-                agent::Output::GiveMemory { .. } | agent::Output::DropMemory => {}
+                runner::Output::Exit(outcome) => self.outcomes.push(outcome),
+                runner::Output::GiveMemory { .. } | runner::Output::DropMemory => {}
             }
         }
     }
@@ -238,22 +277,22 @@ impl World {
         let notices =
             script.ready.take().into_iter().chain(std::iter::from_fn(|| script.worker.poll()));
         for notice in notices.collect::<Vec<_>>() {
-            let input = agent::Input::Message(worker, ToAgent::Notice(notice));
-            self.send(Link::FromWorker(worker), Message::Agent(node.clone(), input));
+            let input = runner::Input::Message(worker, ToRunner::Notice(notice));
+            self.send(Link::FromWorker(worker), Message::Runner(node.clone(), input));
         }
         if done {
-            self.end(worker, Exit::Code(0));
+            self.end(worker, Exit::Success);
         }
     }
 
     fn end(&mut self, worker: WorkerId, exit: Exit) {
         let Some(process) = self.processes.remove(&worker) else { return };
-        if exit != Exit::Code(0) {
+        if exit != Exit::Success {
             self.dead.insert(worker);
         }
         self.send(
             Link::Exit(worker),
-            Message::Agent(process.node, agent::Input::Exited(worker, exit)),
+            Message::Runner(process.node, runner::Input::Exited(worker, exit)),
         );
     }
 
@@ -264,7 +303,7 @@ impl World {
             let distinct: BTreeSet<bool> = survivors.map(|(_, committed)| *committed).collect();
             assert!(distinct.len() <= 1, "survivors disagree on {vote:?}: {results:?}");
         }
-        let outcome = self.outcomes.pop().expect("every agent has ended");
+        let outcome = self.outcomes.pop().expect("every runner has ended");
         assert!(self.outcomes.iter().all(|other| *other == outcome));
         Run { outcome, events: self.events, fewest_replicas: self.fewest_replicas }
     }

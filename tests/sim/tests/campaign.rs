@@ -3,15 +3,23 @@
 use reknit_protocol::{Action, Event, Obstacle, Outcome};
 use reknit_sim::{Run, Scenario, run};
 
-/// Nodes, seats on each, and seats in a replica. The last has replicas that span nodes.
-const LAYOUTS: [(u32, u32, u32); 4] = [(1, 4, 1), (3, 2, 1), (2, 4, 2), (4, 2, 4)];
+/// Nodes, seats on each, seats in a replica, and the leader's crashes. The last spans nodes.
+const LAYOUTS: [(u32, u32, u32, u32); 6] =
+    [(1, 4, 1, 0), (1, 4, 1, 8), (1, 6, 2, 8), (3, 2, 1, 0), (2, 4, 2, 0), (4, 2, 4, 0)];
 
 fn campaign(on_failure: Action, judge: impl Fn(&Scenario, &Run)) {
     let seeds = std::env::var("REKNIT_SIM_SEEDS").map_or(150, |seeds| seeds.parse().unwrap());
     let mut recoveries = 0;
-    for (nodes, seats_per_node, replica_size) in LAYOUTS {
-        let scenario =
-            Scenario { nodes, seats_per_node, replica_size, on_failure, steps: 12, kills: 6 };
+    for (nodes, seats_per_node, replica_size, leader_crashes) in LAYOUTS {
+        let scenario = Scenario {
+            nodes,
+            seats_per_node,
+            replica_size,
+            on_failure,
+            steps: 12,
+            kills: 6,
+            leader_crashes,
+        };
         for seed in 0..seeds {
             println!("{scenario:?}, seed {seed}");
             let run = run(scenario, seed);
@@ -80,6 +88,7 @@ fn one_seed_replays_a_run() {
         on_failure: Action::Auto,
         steps: 12,
         kills: 6,
+        leader_crashes: 0,
     };
     assert_eq!(run(scenario, 3).events, run(scenario, 3).events);
 }

@@ -1,0 +1,81 @@
+//! What a runner knows of one of its workers.
+
+use std::mem::discriminant;
+
+use crate::{Holder, Notice, Section, Time};
+
+/// How deep sections may nest.
+pub const MAX_SECTION_DEPTH: usize = 64;
+
+#[derive(Debug)]
+pub(super) struct Local {
+    pub(super) holder: Holder,
+    pub(super) joiner: bool,
+    pub(super) connected: bool,
+    /// It was signalled to end, so its news no longer counts.
+    pub(super) ending: bool,
+    /// The newest of each kind of notice that stays true.
+    pub(super) told: Vec<Notice>,
+    barriers: u32,
+    at_barrier: bool,
+    sections: Vec<(String, Option<Time>)>,
+}
+
+impl Local {
+    pub(super) fn new(holder: Holder, joiner: bool) -> Self {
+        Self {
+            holder,
+            joiner,
+            connected: false,
+            ending: false,
+            told: Vec::new(),
+            barriers: 0,
+            at_barrier: false,
+            sections: Vec::new(),
+        }
+    }
+
+    pub(super) fn note(&mut self, notice: &Notice) {
+        use Notice::{Closed, Entered, Ready, Started};
+        if matches!(notice, Started { .. } | Ready | Entered(_) | Closed { .. }) {
+            self.told.retain(|older| discriminant(older) != discriminant(notice));
+            self.told.push(notice.clone());
+        }
+    }
+
+    /// For a joiner in set-up, how many barriers it has reached.
+    pub(super) fn barriers(&self) -> Option<u32> {
+        let in_set_up = self.joiner && !self.ending && !self.told.contains(&Notice::Ready);
+        in_set_up.then_some(self.barriers)
+    }
+
+    pub(super) fn reach_barrier(&mut self) {
+        self.barriers = self.barriers.saturating_add(1);
+        self.at_barrier = true;
+    }
+
+    /// Whether it has waited at a barrier that the slowest joiner has now reached too.
+    pub(super) fn pass_barrier(&mut self, slowest: Option<u32>) -> bool {
+        self.barriers() <= slowest && std::mem::take(&mut self.at_barrier)
+    }
+
+    pub(super) fn enter_section(&mut self, Section { name, timeout }: Section, now: Time) {
+        if self.sections.len() < MAX_SECTION_DEPTH {
+            self.sections.push((name, timeout.and_then(|timeout| now.checked_add(timeout))));
+        }
+    }
+
+    pub(super) fn leave_section(&mut self) {
+        self.sections.pop();
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.sections.iter().filter_map(|(_, deadline)| *deadline).min()
+    }
+
+    /// The name of a section whose time has run out. Each is given once.
+    pub(super) fn overdue(&mut self, now: Time) -> Option<String> {
+        let mut sections = self.sections.iter_mut();
+        sections.find_map(|(name, due)| due.take_if(|due| *due <= now).map(|_| name.clone()))
+    }
+}

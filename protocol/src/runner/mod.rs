@@ -1,0 +1,390 @@
+//! One node's side of the protocol: it carries out plans and orders, and passes news on.
+//!
+//! The runner decides nothing. It keeps what belongs to its own workers, so that they need no
+//! agent between faults, and so that an agent that starts again can learn it all from here.
+
+mod local;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use self::local::Local;
+pub use self::local::MAX_SECTION_DEPTH;
+use crate::{
+    Begin, Cause, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Plan, Seat, Signal,
+    Standing, Start, Time, ToRunner, ToWorker, Welcome, WorkerId,
+};
+
+/// How long a killed worker may take to end before the runner goes on without it.
+const CORPSE_WAIT: Duration = Duration::from_secs(2);
+
+/// All that is needed to start a worker.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub holder: Holder,
+    pub start: Start,
+    /// How many times all workers were started before.
+    pub attempt: u32,
+    pub joiner: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    /// The store holds a new plan. Plans come in order, and none is left out.
+    Plan(Plan),
+    Order(Order),
+    Connected(WorkerId),
+    /// From the worker itself, or a notice about its process.
+    Message(WorkerId, ToRunner),
+    Exited(WorkerId, Exit),
+    /// The time that `deadline` gave has come.
+    Tick,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Output {
+    Launch(Launch),
+    /// Signal a worker's process group.
+    Signal(WorkerId, Signal),
+    ToWorker(WorkerId, ToWorker),
+    ToLeader(WorkerId, Notice),
+    /// Answer a worker's request for shared memory.
+    GiveMemory {
+        worker: WorkerId,
+        epoch: Epoch,
+        name: String,
+        members: u32,
+    },
+    /// Nobody will ask again for the memory of any epoch so far.
+    DropMemory,
+    /// The job is over, and its workers on this node have ended or are beyond reach.
+    Exit(Outcome),
+}
+
+/// Workers were told to end, and what follows waits for them.
+#[derive(Debug)]
+struct Clearing {
+    deadline: Time,
+    killed: bool,
+}
+
+#[derive(Debug)]
+pub struct Runner {
+    node: NodeId,
+    grace: Duration,
+    plan: Option<Plan>,
+    attempts: u32,
+    halted: Option<Epoch>,
+    has_job: bool,
+    released: bool,
+    outcome: Option<Outcome>,
+    newest_worker: WorkerId,
+    workers: BTreeMap<WorkerId, Local>,
+    /// How the plan's holders have ended, in the order in which they did.
+    ends: Vec<(WorkerId, Notice)>,
+    clearing: Option<Clearing>,
+    records: BTreeMap<Seat, Vec<u8>>,
+    departed: Vec<Seat>,
+    /// Orders that overtook the plan they speak of, and those behind them.
+    orders: VecDeque<Order>,
+    outputs: VecDeque<Output>,
+}
+
+impl Runner {
+    /// `grace` is how long workers have between the signal to end and SIGKILL.
+    pub fn new(node: NodeId, grace: Duration) -> Self {
+        Self {
+            node,
+            grace,
+            plan: None,
+            attempts: 0,
+            halted: None,
+            has_job: false,
+            released: false,
+            outcome: None,
+            newest_worker: WorkerId(0),
+            workers: BTreeMap::new(),
+            ends: Vec::new(),
+            clearing: None,
+            records: BTreeMap::new(),
+            departed: Vec::new(),
+            orders: VecDeque::new(),
+            outputs: VecDeque::new(),
+        }
+    }
+
+    pub fn handle(&mut self, input: Input, now: Time) {
+        match input {
+            Input::Plan(plan) => self.on_plan(plan, now),
+            Input::Order(Order::End(outcome)) => self.end(outcome, now),
+            Input::Order(order) => self.orders.push_back(order),
+            Input::Connected(worker) => self.on_connected(worker),
+            Input::Message(worker, message) => self.on_message(worker, message, now),
+            Input::Exited(worker, exit) => self.on_exited(worker, exit),
+            Input::Tick => self.check_sections(now),
+        }
+        self.clear(now);
+        self.carry_out_orders();
+        self.open_barriers();
+    }
+
+    pub fn poll(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        let sections = self.workers.values().filter_map(Local::deadline);
+        sections.chain(self.clearing.as_ref().map(|clearing| clearing.deadline)).min()
+    }
+
+    /// How the job ends, once that is settled.
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.outcome.as_ref()
+    }
+
+    /// Whether every holder has exited with success, which needs no leader to judge.
+    pub fn has_finished(&self) -> bool {
+        let finished = |h: &Holder| self.ends.contains(&(h.worker, Notice::Exited(Exit::Success)));
+        self.plan.as_ref().is_some_and(|plan| plan.holders().all(finished))
+    }
+
+    /// What a new leader must know to go on. The old one's waiting orders are void from here.
+    pub fn hand_over(&mut self) -> Option<Standing> {
+        self.orders.clear();
+        let live = || self.workers.iter().filter(|(_, local)| !local.ending);
+        let told =
+            live().flat_map(|(&worker, local)| local.told.iter().map(move |n| (worker, n.clone())));
+        Some(Standing {
+            plan: self.plan.clone()?,
+            has_job: self.has_job,
+            released: self.released,
+            newest_worker: self.newest_worker,
+            live: live().map(|(_, local)| local.holder.clone()).collect(),
+            notices: told.chain(self.ends.iter().cloned()).collect(),
+        })
+    }
+
+    fn on_plan(&mut self, plan: Plan, now: Time) {
+        if self.outcome.is_some() {
+            return;
+        }
+        self.newest_worker = plan.holders().map(|h| h.worker).fold(self.newest_worker, Ord::max);
+        if plan.begin == Begin::Afresh {
+            self.attempts += 1;
+            self.released = false;
+            self.records.clear();
+            self.departed.clear();
+            self.end_all(Signal::TERM, now);
+            self.dismiss_all();
+        } else {
+            self.tell_all(&ToWorker::Plan(plan.clone()));
+        }
+        self.ends.retain(|(worker, _)| plan.holder(*worker).is_some());
+        if plan.is_at_edge() {
+            // A joiner may have died while the plan that names it was on its way.
+            for holder in &plan.members {
+                if holder.node == self.node && !self.workers.contains_key(&holder.worker) {
+                    self.note_end(holder.worker, Notice::Failed(Cause::Unresponsive));
+                }
+            }
+        }
+        self.plan = Some(plan);
+    }
+
+    fn end(&mut self, outcome: Outcome, now: Time) {
+        if self.outcome.is_some() {
+            return;
+        }
+        if let Outcome::Stopped(signal) = outcome {
+            // The workers may handle the signal, and need their collectives to save.
+            self.end_all(signal, now);
+        } else {
+            self.end_all(Signal::TERM, now);
+            self.dismiss_all();
+        }
+        self.outcome = Some(outcome);
+    }
+
+    fn carry_out_orders(&mut self) {
+        let epoch = self.plan.as_ref().map(|plan| plan.epoch).filter(|_| self.outcome.is_none());
+        while let Some(order) = self.orders.pop_front_if(|order| match order {
+            Order::Halt(needed) | Order::Release(needed) => Some(*needed) <= epoch,
+            _ => epoch.is_some(),
+        }) {
+            match order {
+                Order::Halt(epoch) => self.halt(epoch),
+                Order::Join(holder) => self.launch(holder, true),
+                Order::Kill(worker) => {
+                    if let Some(local) = self.workers.get_mut(&worker).filter(|l| !l.ending) {
+                        local.ending = true;
+                        self.note_end(worker, Notice::Failed(Cause::Unresponsive));
+                        self.outputs.push_back(Output::Signal(worker, Signal::KILL));
+                    }
+                }
+                Order::Departed(seat) => {
+                    self.departed.push(seat);
+                    self.tell_all(&ToWorker::Departed(seat));
+                }
+                Order::Release(_) => {
+                    self.released = true;
+                    self.tell_all(&ToWorker::Release);
+                }
+                Order::End(_) => {}
+            }
+        }
+    }
+
+    fn halt(&mut self, epoch: Epoch) {
+        self.halted = Some(epoch);
+        self.outputs.push_back(Output::DropMemory);
+        let holders = self.plan.iter().flat_map(Plan::holders).filter(|h| h.node == self.node);
+        for &Holder { worker, .. } in holders {
+            self.outputs.push_back(if self.workers.get(&worker).is_some_and(|w| w.connected) {
+                Output::ToWorker(worker, ToWorker::Halt(epoch))
+            } else {
+                Output::ToLeader(worker, Notice::Halted { epoch, commit: None })
+            });
+        }
+    }
+
+    fn launch(&mut self, holder: Holder, joiner: bool) {
+        let Some(plan) = &self.plan else { return };
+        self.newest_worker = self.newest_worker.max(holder.worker);
+        self.workers.insert(holder.worker, Local::new(holder.clone(), joiner));
+        let launch = Launch { holder, start: plan.start, attempt: self.attempts - 1, joiner };
+        self.outputs.push_back(Output::Launch(launch));
+    }
+
+    fn end_all(&mut self, signal: Signal, now: Time) {
+        for (&worker, local) in self.workers.iter_mut().filter(|(_, local)| !local.ending) {
+            local.ending = true;
+            self.outputs.push_back(Output::Signal(worker, signal));
+        }
+        self.clearing = Some(Clearing { deadline: now + self.grace, killed: false });
+    }
+
+    /// Gets workers that have outlived their signal out of every wait in the shim.
+    fn dismiss_all(&mut self) {
+        self.outputs.push_back(Output::DropMemory);
+        self.tell_all(&ToWorker::Dismiss);
+    }
+
+    /// New workers start only once the old ones are gone, for they need the same ports and devices.
+    fn clear(&mut self, now: Time) {
+        let Some(clearing) = &mut self.clearing else { return };
+        if !self.workers.is_empty() {
+            if now < clearing.deadline {
+                return;
+            }
+            if !clearing.killed {
+                self.outputs.extend(self.workers.keys().map(|&w| Output::Signal(w, Signal::KILL)));
+                (clearing.deadline, clearing.killed) = (now + CORPSE_WAIT, true);
+                return;
+            }
+            self.workers.clear();
+        }
+        self.clearing = None;
+        if let Some(outcome) = &self.outcome {
+            self.outputs.push_back(Output::Exit(outcome.clone()));
+            return;
+        }
+        let members = self.plan.iter().flat_map(|plan| &plan.members);
+        let mine: Vec<Holder> = members.filter(|h| h.node == self.node).cloned().collect();
+        for holder in mine {
+            self.launch(holder, false);
+        }
+    }
+
+    fn on_connected(&mut self, worker: WorkerId) {
+        let mut tell = |message| self.outputs.push_back(Output::ToWorker(worker, message));
+        let local = self.workers.get_mut(&worker).filter(|local| !local.ending);
+        let (Some(local), Some(plan)) = (local, &self.plan) else { return tell(ToWorker::Dismiss) };
+        local.connected = true;
+        if local.joiner {
+            let seat = local.holder.seat;
+            let record = self.records.get(&seat).cloned();
+            return tell(ToWorker::Welcome(Welcome::Joiner { seat, start: plan.start, record }));
+        }
+        tell(ToWorker::Welcome(Welcome::Founder(plan.clone())));
+        self.departed.iter().for_each(|&seat| tell(ToWorker::Departed(seat)));
+        if self.halted == Some(plan.epoch) {
+            tell(ToWorker::Halt(plan.epoch));
+        }
+    }
+
+    fn on_exited(&mut self, worker: WorkerId, exit: Exit) {
+        let Some(local) = self.workers.remove(&worker) else { return };
+        if !local.ending {
+            self.tell_leader(worker, Notice::Exited(exit));
+        } else if self.outcome.is_some() {
+            self.tell_all(&ToWorker::Departed(local.holder.seat));
+        }
+    }
+
+    fn on_message(&mut self, worker: WorkerId, message: ToRunner, now: Time) {
+        let reply = |message| Output::ToWorker(worker, message);
+        let Some(local) = self.workers.get_mut(&worker) else {
+            return self.outputs.push_back(reply(ToWorker::Dismiss));
+        };
+        match message {
+            ToRunner::Flush => self.outputs.push_back(reply(ToWorker::Done)),
+            ToRunner::Memory { epoch, .. } if Some(epoch) <= self.halted => {
+                self.outputs
+                    .push_back(reply(ToWorker::Memory(Err(format!("epoch {epoch} is over")))));
+            }
+            ToRunner::Memory { epoch, name, members } => {
+                self.outputs.push_back(Output::GiveMemory { worker, epoch, name, members });
+            }
+            // A script that leaves its loop when told to stop has no leader left to release it.
+            ToRunner::Notice(Notice::Closed { .. }) if local.ending => {
+                self.outputs.push_back(reply(ToWorker::Release));
+            }
+            ToRunner::Notice(_) | ToRunner::Record(_) if local.ending => {}
+            ToRunner::Notice(notice) => {
+                local.note(&notice);
+                self.has_job |= notice == Notice::HasJob;
+                self.tell_leader(worker, notice);
+            }
+            ToRunner::Record(record) => drop(self.records.insert(local.holder.seat, record)),
+            ToRunner::Barrier => local.reach_barrier(),
+            ToRunner::EnterSection(section) => local.enter_section(section, now),
+            ToRunner::LeaveSection => local.leave_section(),
+        }
+    }
+
+    fn open_barriers(&mut self) {
+        let slowest = self.workers.values().filter_map(Local::barriers).min();
+        for (&worker, local) in &mut self.workers {
+            if local.pass_barrier(slowest) {
+                self.outputs.push_back(Output::ToWorker(worker, ToWorker::Done));
+            }
+        }
+    }
+
+    fn check_sections(&mut self, now: Time) {
+        let overdue =
+            self.workers.iter_mut().filter_map(|(&w, local)| Some((w, local.overdue(now)?)));
+        for (worker, section) in overdue.collect::<Vec<_>>() {
+            self.tell_leader(worker, Notice::Failed(Cause::SectionTimeout { section }));
+        }
+    }
+
+    fn tell_leader(&mut self, worker: WorkerId, notice: Notice) {
+        if matches!(notice, Notice::Failed(_) | Notice::Exited(_)) {
+            self.note_end(worker, notice.clone());
+        }
+        self.outputs.push_back(Output::ToLeader(worker, notice));
+    }
+
+    fn note_end(&mut self, worker: WorkerId, notice: Notice) {
+        if self.ends.iter().all(|(ended, _)| *ended != worker) {
+            self.ends.push((worker, notice));
+        }
+    }
+
+    fn tell_all(&mut self, message: &ToWorker) {
+        let connected = self.workers.iter().filter(|(_, local)| local.connected);
+        self.outputs
+            .extend(connected.map(|(&worker, _)| Output::ToWorker(worker, message.clone())));
+    }
+}
