@@ -58,6 +58,8 @@ pub enum Cause {
     },
     /// It exited with code 0 inside the loop, where the others need it.
     LeftEarly,
+    /// It waits to meet a worker that has exited.
+    Abandoned,
     /// It did not answer a halt in time.
     Unresponsive,
     /// It stayed in a `job.section` past that section's time-out.
@@ -93,6 +95,7 @@ impl Cause {
             Self::OutOfMemory => "out_of_memory",
             Self::Exited { .. } => "exited",
             Self::LeftEarly => "left_early",
+            Self::Abandoned => "abandoned",
             Self::Unresponsive => "unresponsive",
             Self::SectionTimeout { .. } => "section_timeout",
             Self::JoinTimeout => "join_timeout",
@@ -112,6 +115,7 @@ impl fmt::Display for Cause {
             Self::Exited { code, raised: None } => write!(f, "exited with code {code}"),
             Self::Exited { raised: Some(raised), .. } => write!(f, "raised {}", raised.error),
             Self::LeftEarly => write!(f, "exited with code 0 while the others still needed it"),
+            Self::Abandoned => write!(f, "waits in init_process_group for a rank that has exited"),
             Self::Unresponsive => write!(f, "did not answer a halt in time"),
             Self::SectionTimeout { section } => {
                 write!(f, "ran past the time-out of section {section:?}")

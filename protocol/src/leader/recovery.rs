@@ -126,6 +126,8 @@ impl<P: Planner> Leader<P> {
         for holder in set_aside.cloned().collect::<Vec<_>>() {
             self.set_aside(holder, now);
         }
+        let refused = halt.faults.iter().filter(|f| matches!(f.cause, Cause::JoinRefused { .. }));
+        self.attempt.given_up.extend(refused.map(|fault| fault.holder.seat));
         if plan.members.is_empty() {
             // Nobody can train without more seats, so each of them is worth another try.
             self.attempt.given_up.clear();

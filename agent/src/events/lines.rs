@@ -1,0 +1,98 @@
+//! Events as people read them: one line for the fault, one for the decision, one for the outcome.
+
+use std::time::Duration;
+
+use reknit_protocol::{Action, Event, Fault, Phase, Stage};
+
+pub(super) fn line(event: &Event) -> Option<String> {
+    Some(match event {
+        Event::Fault { fault, stage } => {
+            let when = match stage {
+                Stage::SetUp => " in set-up".into(),
+                Stage::Training { step: Some(step) } => format!(" in step {step}"),
+                Stage::Closed { .. } => " after the loop".into(),
+                Stage::NoJob | Stage::Training { step: None } => String::new(),
+            };
+            match fault.cause.name() {
+                "killed" | "out_of_memory" => format!("{} {}{when}", who(fault), fault.cause),
+                _ => format!("{}{when} {}", who(fault), fault.cause),
+            }
+        }
+        Event::Decision { decision, vacant, ranks } => {
+            let seats = numbers("seat", &vacant.iter().map(|seat| seat.0).collect::<Vec<_>>());
+            let is = if vacant.len() == 1 { "is" } else { "are" };
+            let size = count(*ranks, "rank");
+            let what = match decision.action {
+                Action::Auto if !vacant.is_empty() => {
+                    format!("scaling in to {size} while {seats} {is} repaired")
+                }
+                Action::Repair if !vacant.is_empty() => {
+                    format!("waiting while {seats} {is} repaired")
+                }
+                Action::Auto | Action::Repair | Action::ScaleIn => format!("scaling in to {size}"),
+                Action::Restart if decision.spends_restart => format!("restarting {size}"),
+                Action::Restart => format!("starting {size} again, which spends no restart"),
+                Action::Stop => "stopping".into(),
+            };
+            format!("{what} ({})", decision.reason())
+        }
+        Event::Recovered { step, phases, .. } => {
+            format!("step {step} committed after a stall of {}", time(phases.values().sum()))
+        }
+        Event::Joined { transfer, ranks, phases, .. } => format!(
+            "seat {} is back with state from seat {}, after a pause of {} ({})",
+            transfer.joiner,
+            transfer.donor,
+            time(phases.get(&Phase::Transfer).copied().unwrap_or_default()),
+            count(*ranks, "rank"),
+        ),
+        Event::WorkerStarted { .. } | Event::Plan(_) | Event::LoopClosed | Event::Ended(_) => {
+            return None;
+        }
+    })
+}
+
+/// As in "rank 2 (gpu-07, pid 4121)".
+pub fn who(Fault { holder, rank, pid, .. }: &Fault) -> String {
+    let pid = pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
+    match rank {
+        Some(rank) if rank.0 == holder.seat.0 => format!("rank {rank} ({}{pid})", holder.node),
+        Some(rank) => format!("rank {rank} (seat {}, {}{pid})", holder.seat, holder.node),
+        None => format!("the joiner for seat {} ({}{pid})", holder.seat, holder.node),
+    }
+}
+
+/// As in "rank 2" or "ranks 0, 3-7". The numbers are in order.
+pub fn numbers(noun: &str, numbers: &[u32]) -> String {
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        few => few.iter().map(u32::to_string).collect::<Vec<_>>().join(", "),
+    });
+    format!(
+        "{noun}{} {}",
+        if numbers.len() == 1 { "" } else { "s" },
+        runs.collect::<Vec<_>>().join(", ")
+    )
+}
+
+fn count(number: u32, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+fn time(time: Duration) -> String {
+    match time.as_millis() {
+        ..1000 => format!("{:.0} ms", time.as_secs_f64() * 1000.0),
+        _ => format!("{:.1} s", time.as_secs_f64()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::numbers;
+
+    #[test]
+    fn long_runs_of_numbers_become_ranges() {
+        assert_eq!(numbers("rank", &[2]), "rank 2");
+        assert_eq!(numbers("rank", &[0, 1, 3, 4, 5, 9]), "ranks 0, 1, 3-5, 9");
+    }
+}

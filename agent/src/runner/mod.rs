@@ -1,0 +1,113 @@
+//! The runner: the parent of a node's workers. It starts, signals and reaps them, and decides
+//! nothing.
+//!
+//! One dispatcher owns all state. Tasks that watch sockets, signals and pidfds only wake it.
+
+mod agent_link;
+mod dispatcher;
+mod environment;
+mod inquest;
+mod job;
+pub mod keeper;
+mod logs;
+mod memory;
+mod oom;
+mod output;
+mod process;
+mod report;
+mod shims;
+pub mod stacks;
+mod template;
+mod traceback;
+mod tree;
+mod workers;
+
+use std::rc::Rc;
+
+use reknit_protocol::{Signal, ToRunner, WorkerId};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
+use tracing::Instrument;
+
+use self::dispatcher::Dispatcher;
+pub use self::job::Job;
+use self::keeper::Lifeline;
+pub use self::shims::SOCKET_PREFIX;
+use crate::console::Console;
+use crate::error::{Doing, Error};
+
+/// Something that the dispatcher must look at.
+enum Wake {
+    Signal(Signal),
+    KeeperDied,
+    /// Some child has ended, which may be an orphan.
+    Child,
+    /// A worker's pidfd says that it has ended.
+    Exited(WorkerId),
+    /// The output of a worker that has ended is all in.
+    Drained(workers::Remains),
+    Connected(WorkerId, shims::Outbox),
+    Message(WorkerId, ToRunner),
+    Agent(agent_link::News),
+    Template(template::News),
+    /// `reknit stacks` asks, for this job or for any.
+    Stacks {
+        job: Option<String>,
+        reply: oneshot::Sender<stacks::JobStacks>,
+    },
+    /// The stacks of the workers that are left after one has finished.
+    Lingerers(Vec<stacks::WorkerStacks>),
+}
+
+#[derive(Clone)]
+struct Waker(mpsc::Sender<Wake>);
+
+impl Waker {
+    async fn wake(&self, wake: Wake) {
+        // The dispatcher is gone only when the process is about to end.
+        let _ = self.0.send(wake).await;
+    }
+
+    fn on_signal(
+        &self,
+        number: i32,
+        wake: impl Fn() -> Wake + Send + 'static,
+    ) -> std::io::Result<()> {
+        let (mut signals, waker) = (signal(SignalKind::from_raw(number))?, self.clone());
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() {
+                waker.wake(wake()).await;
+            }
+        });
+        Ok(())
+    }
+}
+
+/// Runs the job, and gives its exit code. No process or file of the job outlives this call.
+pub async fn run(job: Job, lifeline: Lifeline) -> Result<u8, Error> {
+    let (job, (sender, wakes)) = (Rc::new(job), mpsc::channel(1024));
+    let waker = Waker(sender);
+    for &signal in &job.config.signals {
+        waker.on_signal(signal.0, move || Wake::Signal(signal)).doing("handle signals")?;
+    }
+    waker.on_signal(nix::libc::SIGCHLD, || Wake::Child).doing("handle signals")?;
+    lifeline.unblock_signals().doing("handle signals")?;
+    let (pipe, watcher) =
+        (process::watchable(lifeline.pipe).doing("watch the keeper")?, waker.clone());
+    tokio::spawn(async move {
+        let _ = pipe.readable().await;
+        watcher.wake(Wake::KeeperDied).await;
+    });
+
+    let console = Console::start().doing("start a thread")?;
+    job.config.remarks.iter().for_each(|remark| console.say(remark));
+    let span = tracing::debug_span!("runner", job = job.name, node = job.node.0);
+    let result = match Dispatcher::start(Rc::clone(&job), console.clone(), waker) {
+        Ok(dispatcher) => dispatcher.run(wakes).instrument(span).await,
+        Err(error) => Err(error),
+    };
+    tree::kill_all();
+    let _ = std::fs::remove_dir_all(job.scratch());
+    console.flush();
+    result
+}

@@ -1,0 +1,105 @@
+//! One child process: started in a session of its own, watched by a pidfd, signalled as a group.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use nix::sys::signal::SigSet;
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use reknit_protocol::{Signal, WorkerId};
+use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions};
+use tokio::io::unix::AsyncFd;
+
+use super::{Wake, Waker};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Code(i32),
+    Signal(Signal),
+}
+
+/// Starts a child that the kernel kills if this thread ends first. It is reaped by its pid.
+pub fn spawn(mut command: Command) -> io::Result<Pid> {
+    let parent = rustix::process::getpid();
+    let prepare = move || {
+        rustix::process::setsid()?;
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        SigSet::empty().thread_set_mask()?;
+        if rustix::process::getppid() == Some(parent) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::BrokenPipe.into())
+        }
+    };
+    // SAFETY: between fork and exec, `prepare` makes only system calls, and allocates nothing.
+    unsafe { command.pre_exec(prepare) };
+    Ok(Pid::from_child(&command.spawn()?))
+}
+
+/// Lets the event loop wait until `fd` can be read.
+pub fn watchable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is held.
+    Ok(unsafe { AsyncFd::register(fd) }?)
+}
+
+/// Reaps children that have ended, up to the first for which `is_watched` holds.
+pub fn reap_orphans(is_watched: impl Fn(Pid) -> bool) {
+    let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    while let Ok(status) = waitid(Id::All, peek)
+        && status != WaitStatus::StillAlive
+        && let Some(pid) = status.pid().and_then(|pid| Pid::from_raw(pid.as_raw()))
+        && !is_watched(pid)
+        && rustix::process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED).is_ok()
+    {}
+}
+
+/// A child that has not been reaped, so that its pid and its group's are still its own.
+pub struct Process {
+    pub pid: Pid,
+    pub pidfd: Arc<AsyncFd<OwnedFd>>,
+}
+
+impl Process {
+    pub fn watch(pid: Pid, worker: WorkerId, waker: Waker) -> io::Result<Self> {
+        let pidfd = Arc::new(watchable(rustix::process::pidfd_open(pid, PidfdFlags::empty())?)?);
+        let watched = Arc::clone(&pidfd);
+        tokio::spawn(async move {
+            let _ = watched.readable().await;
+            waker.wake(Wake::Exited(worker)).await;
+        });
+        Ok(Self { pid, pidfd })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.pid.as_raw_pid() as u32
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let Some(signal) = rustix::process::Signal::from_named_raw(signal.0) else { return };
+        if rustix::process::kill_process_group(self.pid, signal).is_err() {
+            let _ = rustix::process::pidfd_send_signal(self.pidfd.get_ref(), signal);
+        }
+        // A stopped process would keep the signal pending until its grace ran out.
+        let _ = rustix::process::kill_process_group(self.pid, rustix::process::Signal::CONT);
+    }
+
+    /// For a process that has ended: ends what it left in its group, such as loader processes.
+    pub fn reap(self) -> Status {
+        self.signal(Signal::KILL);
+        let status =
+            rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
+        match status
+            .ok()
+            .flatten()
+            .map(|status| (status.exit_status(), status.terminating_signal()))
+        {
+            Some((Some(code), _)) => Status::Code(code),
+            Some((_, Some(signal))) => Status::Signal(Signal(signal)),
+            _ => Status::Signal(Signal::KILL),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+"""Does imports ahead of the workers, and notices one that a forked worker could not inherit."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from _reknit_scan import Import, Preset, Scan
+
+# Packages that are worth having ahead wherever the script imports them.
+HEAVY = frozenset(
+    """accelerate datasets diffusers numpy pandas peft reknit scipy sklearn sympy timm torch
+    torchaudio torchmetrics torchvision transformers""".split()
+)
+# Packages that are known to read the rank as they load. Trying them would only waste a start.
+RANKED = frozenset(["deepspeed", "lightning", "lightning_fabric", "pytorch_lightning"])
+# Native libraries read variables like these as they load, where no trace can see it.
+_NATIVE = (
+    *("ATEN_", "BLIS_", "C10_", "DNNL_", "GLOG_", "GOMP_", "KMP_", "LD_", "MALLOC_", "MKL_"),
+    *("NPY_", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTORCH_", "TORCH_", "CUDA_", "HIP_"),
+)
+# What every job with an optimizer, a DataLoader or a collective imports in the middle of its run.
+_WITH_TORCH = (
+    "torch._dynamo",
+    "torch.distributed",
+    "numpy.random",
+    "torch.profiler._cupti_monitor",
+)
+
+
+class Tainted(Exception):
+    """An import has made this process unfit to fork from."""
+
+    def __init__(self, module: str, reason: str) -> None:
+        super().__init__(f"{module} {reason}")
+        self.module = module
+
+
+def package_of(module: str) -> str:
+    return module.split(".", maxsplit=1)[0]
+
+
+class Preloader:
+    def __init__(self, scan: Scan, own: set[str], banned: list[str]) -> None:
+        self.scan = scan
+        self.own = own
+        self.banned = {*banned, *RANKED}
+        self.packages: set[str] = set()
+        self.presets: dict[str, str | None] = {}
+
+    def load(self) -> None:
+        late = list(self.scan.late)
+        for at, item in enumerate(self.scan.in_order):
+            if isinstance(item, Preset):
+                self.presets.setdefault(item.key, os.environ.get(item.key))
+                if not (item.only_if_unset and item.key in os.environ):
+                    os.environ[item.key] = item.value
+            elif self._is_banned(item.module):
+                # What follows may depend on it, so it is all late, and presets may not have run.
+                for rest in self.scan.in_order[at:]:
+                    if isinstance(rest, Import):
+                        late.append(rest)
+                    else:
+                        self.may_change([rest.key])
+                break
+            else:
+                self._import(item, self.own)
+        if any(package_of(item.module) in RANKED for item in late):
+            late.append(Import("torch"))
+        for item in late:
+            self.load_late(item)
+        for module in _WITH_TORCH if "torch" in sys.modules else ():
+            self.load_late(Import(module))
+        self.check_forkable()
+
+    def may_change(self, keys: list[str]) -> None:
+        if self.scan.volatile is not None:
+            self.scan.volatile.update(key for key in keys if key not in self.presets)
+
+    def load_late(self, item: Import) -> None:
+        volatile, package = self.scan.volatile, package_of(item.module)
+        if volatile is None or self._is_banned(item.module) or package not in HEAVY | self.packages:
+            return
+        if package in sys.modules or not any(key.startswith(_NATIVE) for key in volatile):
+            self._import(item, self.own | volatile)
+
+    def check_forkable(self, module: str = "") -> None:
+        """Libraries such as OpenBLAS end their threads at a fork, so threads are counted after one."""
+        if len(os.listdir("/proc/self/task")) > 1:
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
+            if len(os.listdir("/proc/self/task")) > 1:
+                raise Tainted(module or "an import", "starts a thread")
+        for fd in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/self/fd/{fd}").startswith(("/dev/nvidia-uvm", "/dev/kfd")):
+                    raise Tainted(module or "an import", "initialises the GPU")
+
+    def _is_banned(self, module: str) -> bool:
+        return any(module == name or module.startswith(f"{name}.") for name in self.banned)
+
+    def _import(self, item: Import, unsettled: set[str]) -> None:
+        known = len(sys.modules)
+        with _tracing_reads() as reads:
+            try:
+                module = importlib.import_module(item.module)
+                # Packages such as transformers load a name only when it is asked for.
+                for name in item.names:
+                    if name != "*" and not hasattr(module, name):
+                        importlib.import_module(f"{item.module}.{name}")
+            except ImportError:
+                pass  # The script will meet the same error, and may expect it.
+            except BaseException as error:
+                raise Tainted(item.module, f"raises {type(error).__name__}") from error
+        if item.module in sys.modules:
+            self.packages.add(package_of(item.module))
+        if read := sorted(reads & unsettled):
+            raise Tainted(item.module, f"reads {read[0]} as it loads")
+        if len(sys.modules) > known:
+            self.check_forkable(item.module)
+
+
+@contextlib.contextmanager
+def _tracing_reads() -> Iterator[set[str]]:
+    """The names of the variables that Python code looks up within the block."""
+    reads: set[str] = set()
+    kind: Any = type(os.environ)
+    lookup = kind.__getitem__
+
+    def traced(environ: Any, key: Any) -> Any:
+        # A copy of the whole environment, as for a subprocess, goes through the mapping's views.
+        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
+            reads.add(os.fsdecode(key))
+        return lookup(environ, key)
+
+    kind.__getitem__ = traced
+    try:
+        yield reads
+    finally:
+        kind.__getitem__ = lookup

@@ -1,0 +1,373 @@
+//! Starts workers, from the template or cold, and keeps their processes until they end.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::rc::Rc;
+use std::time::Duration;
+
+use reknit_protocol::runner::Launch;
+use reknit_protocol::{Holder, Signal, WorkerId};
+use rustix::process::Pid;
+use tokio::time::Instant;
+
+use super::environment::{self, Place};
+use super::logs::LogFolder;
+use super::output::{self, Tail};
+use super::process::{self, Process, Status};
+use super::stacks::Subject;
+use super::template::{self, Template};
+use super::{Job, Waker};
+use crate::console::Console;
+use crate::error::{Doing, Error};
+
+/// How long the template may take over its imports before workers start without it.
+const TEMPLATE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How many forks may be asked for at once. More would fill the template's socket.
+const MAX_FORKS: usize = 16;
+
+/// What is left of a worker that has ended.
+#[derive(Clone)]
+pub struct Remains {
+    pub holder: Holder,
+    pub pid: Option<u32>,
+    pub status: Status,
+    /// The runner signalled it, so its end says nothing about it.
+    pub signalled: bool,
+    /// Standard output and standard error; none if it never started.
+    pub tails: Option<[Tail; 2]>,
+}
+
+pub enum Change {
+    Started {
+        worker: WorkerId,
+        pid: u32,
+        warm: bool,
+        has_job: bool,
+    },
+    Ended(Remains),
+    /// The job cannot run, for this reason.
+    Refused(String),
+}
+
+struct Worker {
+    launch: Launch,
+    /// None until it is started, or until the template has said what it forked.
+    process: Option<Process>,
+    tails: Option<[Tail; 2]>,
+    signal: Option<Signal>,
+}
+
+enum Mode {
+    /// Nothing is known of the script yet, or the last template has died.
+    Unknown,
+    Importing(Template, Instant),
+    Warm {
+        template: Template,
+        has_torch: bool,
+    },
+    Cold,
+}
+
+pub struct Workers {
+    job: Rc<Job>,
+    pub logs: LogFolder,
+    console: Console,
+    waker: Waker,
+    mode: Mode,
+    has_job: bool,
+    workers: BTreeMap<WorkerId, Worker>,
+    queued: VecDeque<WorkerId>,
+    forking: Vec<WorkerId>,
+    /// The attempt that the port is for, the port, and whether the template's store serves it.
+    meeting: Option<(u32, u16, bool)>,
+    /// Held from the first attempt on, so that workers never find the port closed or taken.
+    listener: Option<TcpListener>,
+    changes: VecDeque<Change>,
+}
+
+impl Workers {
+    pub fn new(job: Rc<Job>, console: Console, waker: Waker) -> Result<Self, Error> {
+        if let Some(devices) =
+            environment::visible_devices().filter(|_| job.config.virtual_local_rank)
+            && devices.len() < job.seats as usize
+        {
+            let (seats, devices) = (job.seats, devices.len());
+            return Err(Error::WrongCall(format!(
+                "--virtual-local-rank: {seats} workers need more than {devices} visible devices"
+            )));
+        }
+        let listener = bind(&job).map_err(|error| Error::WrongCall(error.to_string()))?;
+        let scratch = job.scratch();
+        std::fs::DirBuilder::new()
+            .mode(0o700)
+            .create(&scratch)
+            .and_then(|()| template::write_sources(&scratch))
+            .doing(format!("write to {} (TMPDIR chooses the place)", scratch.display()))?;
+        let mut workers = Self {
+            logs: LogFolder::create(&job, &console)?,
+            job,
+            console,
+            waker,
+            mode: Mode::Unknown,
+            has_job: false,
+            workers: BTreeMap::new(),
+            queued: VecDeque::new(),
+            forking: Vec::new(),
+            meeting: None,
+            listener: Some(listener),
+            changes: VecDeque::new(),
+        };
+        workers.start_template();
+        Ok(workers)
+    }
+
+    pub fn poll(&mut self) -> Option<Change> {
+        self.changes.pop_front()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        if let Mode::Importing(_, deadline) = self.mode { Some(deadline) } else { None }
+    }
+
+    pub fn on_tick(&mut self) {
+        if self.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+            self.on_template(template::News::Gone);
+        }
+    }
+
+    pub fn launch(&mut self, launch: Launch) {
+        self.queued.push_back(launch.holder.worker);
+        self.workers.insert(
+            launch.holder.worker,
+            Worker { launch, process: None, tails: None, signal: None },
+        );
+        self.start_queued();
+    }
+
+    pub fn signal(&mut self, id: WorkerId, signal: Signal) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.signal = Some(signal);
+        if let Some(process) = &worker.process {
+            process.signal(signal);
+        } else if self.queued.contains(&id) {
+            self.queued.retain(|&queued| queued != id);
+            self.on_exited(id);
+        }
+    }
+
+    pub fn on_exited(&mut self, id: WorkerId) {
+        let Some(Worker { launch, process, tails, signal }) = self.workers.remove(&id) else {
+            return;
+        };
+        let pid = process.as_ref().map(Process::id);
+        let status = process.map_or(Status::Signal(signal.unwrap_or(Signal::KILL)), Process::reap);
+        let _ = std::fs::remove_dir_all(self.scratch(id));
+        let remains =
+            Remains { holder: launch.holder, pid, status, signalled: signal.is_some(), tails };
+        self.changes.push_back(Change::Ended(remains));
+        self.reap_orphans();
+    }
+
+    pub fn reap_orphans(&self) {
+        // While a fork is under way, an unknown child may be the new worker.
+        if self.forking.is_empty() {
+            process::reap_orphans(|pid| {
+                self.workers.values().flat_map(|w| &w.process).any(|p| p.pid == pid)
+            });
+        }
+    }
+
+    pub fn on_template(&mut self, news: template::News) {
+        match (news, std::mem::replace(&mut self.mode, Mode::Cold)) {
+            (
+                template::News::Ready { has_job, warm, has_torch, remark },
+                Mode::Importing(template, _),
+            ) => {
+                self.has_job = has_job;
+                remark.into_iter().for_each(|remark| self.console.say(remark));
+                if warm {
+                    self.mode = Mode::Warm { template, has_torch };
+                }
+            }
+            (template::News::Refused(message), _) => {
+                return self.changes.push_back(Change::Refused(message));
+            }
+            (template::News::Gone, Mode::Importing(..)) => {
+                self.console.say(
+                    "the template did not get through the script's imports, so workers start cold",
+                );
+            }
+            (template::News::Gone, Mode::Warm { .. }) => {
+                self.mode = Mode::Unknown;
+                self.queued.extend(self.forking.drain(..));
+            }
+            (template::News::Forked { worker, pid }, mode) => {
+                self.mode = mode;
+                self.forking.retain(|&forking| forking != worker);
+                let adopted = Pid::from_raw(pid.max(0))
+                    .ok_or_else(|| io::Error::other("the template cannot fork"));
+                if let Err(error) = adopted.and_then(|pid| self.adopt(worker, pid, true)) {
+                    self.fail_to_start(worker, &error);
+                }
+                self.reap_orphans();
+            }
+            (_, mode) => self.mode = mode,
+        }
+        self.start_queued();
+    }
+
+    pub fn subjects(&self) -> Vec<Subject> {
+        let subject = |(&id, worker): (&WorkerId, &Worker)| {
+            let process = worker.process.as_ref()?;
+            let (seat, file) = (worker.launch.holder.seat, self.scratch(id).join("stack"));
+            Some(Subject { seat, pid: process.id(), pidfd: process.pidfd.clone(), file })
+        };
+        self.workers.iter().filter_map(subject).collect()
+    }
+
+    pub fn find(&self, pid: u32) -> Option<WorkerId> {
+        let has_pid =
+            |worker: &Worker| worker.process.as_ref().is_some_and(|process| process.id() == pid);
+        self.workers.iter().find_map(|(&id, worker)| has_pid(worker).then_some(id))
+    }
+
+    /// The output so far of a worker that has not ended.
+    pub fn tails(&self, id: WorkerId) -> Option<[Tail; 2]> {
+        self.workers.get(&id)?.tails.clone()
+    }
+
+    fn scratch(&self, id: WorkerId) -> PathBuf {
+        self.job.scratch().join(id.to_string())
+    }
+
+    fn start_template(&mut self) {
+        let template = self
+            .job
+            .python
+            .as_ref()
+            .map(|python| Template::start(&self.job, python, self.waker.clone()));
+        self.mode = match template {
+            Some(Ok(template)) => Mode::Importing(template, Instant::now() + TEMPLATE_TIMEOUT),
+            _ => Mode::Cold,
+        };
+    }
+
+    fn start_queued(&mut self) {
+        if matches!(self.mode, Mode::Unknown) && !self.queued.is_empty() {
+            self.start_template();
+        }
+        while matches!(self.mode, Mode::Warm { .. } | Mode::Cold)
+            && self.forking.len() < MAX_FORKS
+            && let Some(id) = self.queued.pop_front()
+        {
+            if let Err(error) = self.start(id) {
+                self.fail_to_start(id, &error);
+            }
+        }
+    }
+
+    /// It counts as a worker that failed at once, so that the policy decides what follows.
+    fn fail_to_start(&mut self, id: WorkerId, error: &io::Error) {
+        let Some(Worker { launch, signal, .. }) = self.workers.remove(&id) else { return };
+        self.console
+            .say(format!("cannot start the worker for seat {}: {error}", launch.holder.seat));
+        let remains = Remains {
+            holder: launch.holder,
+            pid: None,
+            status: Status::Code(126),
+            signalled: signal.is_some(),
+            tails: None,
+        };
+        self.changes.push_back(Change::Ended(remains));
+    }
+
+    fn start(&mut self, id: WorkerId) -> io::Result<()> {
+        let Some(launch) = self.workers.get(&id).map(|worker| worker.launch.clone()) else {
+            return Ok(());
+        };
+        let (job, scratch) = (Rc::clone(&self.job), self.scratch(id));
+        tracing::debug!(seat = launch.holder.seat.0, phase = "start", "starting a worker");
+        std::fs::create_dir_all(&scratch)?;
+        let (port, hosted_store) = self.meet(launch.attempt)?;
+        let logs = self.logs.open(&job, &launch)?;
+        let place = Place { port, hosted_store, error_file: &logs.error_file, scratch: &scratch };
+        let variables = environment::own(&job, &launch, &place);
+        let args = environment::arguments(&job, launch.holder.seat.0);
+        let ((stdout, stdout_tail), (stderr, stderr_tail)) =
+            (output::open(logs.stdout)?, output::open(logs.stderr)?);
+        self.workers.entry(id).and_modify(|worker| worker.tails = Some([stdout_tail, stderr_tail]));
+
+        if let Mode::Warm { template, .. } = &self.mode {
+            let changed =
+                args.iter().enumerate().filter(|&(at, arg)| *arg != job.config.program.args[at]);
+            let changed: Vec<_> =
+                changed.map(|(at, arg)| (at, arg.to_string_lossy().into_owned())).collect();
+            // A template that has just died is about to be reported, and this worker is then asked for again.
+            let _ = template.fork(
+                id,
+                &variables,
+                &changed,
+                [io::stdin().as_fd(), stdout.as_fd(), stderr.as_fd()],
+            );
+            self.forking.push(id);
+            return Ok(());
+        }
+        let mut command = match &job.python {
+            Some(python) => template::command(&job, python, "_reknit_start.py", &args),
+            None => {
+                let mut command = Command::new(&job.config.program.name);
+                command.args(args);
+                command
+            }
+        };
+        command.envs(environment::shared(&job)).envs(variables).stdout(stdout).stderr(stderr);
+        self.adopt(id, process::spawn(command)?, false)
+    }
+
+    fn adopt(&mut self, id: WorkerId, pid: Pid, warm: bool) -> io::Result<()> {
+        let Some(worker) = self.workers.get_mut(&id) else { return Ok(()) };
+        let process = Process::watch(pid, id, self.waker.clone()).inspect_err(|_| {
+            let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+        })?;
+        worker.signal.into_iter().for_each(|signal| process.signal(signal));
+        self.changes.push_back(Change::Started {
+            worker: id,
+            pid: process.id(),
+            warm,
+            has_job: self.has_job,
+        });
+        worker.process = Some(process);
+        Ok(())
+    }
+
+    /// Each attempt gets a store without the last one's keys: the template's, or else rank 0's.
+    fn meet(&mut self, attempt: u32) -> io::Result<(u16, bool)> {
+        if let Some((_, port, hosted)) = self.meeting.filter(|meeting| meeting.0 == attempt) {
+            return Ok((port, hosted));
+        }
+        let listener = self.listener.take().map_or_else(|| bind(&self.job), Ok)?;
+        let port = listener.local_addr()?.port();
+        if let Mode::Warm { template, has_torch: true } = &self.mode
+            && template.host_store(listener.as_fd()).is_ok()
+        {
+            self.listener = Some(listener);
+        }
+        self.meeting = Some((attempt, port, self.listener.is_some()));
+        Ok((port, self.listener.is_some()))
+    }
+}
+
+fn bind(job: &Job) -> io::Result<TcpListener> {
+    let (addr, port) = (job.config.master_addr.as_str(), job.config.master_port);
+    let listener = TcpListener::bind((addr, port)).map_err(|error| {
+        let advice = "give an address of this node and a free port, or neither --master-addr nor --master-port";
+        io::Error::other(format!("cannot listen on {addr}, port {port}: {error}; {advice}"))
+    })?;
+    rustix::net::listen(&listener, reknit_comm::MAX_MEMBERS as i32)?;
+    Ok(listener)
+}

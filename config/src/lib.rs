@@ -1,0 +1,16 @@
+//! Flags, environment and YAML into one checked value.
+//!
+//! Precedence: flag, `REKNIT_*`, `PET_*`, file, default. Nothing past this crate reads a setting
+//! from anywhere else.
+
+mod agent;
+mod file;
+mod layers;
+mod run;
+mod settings;
+mod values;
+
+pub use agent::{AgentConfig, agent_command};
+pub use layers::{Environment, Error};
+pub use run::{Logs, Program, ProgramKind, RunConfig, run_command};
+pub use values::{PerRank, Streams, WorkerCount};

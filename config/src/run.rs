@@ -1,0 +1,208 @@
+//! The settings of `reknit run`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Arg, ArgMatches, Command, value_parser};
+use reknit_protocol::{Signal, Wishes};
+
+use crate::layers::Layers;
+use crate::settings::{SETTINGS, Scope, config_flag};
+use crate::{Environment, Error, PerRank, WorkerCount, values};
+
+const DEFAULT_SIGNALS: &str = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProgramKind {
+    Script,
+    Module,
+    Executable,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Program {
+    pub kind: ProgramKind,
+    pub name: OsString,
+    pub args: Vec<OsString>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Logs {
+    pub dir: Option<PathBuf>,
+    pub redirects: PerRank,
+    pub tee: PerRank,
+    /// The local ranks whose output is shown; all of them if none is named.
+    pub shown: Option<Vec<u32>>,
+    pub prefix: Option<String>,
+    pub stdout_filters: Vec<String>,
+    pub stderr_filters: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunConfig {
+    pub program: Program,
+    pub python: Option<PathBuf>,
+    pub workers: WorkerCount,
+    /// The job's name; none if it is to be made up.
+    pub job: Option<String>,
+    pub role: String,
+    pub master_addr: String,
+    /// Zero for any free port.
+    pub master_port: u16,
+    pub wishes: Wishes,
+    pub events: Option<PathBuf>,
+    pub warm_start: bool,
+    pub virtual_local_rank: bool,
+    pub numa_binding: Option<&'static str>,
+    pub signals: Vec<Signal>,
+    pub shutdown_timeout: Duration,
+    pub agent: Option<PathBuf>,
+    pub agent_timeout: Duration,
+    pub logs: Logs,
+    /// One line for each setting that was given and does nothing.
+    pub remarks: Vec<String>,
+}
+
+pub fn run_command() -> Command {
+    let settings = SETTINGS.iter().filter(|setting| setting.scope != Scope::Agent);
+    let program = Arg::new("program")
+        .value_names(["SCRIPT", "ARGS"])
+        .help("The training script. Everything after its name is the script's own")
+        .required(true)
+        .num_args(1..)
+        .trailing_var_arg(true)
+        .value_parser(value_parser!(OsString));
+    Command::new("run")
+        .about("Run a training script on this node, as torchrun does, and keep it running")
+        .override_usage("reknit run [OPTIONS] SCRIPT [ARGS]...")
+        .after_help(
+            "Each flag is also a variable (REKNIT_ON_FAILURE, and PET_* for torchrun's) and a key \
+             in --config (on_failure).",
+        )
+        // argparse allows both, and torchrun's users rely on them.
+        .infer_long_args(true)
+        .args_override_self(true)
+        .args([program, config_flag()])
+        .args(settings.map(|setting| setting.flag()))
+}
+
+impl RunConfig {
+    pub fn load(flags: &ArgMatches, environment: Environment<'_>) -> Result<Self, Error> {
+        let layers = Layers::new(flags, environment)?;
+        let mut remarks = Vec::new();
+        for setting in SETTINGS {
+            if let (Some(why), Some(given)) = (setting.why_unused(), layers.given(setting.name)) {
+                remarks.push(format!("{} has no effect here. {why}.", given.place));
+            }
+        }
+        let standalone = layers.switch("standalone")?;
+        let (master_addr, master_port) = meeting(&layers, standalone, &mut remarks)?;
+        let modes = ["node", "socket", "exclusive", "core-complex"];
+        let default_signals = || values::signals(DEFAULT_SIGNALS).unwrap_or_default();
+        let config = Self {
+            program: program(flags, &layers)?,
+            python: layers.path("python"),
+            workers: layers
+                .get("nproc-per-node", values::worker_count)?
+                .unwrap_or(WorkerCount::Exactly(1)),
+            job: layers.text("rdzv-id").filter(|_| !standalone),
+            role: layers.text("role").unwrap_or_else(|| "default".into()),
+            master_addr,
+            master_port,
+            wishes: layers.wishes()?,
+            events: layers.path("events"),
+            warm_start: !layers.switch("no-warm-start")?,
+            virtual_local_rank: layers.switch("virtual-local-rank")?,
+            numa_binding: layers
+                .get("numa-binding", |text| values::one_of("mode", text, &modes))?,
+            signals: layers
+                .get("signals-to-handle", values::signals)?
+                .unwrap_or_else(default_signals),
+            shutdown_timeout: layers
+                .get("shutdown-timeout", values::duration)?
+                .unwrap_or(Duration::from_secs(30)),
+            agent: layers.path("agent"),
+            agent_timeout: layers
+                .get("agent-timeout", values::duration)?
+                .unwrap_or(Duration::from_secs(60)),
+            logs: logs(&layers)?,
+            remarks,
+        };
+        if config.numa_binding.is_some() && config.program.kind == ProgramKind::Executable {
+            return Err(layers.refuse(
+                "numa-binding",
+                "it needs a Python script; run the program under numactl instead",
+            ));
+        }
+        Ok(config)
+    }
+}
+
+fn program(flags: &ArgMatches, layers: &Layers<'_>) -> Result<Program, Error> {
+    let kind =
+        match (layers.switch("run-path")?, layers.switch("module")?, layers.switch("no-python")?) {
+            (true, _, _) | (false, false, false) => ProgramKind::Script,
+            (false, true, false) => ProgramKind::Module,
+            (false, false, true) => ProgramKind::Executable,
+            (false, true, true) => {
+                return Err(layers.refuse("no-python", "it excludes --module; give one of the two"));
+            }
+        };
+    let mut words = flags.get_many::<OsString>("program").into_iter().flatten().cloned();
+    Ok(Program { kind, name: words.next().unwrap_or_default(), args: words.collect() })
+}
+
+/// The address and port at which the workers meet.
+fn meeting(
+    layers: &Layers<'_>,
+    standalone: bool,
+    remarks: &mut Vec<String>,
+) -> Result<(String, u16), Error> {
+    const ONE_NODE: &str = "this release of reknit runs a job on one node";
+    match layers.get("nnodes", values::node_range)? {
+        Some((2.., _)) => return Err(layers.refuse("nnodes", format!("{ONE_NODE}; give 1"))),
+        Some((_, 2..)) => remarks.push(format!("{ONE_NODE}, so no other node will join this one.")),
+        _ => {}
+    }
+    let backends = ["static", "c10d", "etcd", "etcd-v2"];
+    let backend = layers.get("rdzv-backend", |text| values::one_of("backend", text, &backends))?;
+    let is_static = !standalone && backend.is_none_or(|backend| backend == "static");
+    if layers.get("node-rank", values::number)?.is_some_and(|rank| rank > 0 && is_static) {
+        return Err(layers.refuse("node-rank", format!("{ONE_NODE}; give 0")));
+    }
+    if layers.get("rdzv-conf", values::key_values)?.is_some() {
+        remarks.push("--rdzv-conf has no effect here. One node waits for no other.".into());
+    }
+    let port = layers.get("master-port", values::port)?;
+    let loopback = || "127.0.0.1".to_owned();
+    if !is_static {
+        if !standalone && layers.given("rdzv-endpoint").is_some() {
+            remarks.push("--rdzv-endpoint is not contacted. One node has no other to meet.".into());
+        }
+        return Ok((layers.text("local-addr").unwrap_or_else(loopback), 0));
+    }
+    Ok(match layers.get("rdzv-endpoint", values::endpoint)? {
+        Some((host, Some(port))) => (host, port),
+        Some((_, None)) => {
+            return Err(layers.refuse("rdzv-endpoint", "the static backend needs HOST:PORT"));
+        }
+        None => (
+            layers.text("master-addr").or(layers.text("local-addr")).unwrap_or_else(loopback),
+            port.unwrap_or(0),
+        ),
+    })
+}
+
+fn logs(layers: &Layers<'_>) -> Result<Logs, Error> {
+    let list = |name| layers.text(name).map_or_else(Vec::new, |text| values::text_list(&text));
+    Ok(Logs {
+        dir: layers.path("log-dir"),
+        redirects: layers.get("redirects", values::per_rank)?.unwrap_or_default(),
+        tee: layers.get("tee", values::per_rank)?.unwrap_or_default(),
+        shown: layers.get("local-ranks-filter", values::numbers)?,
+        prefix: layers.text("log-line-prefix-template"),
+        stdout_filters: list("duplicate-stdout-filters"),
+        stderr_filters: list("duplicate-stderr-filters"),
+    })
+}

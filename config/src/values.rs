@@ -1,0 +1,191 @@
+//! The forms that values take, each with the message for one that does not fit.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use nix::sys::signal::Signal as Named;
+use reknit_protocol::{Action, Signal};
+
+/// The most workers on one node.
+const MAX_WORKERS: u32 = 1024;
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Says that `word` is none of `known`, and names the nearest if it looks like a slip.
+pub(crate) fn unknown(what: &str, word: &str, known: impl Iterator<Item = String>) -> String {
+    let known: Vec<String> = known.collect();
+    let distance = |name: &&String| strsim::damerau_levenshtein(&word.to_lowercase(), name);
+    match known.iter().min_by_key(distance).filter(|name| distance(name) <= word.len() / 3) {
+        Some(nearest) => format!("unknown {what} `{word}`; did you mean `{nearest}`?"),
+        None if known.len() <= 10 => {
+            format!("unknown {what} `{word}`; use one of {}", known.join(", "))
+        }
+        None => format!("unknown {what} `{word}`; see `reknit run --help` for the settings"),
+    }
+}
+
+pub(crate) fn one_of(
+    what: &str,
+    text: &str,
+    known: &[&'static str],
+) -> Result<&'static str, String> {
+    let name = text.to_lowercase().replace('_', "-");
+    let found = known.iter().copied().find(|known| known.replace('_', "-") == name);
+    found.ok_or_else(|| unknown(what, text, known.iter().map(|name| name.to_string())))
+}
+
+pub(crate) fn switch(text: &str) -> Result<bool, String> {
+    match text.to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(format!("`{text}` is neither true nor false")),
+    }
+}
+
+pub(crate) fn number(text: &str) -> Result<u32, String> {
+    text.parse().map_err(|_| format!("`{text}` is not a whole number from 0 to {}", u32::MAX))
+}
+
+pub(crate) fn numbers(text: &str) -> Result<Vec<u32>, String> {
+    text.split(',').map(|item| number(item.trim())).collect()
+}
+
+pub(crate) fn port(text: &str) -> Result<u16, String> {
+    text.parse().map_err(|_| format!("`{text}` is not a port from 0 to 65535"))
+}
+
+/// Plain seconds, as torchrun takes them, or a time with its unit.
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    let problem =
+        || format!("`{text}` is not a time of up to a year; write it as 30, 30s, 500ms or 10m");
+    duration.filter(|&duration| duration <= MAX_DURATION).ok_or_else(problem)
+}
+
+pub(crate) fn action(text: &str) -> Result<Action, String> {
+    let name = one_of("action", text, &Action::ALL.map(Action::name))?;
+    Ok(Action::ALL.into_iter().find(|action| action.name() == name).unwrap_or(Action::Auto))
+}
+
+pub(crate) fn signals(text: &str) -> Result<Vec<Signal>, String> {
+    let one = |name: &str| {
+        let bare = name.trim().to_uppercase();
+        match format!("SIG{}", bare.trim_start_matches("SIG")).parse::<Named>() {
+            Ok(
+                Named::SIGKILL
+                | Named::SIGSTOP
+                | Named::SIGCHLD
+                | Named::SIGSEGV
+                | Named::SIGILL
+                | Named::SIGFPE
+                | Named::SIGBUS
+                | Named::SIGPIPE,
+            ) => Err(format!("{bare} cannot be passed on; leave it out")),
+            Ok(signal) => Ok(Signal(signal as i32)),
+            Err(_) => Err(format!("`{name}` is not a signal; write names such as SIGTERM,SIGUSR1")),
+        }
+    };
+    text.split(',').map(one).collect()
+}
+
+/// `N` or `MIN:MAX`.
+pub(crate) fn node_range(text: &str) -> Result<(u32, u32), String> {
+    let (least, most) = text.split_once(':').unwrap_or((text, text));
+    match (number(least), number(most)) {
+        (Ok(least), Ok(most)) if 0 < least && least <= most => Ok((least, most)),
+        _ => Err(format!("`{text}` is neither N nor MIN:MAX with 1 <= MIN <= MAX")),
+    }
+}
+
+/// `HOST`, `HOST:PORT` or `[IPV6]:PORT`.
+pub(crate) fn endpoint(text: &str) -> Result<(String, Option<u16>), String> {
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, digits)) if !host.contains(':') || host.ends_with(']') => {
+            (host, Some(port(digits)?))
+        }
+        _ => (text, None),
+    };
+    if host.is_empty() {
+        return Err(format!("`{text}` has no host; write it as HOST:PORT"));
+    }
+    Ok((host.trim_matches(['[', ']']).to_owned(), port))
+}
+
+pub(crate) fn key_values(text: &str) -> Result<(), String> {
+    let bad = text
+        .split(',')
+        .find(|pair| pair.split_once('=').is_none_or(|(k, v)| k.is_empty() || v.is_empty()));
+    bad.map_or(Ok(()), |pair| Err(format!("`{pair}` is not of the form KEY=VALUE")))
+}
+
+/// A list in which `,,` stands for a comma.
+pub(crate) fn text_list(text: &str) -> Vec<String> {
+    text.replace(",,", "\0").split(',').map(|item| item.replace('\0', ",")).collect()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WorkerCount {
+    Exactly(u32),
+    /// One for each accelerator, or for each CPU where there is none.
+    Auto,
+    Cpu,
+    Gpu,
+    Xpu,
+}
+
+pub(crate) fn worker_count(text: &str) -> Result<WorkerCount, String> {
+    match (text.to_lowercase().as_str(), text.parse()) {
+        (_, Ok(count @ 1..=MAX_WORKERS)) => Ok(WorkerCount::Exactly(count)),
+        ("auto", _) => Ok(WorkerCount::Auto),
+        ("cpu", _) => Ok(WorkerCount::Cpu),
+        ("gpu", _) => Ok(WorkerCount::Gpu),
+        ("xpu", _) => Ok(WorkerCount::Xpu),
+        _ => Err(format!(
+            "cannot run `{text}` workers; give 1 to {MAX_WORKERS}, or auto, cpu, gpu or xpu"
+        )),
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Streams {
+    pub stdout: bool,
+    pub stderr: bool,
+}
+
+/// A choice of streams for each local rank.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PerRank {
+    all: Streams,
+    ranks: BTreeMap<u32, Streams>,
+}
+
+impl PerRank {
+    pub fn of(&self, local_rank: u32) -> Streams {
+        self.ranks.get(&local_rank).copied().unwrap_or(self.all)
+    }
+
+    pub fn any(&self) -> bool {
+        self.ranks.values().chain([&self.all]).any(|streams| streams.stdout || streams.stderr)
+    }
+}
+
+pub(crate) fn per_rank(text: &str) -> Result<PerRank, String> {
+    let streams = |digit: &str| {
+        let bits = digit.trim().parse::<u8>().ok().filter(|&bits| bits <= 3)?;
+        Some(Streams { stdout: bits & 1 != 0, stderr: bits & 2 != 0 })
+    };
+    let pair = |pair: &str| {
+        let (rank, digit) = pair.split_once(':')?;
+        Some((rank.trim().parse().ok()?, streams(digit)?))
+    };
+    let for_all = streams(text).map(|all| PerRank { all, ranks: BTreeMap::new() });
+    let for_each = || {
+        Some(PerRank {
+            all: Streams::default(),
+            ranks: text.split(',').map(pair).collect::<Option<_>>()?,
+        })
+    };
+    for_all
+        .or_else(for_each)
+        .ok_or_else(|| format!("`{text}` is neither 0 to 3 nor a list such as 0:1,1:2"))
+}

@@ -1,0 +1,112 @@
+//! The settings of `reknit run`, from each of their sources.
+
+use std::time::Duration;
+
+use reknit_config::{RunConfig, WorkerCount, run_command};
+use reknit_protocol::{Action, Signal};
+
+fn load(line: &str, variables: &[(&str, &str)], file: Option<&[u8]>) -> Result<RunConfig, String> {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("job.yaml");
+    let mut words = vec!["run".to_owned()];
+    if let Some(file) = file {
+        std::fs::write(&path, file).unwrap();
+        words.push(format!("--config={}", path.display()));
+    }
+    words.extend(line.split(' ').map(String::from));
+    let flags = run_command().try_get_matches_from(words).map_err(|error| error.to_string())?;
+    let environment = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned());
+    RunConfig::load(&flags, &environment)
+        .map_err(|error| error.to_string().replace(&format!("{}/", dir.path().display()), ""))
+}
+
+#[test]
+fn a_flag_outranks_reknit_then_pet_then_the_file() {
+    let variables = [("REKNIT_MAX_RESTARTS", "2"), ("PET_MAX_RESTARTS", "3")];
+    let restarts = |line, variables| {
+        load(line, variables, Some(b"max_restarts: 4")).unwrap().wishes.max_restarts
+    };
+    assert_eq!(restarts("--max-restarts 1 t.py", &variables), Some(1));
+    assert_eq!(restarts("t.py", &variables), Some(2));
+    assert_eq!(restarts("t.py", &variables[1..]), Some(3));
+    assert_eq!(restarts("t.py", &[]), Some(4));
+}
+
+#[test]
+fn flags_take_underscores_and_argparse_abbreviations() {
+    for flag in [
+        "--nproc-per-node=3",
+        "--nproc_per_node 3",
+        "--nproc 3",
+        "--nproc-per-node 1 --nproc-per-node 3",
+    ] {
+        assert_eq!(
+            load(&format!("{flag} t.py"), &[], None).unwrap().workers,
+            WorkerCount::Exactly(3)
+        );
+    }
+}
+
+#[test]
+fn everything_after_the_script_is_the_scripts() {
+    let config = load("t.py -m -r 3 --n -- --help --nproc-per-node 9", &[], None).unwrap();
+    assert_eq!(
+        config.program.args,
+        ["-m", "-r", "3", "--n", "--", "--help", "--nproc-per-node", "9"]
+    );
+    assert_eq!(config.workers, WorkerCount::Exactly(1));
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let clean =
+        "on_failure: scale-in\njoin_timeout: 90s\nsignals_to_handle:\n  - SIGTERM\n  - SIGUSR1\n";
+    let expected = load("t.py", &[], Some(clean.as_bytes())).unwrap();
+    assert_eq!(expected.wishes.on_failure, Some(Action::ScaleIn));
+    assert_eq!(expected.wishes.join_timeout, Some(Duration::from_secs(90)));
+    assert_eq!(expected.signals, [Signal(15), Signal(10)]);
+    let messy = "\u{feff}\r\nOn-Failure:\tSCALE_IN  \r\n\r\nJOIN_TIMEOUT: 90\r\nsignals_to_handle:\r\n\t- term\r\n\t- usr1";
+    let utf16: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(load("t.py", &[], Some(messy.as_bytes())), Ok(expected.clone()));
+    assert_eq!(load("t.py", &[], Some(&utf16)), Ok(expected));
+    assert_eq!(load("t.py", &[], Some(b"# nothing yet\n")), load("t.py", &[], None));
+}
+
+#[test]
+fn errors_name_the_place_and_the_fix() {
+    let in_file = |text: &str| load("t.py", &[], Some(text.as_bytes())).unwrap_err();
+    assert_eq!(
+        in_file("role: a\non_faliure: stop\n"),
+        "job.yaml:2: unknown key `on_faliure`; did you mean `on_failure`?"
+    );
+    assert_eq!(
+        in_file("on_failure: repiar"),
+        "job.yaml: on_failure: unknown action `repiar`; did you mean `repair`?"
+    );
+    assert!(in_file("role: a\nROLE: b").ends_with("`role` is given twice; keep one"));
+    assert_eq!(in_file(&"#".repeat(70_000)), "job.yaml: a config file has 65536 bytes at most");
+    assert_eq!(
+        load("t.py", &[("PET_NPROC_PER_NODE", "0")], None).unwrap_err(),
+        "PET_NPROC_PER_NODE: cannot run `0` workers; give 1 to 1024, or auto, cpu, gpu or xpu"
+    );
+    assert_eq!(
+        load("--nnodes 2 t.py", &[], None).unwrap_err(),
+        "--nnodes: this release of reknit runs a job on one node; give 1"
+    );
+}
+
+#[test]
+fn a_flag_without_meaning_is_accepted_with_one_line() {
+    let config = load("--monitor-interval 5 t.py", &[], None).unwrap();
+    assert_eq!(config.remarks, ["--monitor-interval has no effect here. Exits are seen at once."]);
+}
+
+#[test]
+fn the_static_backend_meets_at_the_endpoint_or_else_at_the_master() {
+    let meets = |line| {
+        load(line, &[], None).map(|config| (config.master_addr, config.master_port)).unwrap()
+    };
+    assert_eq!(meets("--rdzv-endpoint [::1]:7 --master-port 8 t.py"), ("::1".into(), 7));
+    assert_eq!(meets("--master-addr localhost --master-port 8 t.py"), ("localhost".into(), 8));
+    assert_eq!(meets("--standalone --master-port 8 t.py"), ("127.0.0.1".into(), 0));
+}

@@ -1,0 +1,52 @@
+"""A small GPT over bytes. It knows nothing of reknit."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+CONTEXT = 64
+VOCABULARY = 256
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
+        self.think = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.GELU(),
+            nn.Linear(4 * width, width),
+            nn.Dropout(dropout),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, length, width = x.shape
+        query, key, value = (
+            self.attend(x).view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        )
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.merge(attended.transpose(1, 2).reshape(batch, length, width))
+        thought: Tensor = self.think(x)
+        return x + thought
+
+
+class SmallGPT(nn.Module):
+    def __init__(
+        self, width: int = 128, layers: int = 2, heads: int = 4, dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, width))
+        self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(layers)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
+
+    def forward(self, windows: Tensor) -> Tensor:
+        """The mean loss of predicting each byte from those before it."""
+        inputs, targets = windows[:, :-1], windows[:, 1:]
+        logits = self.head(self.blocks(self.tokens(inputs) + self.positions[: inputs.shape[1]]))
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())

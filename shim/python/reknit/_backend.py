@@ -1,0 +1,145 @@
+"""Plugs the ``reknit`` backend into ``torch.distributed``, and the worker's end into its runner."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import sys
+import traceback
+from types import TracebackType
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from . import _ddp, _group, _job, _memory, _session, _step, _torch
+from ._errors import JoinRefused, Stranded
+from ._group import BACKEND, Group
+from ._native import Interrupted, UsageError
+from ._session import Members
+
+_GROUP_TEXT_BYTES = 256
+_failed = False
+
+
+def install() -> None:
+    dist.Backend.register_backend(
+        BACKEND, _create_group, extended_api=True, devices=["cpu", "cuda"]
+    )
+    _torch.bypass_rendezvous(BACKEND, _meet)
+    _torch.before_new_group(_choose_backend)
+    _ddp.install()
+    _step.install()
+
+
+def _meet() -> tuple[dist.Store, int, int] | None:
+    """Under ``reknit run`` nobody is waited for, since a joiner's peers are elsewhere."""
+    if _session.is_launched():
+        session = connect()
+        return dist.HashStore(), session.seats.index(session.seat), len(session.seats)
+    return None if "RANK" in os.environ else (dist.HashStore(), 0, 1)
+
+
+def connect() -> _session.Session:
+    if _session.current() is None:
+        usual_hook = sys.excepthook
+        sys.excepthook = lambda *error: _report(*error) or usual_hook(*error)
+        atexit.register(_at_exit)
+        # A killed worker cannot remove the sockets of its loader processes, but its runner can.
+        settings = vars(multiprocessing.current_process())["_config"]
+        settings.setdefault("tempdir", os.environ["REKNIT_WORKER_SCRATCH"])
+    return _session.connect()
+
+
+def _create_group(options: Any, _backend_options: object) -> Any:
+    if not _session.is_launched():
+        return dist.ProcessGroupGloo(
+            options.store, options.group_rank, options.group_size, options.timeout
+        )
+    session = connect()
+    if not options.global_ranks_in_group:
+        session.world = session.world._replace(timeout=options.timeout)
+        return Group(session, session.world)
+    seats = tuple(session.seats[rank] for rank in options.global_ranks_in_group)
+    return Group(
+        session, Members(f"{options.group_id[:8]} of seats {list(seats)}", seats, options.timeout)
+    )
+
+
+def _choose_backend(ranks: list[int], backend: str, all_ranks_call: bool) -> str:
+    """Any other backend would connect to peers, which a joiner's set-up must not do."""
+    session = _session.current()
+    if session is None or _group.world() is None:
+        return backend
+    if session.in_loop:
+        raise UsageError(
+            "new_group was called inside job.steps(), where a joiner would miss it; call it before the loop"
+        )
+    if all_ranks_call:
+        text = f"new_group({ranks})"
+        if len(text) > _GROUP_TEXT_BYTES:
+            text = f"{text[:200]}... #{hash(tuple(ranks))})"
+        mine = _memory.from_bytes(text.ljust(_GROUP_TEXT_BYTES).encode())
+        asked = [torch.empty_like(mine) for _ in session.seats]
+        session.collective(session.world, "all_gather", [mine], asked)
+        for rank, theirs in enumerate(_memory.read(tensor).decode().rstrip() for tensor in asked):
+            if theirs != text:
+                raise UsageError(
+                    f"rank {dist.get_rank()} calls {text}, but rank {rank} calls {theirs}; "
+                    "every rank must make the same groups in the same order"
+                )
+    return dist.Backend(BACKEND)
+
+
+def _report(_kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> bool:
+    """Hands the errors that are reknit's own to the runner, which prints one for all workers."""
+    global _failed
+    _failed = True
+    session = _session.current()
+    kind: Literal["bad_input", "join_refused", "stranded"]
+    if isinstance(error, UsageError):
+        kind, text = "bad_input", f"{_place_in_script(trace)}{error}"
+    elif isinstance(error, JoinRefused):
+        kind, text = "join_refused", str(error)
+    elif isinstance(error, Stranded):
+        kind, text = "stranded", str(error)
+    elif isinstance(error, Interrupted):
+        kind, text = (
+            "stranded",
+            f"{_place_in_script(trace)}a collective outside `with step` and job.run() was interrupted",
+        )
+    else:
+        return False
+    if session is None or session.pid != os.getpid():
+        return False
+    with contextlib.suppress(SystemExit):  # The job may be ending already.
+        session.link.give_up(kind, text)
+    return True
+
+
+def _place_in_script(trace: TracebackType | None) -> str:
+    libraries = (
+        os.path.dirname(__file__),
+        os.path.dirname(torch.__file__),
+        os.path.dirname(os.__file__),
+    )
+    frames = [
+        frame for frame in traceback.extract_tb(trace) if not frame.filename.startswith(libraries)
+    ]
+    return f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}: " if frames else ""
+
+
+def _at_exit() -> None:
+    session = _session.current()
+    if session is None or session.pid != os.getpid():
+        return
+    try:
+        if not _failed:
+            with contextlib.suppress(Interrupted, SystemExit):
+                _job.close_at_exit()
+                session.abandon_work()
+    finally:
+        # No collective may write to a tensor that the interpreter is about to free.
+        session.abort()

@@ -1,0 +1,67 @@
+"""Knows every DistributedDataParallel of this worker, whether or not the Job was given it."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from . import _session, _torch
+
+_made: list[weakref.ref[DistributedDataParallel]] = []
+
+
+def install() -> None:
+    _torch.around_ddp_state_sync(_syncing_state)
+
+
+@contextlib.contextmanager
+def _syncing_state(ddp: DistributedDataParallel) -> Iterator[None]:
+    session = _session.current()
+    if session is None:
+        yield
+    else:
+        before, session.syncing_state = session.syncing_state, True
+        try:
+            yield
+        finally:
+            session.syncing_state = before
+    adopt(ddp)
+
+
+def adopt(ddp: DistributedDataParallel) -> None:
+    if ddp not in instances():
+        _made.append(weakref.ref(ddp))
+
+
+def instances() -> list[DistributedDataParallel]:
+    """In the order in which they were made, which is the same on every rank."""
+    return [ddp for reference in _made if (ddp := reference()) is not None]
+
+
+def shared_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
+    """The buffers that DDP keeps equal to rank 0's."""
+    if not ddp.broadcast_buffers:
+        return []
+    return [
+        buffer
+        for name, buffer in ddp.module.named_buffers()
+        if name not in ddp.parameters_to_ignore
+    ]
+
+
+@contextlib.contextmanager
+def without_buffer_sync() -> Iterator[None]:
+    """Ranks with shares of different sizes run different numbers of forward passes, so a pass
+    must not be a collective."""
+    syncing = [ddp for ddp in instances() if ddp.broadcast_buffers]
+    for ddp in syncing:
+        ddp.broadcast_buffers = False
+    try:
+        yield
+    finally:
+        for ddp in syncing:
+            ddp.broadcast_buffers = True

@@ -1,0 +1,243 @@
+"""The Job: a training loop whose survivors keep running."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+
+from torch.utils.data import Subset
+
+from . import _batches, _ddp, _group, _seeds, _session, _step
+from ._batches import Batches, Feed, check_count
+from ._native import MAX_SECTION_DEPTH, Interrupted, UsageError
+from ._rounds import ResilientRounds, Rounds
+from ._state import State, Stateful
+from ._step import Step
+
+T = TypeVar("T")
+Callback = TypeVar("Callback", bound=Callable[..., object])
+
+MAX_SHARDS = 1 << 20
+# The Job whose loop has begun. A joiner could not tell which of two loops to enter.
+_looping: Job | None = None
+
+
+def close_at_exit() -> None:
+    """Closes a loop that was left while something still held its iterator."""
+    if _looping:
+        _looping._close(early=True)
+
+
+class Job:
+    """Holds the state that a joiner needs, and runs the loop.
+
+    Args:
+        state: Objects with ``state_dict`` and ``load_state_dict``, equal on all replicas.
+        shards: The slices in each step's global batch; by default one for each replica at full size.
+        seed: With the step and the shard, it decides every random number in the loop.
+        commit: ``"update"`` commits at the first optimizer or scaler step. ``"end"`` commits at
+            the end of the block, and keeps a copy of the state to go back to.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[str, Stateful],
+        *,
+        shards: int | None = None,
+        seed: int = 0,
+        commit: Literal["update", "end"] = "update",
+    ) -> None:
+        self._session = session = _session.current()
+        if _session.is_launched() and (session is None or _group.world() is None):
+            from ._backend import connect
+
+            connect()  # So that the runner reports this once, and not every worker.
+            raise UsageError(
+                'reknit.Job needs dist.init_process_group("reknit") to be called first'
+            )
+        if commit not in ("update", "end"):
+            raise UsageError(f'commit must be "update" or "end", not {commit!r}')
+        self._state = State(state)
+        self._rounds = ResilientRounds(self._state, session) if session else Rounds(self._state)
+        replicas = self._rounds.full_replicas
+        self.shards = replicas if shards is None else check_count("shards", shards)
+        if not replicas <= self.shards <= MAX_SHARDS:
+            raise UsageError(
+                f"shards={self.shards} does not fit {replicas} replicas; give {replicas} to {MAX_SHARDS}, so that each has one"
+            )
+        self.seed, self._commit = check_count("seed", seed, least=0), commit
+        self._place: Literal["set-up", "loop", "run", "closed"] = "set-up"
+        self._has_steps = False
+        self._sections = 0
+        _batches.job_shards = self.shards
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this worker is rank 0 at present."""
+        return self._rounds.rank == 0
+
+    @property
+    def seat(self) -> int:
+        """This worker's rank at full size. It never changes."""
+        return self._rounds.seat
+
+    @property
+    def epoch(self) -> int:
+        """The number of the plan that this worker is in."""
+        return self._rounds.epoch
+
+    def on_epoch(self, callback: Callback) -> Callback:
+        """Has `callback` called in each new epoch, with its number if it takes an argument."""
+        try:
+            inspect.signature(callback).bind()
+        except (TypeError, ValueError):
+            self._rounds.on_epoch.append(lambda: callback(self.epoch))
+        else:
+            self._rounds.on_epoch.append(callback)
+        return callback
+
+    def steps(self, n: int | None, start: int = 0, data: Batches | None = None) -> Iterator[Step]:
+        """Yields steps from `start` until step `n - 1` has committed, or for ever if `n` is None."""
+        if self._has_steps or (self._session and _looping):
+            raise UsageError(
+                "a job has one loop; for passes over the data, use step.pass_index and step.ends_pass"
+            )
+        if data is not None and not isinstance(data, Batches):
+            raise UsageError(f"data must be a reknit.Batches, not a {type(data).__qualname__}")
+        end = None if n is None else check_count("n", n, least=0)
+        start = check_count("start", start, least=0)
+        feed = None if data is None else Feed(data, self.shards, self.seed, end)
+        self._has_steps = True
+        return self._loop(start, end, feed)
+
+    def _loop(self, start: int, end: int | None, feed: Feed | None) -> Iterator[Step]:
+        try:
+            self._open(start, end, feed)
+            while (index := self._rounds.reach_edge(end)) is not None:
+                step = Step(index, self._rounds, self.shards, self.seed, self._commit, feed)
+                try:
+                    yield step
+                except GeneratorExit:
+                    self._leave(step)
+                    raise
+                if not step._entered:
+                    raise UsageError(
+                        f"step {index} was not entered; write `with step:` inside the loop"
+                    )
+            self._close(early=False)
+        finally:
+            self._place = "closed"
+            if feed:
+                feed.close()
+
+    def _open(self, start: int, end: int | None, feed: Feed | None) -> None:
+        global _looping
+        _looping = self
+        self._state.survey()
+        facts: dict[str, Any] = {}
+        if not _session.is_joiner():
+            facts = {"shards": self.shards, "seed": self.seed, "commit": self._commit, "n": end}
+            facts["the number of steps in a pass"] = feed and feed.steps_per_pass
+            facts |= {
+                f"the state of {name!r}": checksum
+                for name, checksum in self._state.fingerprints().items()
+            }
+        everyone = [
+            json.loads(payload) for payload in self._rounds.open(start, json.dumps(facts).encode())
+        ]
+        for rank, theirs in enumerate(everyone):
+            for fact in everyone[0] | theirs:
+                if theirs.get(fact) != everyone[0].get(fact):
+                    raise UsageError(
+                        f"{fact} differs between rank 0 and rank {rank}, and must be equal; "
+                        "make it from the same seed on every rank, or broadcast it"
+                    )
+        self._place = "loop"
+
+    def _leave(self, step: Step) -> None:
+        """The script has left the loop: by ``break``, or by an exception that cannot be seen here."""
+        interrupted_outside = self._session and self._session.lost_a_collective
+        if step._broken or interrupted_outside or sys.is_finalizing():
+            return
+        if step._entered and not step.committed:
+            print(
+                f"reknit: the loop was left at step {step.index}, which did not commit; check step.committed",
+                file=sys.stderr,
+            )
+        # If the others go on, they wait for this worker to exit, and treat that as its fault.
+        with contextlib.suppress(UsageError, SystemExit):
+            self._close(early=True)
+
+    def _close(self, early: bool) -> None:
+        if self._place == "loop":
+            self._place = "closed"
+            self._rounds.close(early)
+
+    def run(self, name: str, fn: Callable[[], T]) -> T:
+        """Runs a collective phase that is not a step, such as an evaluation.
+
+        After a failure the replicas that remain call `fn` again, so it must not change the state.
+        """
+        if self._place != "loop":
+            with _ddp.without_buffer_sync():
+                return fn()
+        step = _step.active()
+        if step and not step.committed:
+            raise UsageError(
+                "job.run() comes before the step's commit point; call it after the `with step:` block"
+            )
+        refusal = self._rounds.refuse_collectives(None)
+        self._place = "run"
+        try:
+            while True:
+                try:
+                    self._rounds.check()
+                    self._rounds.begin(whole=False)
+                    _seeds.seed_all(self.seed, self._rounds.next_step or 0, "run", name)
+                    with _ddp.without_buffer_sync():
+                        result = fn()
+                    self._rounds.commit("run", name)
+                    return result
+                except (Interrupted, Exception) as error:
+                    if not self._rounds.was_interrupted(error):
+                        raise
+                self._rounds.undo()
+        finally:
+            self._place = "loop"
+            self._rounds.refuse_collectives(refusal)
+
+    def split(self, dataset: Any) -> Subset[Any]:
+        """This replica's present part of a dataset. Call it inside the function of `run`."""
+        return Subset(
+            dataset, _step.share_of(len(dataset), self._rounds.replica, self._rounds.replicas)
+        )
+
+    @contextlib.contextmanager
+    def section(self, name: str, timeout: float | timedelta | None = None) -> Iterator[None]:
+        """Labels a long phase, which one rank may enter alone.
+
+        A worker that is still inside after `timeout` seconds counts as failed.
+        """
+        limit = (
+            timeout
+            if timeout is None or isinstance(timeout, timedelta)
+            else timedelta(seconds=timeout)
+        )
+        if limit is not None and limit <= timedelta(0):
+            raise UsageError(f"the timeout of section {name!r} must be positive, or None")
+        if self._sections == MAX_SECTION_DEPTH:
+            raise UsageError(f"sections nest {MAX_SECTION_DEPTH} deep at most")
+        if self._session:
+            self._session.link.enter_section(name, limit)
+        self._sections += 1
+        try:
+            yield
+        finally:
+            self._sections -= 1
+            if self._session:
+                self._session.link.leave_section()

@@ -1,0 +1,153 @@
+"""The record of a founder's set-up, and its replay by a later holder of the same seat.
+
+A joiner runs the script from its first line while its peers are in the middle of training. Its
+collectives reach nobody: each gives the result that it gave when the job began.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import struct
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+
+from torch import Tensor
+
+from . import _memory, _torch
+from ._errors import JoinRefused
+
+MAX_BYTES = 16 << 20
+MAX_CALLS = 20_000
+_OVERWRITTEN, _TOO_LARGE = -1, -2
+
+
+@dataclass
+class _Entry:
+    call: str
+    sizes: list[int]
+    site: int
+    # The length of the result, or why there is none.
+    length: int
+    result: bytes = b""
+
+
+def _site() -> int:
+    """Tells one line of the script from another, by the way it was reached."""
+    lines = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if not os.path.basename(frame.f_code.co_filename).startswith("_reknit_"):
+            lines.append(frame.f_lineno or 0)
+        frame = frame.f_back
+    return hash(tuple(lines))
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self._bytes = 0
+        # Each is held, so that no other tensor gets its address before the state is known.
+        self._large_broadcasts: list[tuple[_Entry, list[Tensor]]] = []
+
+    def add(self, call: str, outputs: list[Tensor]) -> None:
+        if len(self._entries) == MAX_CALLS:
+            return
+        sizes = [tensor.nbytes for tensor in outputs]
+        entry = _Entry(call, sizes, _site(), sum(sizes))
+        self._entries.append(entry)
+        if self._bytes + entry.length <= MAX_BYTES:
+            self._bytes += entry.length
+            entry.result = b"".join(map(_memory.read, outputs))
+            return
+        entry.length = _TOO_LARGE
+        if call.startswith("broadcast"):
+            self._large_broadcasts.append((entry, outputs))
+
+    def finish(self, state: Iterable[Tensor]) -> bytes:
+        """`state` is all that a donor will overwrite, and so needs no record."""
+        storages = {_storage(tensor) for tensor in state}
+        for entry, outputs in self._large_broadcasts:
+            if all(_storage(tensor) in storages for tensor in outputs):
+                entry.length = _OVERWRITTEN
+        index = json.dumps([[e.call, e.sizes, e.site, e.length] for e in self._entries]).encode()
+        return b"".join([struct.pack("<Q", len(index)), index, *(e.result for e in self._entries)])
+
+
+class Replayer:
+    def __init__(self, record: bytes | None) -> None:
+        if record is None:
+            raise JoinRefused("this node has no record of the seat's set-up")
+        (length,) = struct.unpack_from("<Q", record)
+        self._entries = [_Entry(*fields) for fields in json.loads(record[8 : 8 + length])]
+        at = 8 + length
+        for entry in self._entries:
+            entry.result = record[at : at + max(entry.length, 0)]
+            at += len(entry.result)
+        self._next = 0
+        self._object_sizes: list[int] | None = None
+
+    def replay(self, call: str, outputs: list[Tensor], is_root: bool) -> None:
+        entry = self._find(call)
+        if entry.length == _TOO_LARGE:
+            raise JoinRefused(
+                f"the result of {call} in set-up has {sum(entry.sizes)} bytes, and only {MAX_BYTES} "
+                "are recorded in all; put that data in the Job's dict, or skip the call "
+                "if reknit.is_joiner()"
+            )
+        if is_root and self._replace_objects(entry):
+            return
+        sizes = [tensor.nbytes for tensor in outputs]
+        if sizes != entry.sizes:
+            raise JoinRefused(
+                f"{call} in set-up gave {entry.sizes} bytes at the start, but is now asked for {sizes}"
+            )
+        at = 0
+        for tensor in outputs if entry.length != _OVERWRITTEN else ():
+            _memory.write(tensor, entry.result[at : at + tensor.nbytes])
+            at += tensor.nbytes
+
+    def _find(self, call: str) -> _Entry:
+        """The next entry from this very line, so that a joiner may skip calls.
+
+        Failing that the next one in order, in case the script was edited while the job ran.
+        """
+        site, later = _site(), range(self._next, len(self._entries))
+        at = next((at for at in later if self._entries[at].site == site), self._next)
+        if at >= len(self._entries) or self._entries[at].call != call:
+            recorded = (
+                self._entries[at].call
+                if at < len(self._entries)
+                else f"no more (or over {MAX_CALLS})"
+            )
+            raise JoinRefused(
+                f"its set-up calls {call} where the seat's first holder called {recorded}"
+            )
+        self._next = at + 1
+        return self._entries[at]
+
+    def _replace_objects(self, entry: _Entry) -> bool:
+        """The source of ``broadcast_object_list`` keeps its own objects, such as a new run id.
+
+        A joiner must have those that were sent. The sizes come in one broadcast, the pickles in
+        the next.
+        """
+        objects = _torch.objects_being_broadcast()
+        if objects is None:
+            return False
+        sizes, self._object_sizes = self._object_sizes, None
+        if sizes is None:
+            self._object_sizes = [size for (size,) in struct.iter_unpack("=q", entry.result)]
+            return False
+        at = 0
+        for index, size in enumerate(sizes):
+            objects[index] = pickle.loads(entry.result[at : at + size])
+            at += size
+        return True

@@ -1,0 +1,194 @@
+"""This worker's place in its job: the plan it is in, and the communicators of that epoch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import NamedTuple
+
+from torch import Tensor
+
+from . import _memory, _torch
+from ._native import SOCKET_VARIABLE, WORKER_VARIABLE, Communicator, Link, UsageError
+from ._replay import Recorder, Replayer
+from ._work import Work
+
+_session: Session | None = None
+
+
+class Members(NamedTuple):
+    """A group, in terms that no epoch changes."""
+
+    name: str
+    seats: tuple[int, ...]
+    timeout: timedelta
+
+
+class Session:
+    def __init__(self, link: Link) -> None:
+        self.link, self.seat, self.pid = link, link.seat, os.getpid()
+        # Until a joiner enters a plan, the job looks to it as it did at the start.
+        self.seats = list(range(link.full_seats))
+        self.replica, self.replicas = (
+            link.seat * link.full_replicas // link.full_seats,
+            link.full_replicas,
+        )
+        self.epoch = link.plan.epoch if link.plan else 0
+        self.world = Members("world", tuple(self.seats), timedelta(minutes=30))
+        self.on_switch: list[Callable[[], None]] = []
+        # Why no collective may be called at present.
+        self.refusal: str | None = None
+        self.in_loop = False
+        self.syncing_state = False
+        self._set_up: Recorder | Replayer | None = None
+        self._communicators: dict[str, Communicator] = {}
+        self._in_flight: list[Work] = []
+
+    def begin_set_up(self) -> None:
+        self._set_up = Replayer(self.link.record) if self.link.is_joiner else Recorder()
+
+    def end_set_up(self, state: list[Tensor]) -> None:
+        set_up, self._set_up = self._set_up, None
+        self.link.ready(set_up.finish(state) if isinstance(set_up, Recorder) else None)
+        self.in_loop = True
+
+    @property
+    def is_halted(self) -> bool:
+        return self.link.is_halted(self.epoch)
+
+    @property
+    def lost_a_collective(self) -> bool:
+        """Whether the script has been handed an `Interrupted` in this epoch."""
+        return self.link.was_interrupted(self.epoch)
+
+    def present(self, members: Members) -> list[int]:
+        """The seats of a group that are held in this epoch."""
+        return [seat for seat in members.seats if seat in self.seats]
+
+    def switch(self) -> bool:
+        """Takes up the plan that the link has moved to, if that is a new one."""
+        self.abandon_work()
+        plan = self.link.plan
+        if plan is None or (plan.epoch == self.epoch):
+            return False
+        self.epoch, self.seats, self.replicas = plan.epoch, plan.seats, len(plan.replicas)
+        self.replica = next(at for at, seats in enumerate(plan.replicas) if self.seat in seats)
+        self._communicators.clear()
+        for callback in self.on_switch:
+            callback()
+        return True
+
+    def communicator(self, members: Members) -> Communicator:
+        if members.name not in self._communicators:
+            opened = self.link.open(
+                self.epoch, members.name, self.present(members), members.timeout
+            )
+            self._communicators[members.name] = opened
+        return self._communicators[members.name]
+
+    def collective(
+        self,
+        members: Members,
+        kind: str,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        op: str = "SUM",
+        root: int = 0,
+        background: bool = False,
+    ) -> Work:
+        """Every collective of the script comes through here."""
+        if self.refusal:
+            raise UsageError(f"{kind} {self.refusal}")
+        dtypes = {tensor.dtype for tensor in inputs + outputs}
+        if len(dtypes) > 1 and kind != "broadcast":
+            raise UsageError(
+                f"{kind} needs tensors of one type, but got {sorted(map(str, dtypes))}"
+            )
+        dtype = str(dtypes.pop()).removeprefix("torch.") if len(dtypes) == 1 else "uint8"
+        if self._set_up is None:
+            return self._submit(members, kind, inputs, outputs, dtype, op, root, background)
+
+        call = f"{kind}({dtype}) in group {members.name}"
+        # DDP's parameters, buffers and gradients need no record: a donor overwrites them.
+        overwritten = (self.syncing_state and kind == "broadcast") or (
+            _torch.in_backward() and kind == "all_reduce"
+        )
+        if isinstance(self._set_up, Recorder):
+            work = self._submit(
+                members, kind, inputs, outputs, dtype, op, root, background and overwritten
+            )
+            if kind != "barrier" and not overwritten:
+                self._set_up.add(call, outputs)
+            return work
+        if kind == "barrier":
+            if members.name == self.world.name:
+                self.link.joiner_barrier()
+        elif not overwritten:
+            self._set_up.replay(
+                call, outputs, kind == "broadcast" and members.seats[root] == self.seat
+            )
+        return Work(outputs)
+
+    def finish_work(self) -> None:
+        """Waits for every collective that was started, and raises if one has failed."""
+        for work in self._in_flight:
+            work.wait()
+        self._in_flight.clear()
+
+    def abandon_work(self) -> None:
+        """Waits until no collective touches a tensor any more."""
+        for work in self._in_flight:
+            work.is_success()
+        self._in_flight.clear()
+
+    def abort(self) -> None:
+        for communicator in self._communicators.values():
+            communicator.abort()
+        self.abandon_work()
+
+    def _submit(
+        self,
+        members: Members,
+        kind: str,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        dtype: str,
+        op: str,
+        root: int,
+        background: bool,
+    ) -> Work:
+        inputs, staged = list(map(_memory.on_host, inputs)), list(map(_memory.on_host, outputs))
+        spans = _memory.spans(inputs), _memory.spans(staged)
+        pending = self.communicator(members).submit(kind, *spans, dtype, op, root, background)
+        work = Work(outputs, pending, staged, inputs)
+        if pending is None:
+            work.wait()
+        else:
+            self._in_flight = [w for w in self._in_flight if w.is_unfinished()] + [work]
+        return work
+
+
+def is_launched() -> bool:
+    """Whether this process was started by ``reknit run``."""
+    return WORKER_VARIABLE in os.environ
+
+
+def current() -> Session | None:
+    return _session
+
+
+def connect() -> Session:
+    global _session
+    if _session is None:
+        _session = Session(Link(os.environ[SOCKET_VARIABLE], int(os.environ[WORKER_VARIABLE])))
+        _session.begin_set_up()
+    return _session
+
+
+def is_joiner() -> bool:
+    """Whether this worker takes a seat in a job that is already running.
+
+    It stays true for the worker's whole life.
+    """
+    return os.environ.get("REKNIT_JOINER") == "1"

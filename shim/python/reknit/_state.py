@@ -1,0 +1,151 @@
+"""All that a joiner needs from a donor: the Job's dict, and what no ``state_dict`` holds."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import _codec, _ddp, _memory, _torch
+from ._native import UsageError, checksum
+
+T = TypeVar("T")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state_dict: Any, /) -> Any: ...
+
+
+def _unique(items: Iterable[T | None]) -> list[T]:
+    return list({id(item): item for item in items if item is not None}.values())
+
+
+def load_exactly(target: Stateful, state: Any) -> None:
+    target.load_state_dict(state)
+    if not isinstance(target, torch.optim.Optimizer):
+        return
+    # An optimizer casts what it loads to its parameter's type, which would round fp32 moments.
+    for group, saved in zip(target.param_groups, state["param_groups"], strict=True):
+        for parameter, index in zip(group["params"], saved["params"], strict=True):
+            for key, value in state["state"].get(index, {}).items():
+                loaded = target.state[parameter][key]
+                if (
+                    isinstance(value, Tensor)
+                    and isinstance(loaded, Tensor)
+                    and loaded.dtype != value.dtype
+                ):
+                    target.state[parameter][key] = value.to(loaded.device)
+
+
+class State:
+    def __init__(self, objects: Mapping[str, Stateful]) -> None:
+        if not isinstance(objects, Mapping) or not objects:
+            raise UsageError(
+                'reknit.Job takes a dict such as {"model": model, "optimizer": optimizer}'
+            )
+        self.objects = dict(objects)
+        for name, value in self.objects.items():
+            if not all(
+                callable(getattr(value, method, None))
+                for method in ("state_dict", "load_state_dict")
+            ):
+                raise UsageError(
+                    f"{name!r} in the Job's dict is a {type(value).__qualname__}, which cannot be sent "
+                    "to a joiner; give it state_dict() and load_state_dict(), or leave it out"
+                )
+            _codec.Encoder().encode(value.state_dict(), f"{name}.state_dict()")
+        self.modules: list[nn.Module] = []
+        self.optimizers = [
+            value for value in self.objects.values() if isinstance(value, torch.optim.Optimizer)
+        ]
+        self._unregistered: list[nn.Module] = []
+
+    def survey(self) -> None:
+        """Finds the modules, once set-up has made them all."""
+        roots = [value for value in self.objects.values() if isinstance(value, nn.Module)]
+        registered = _unique(module for root in roots for module in root.modules())
+        for module in registered:
+            if isinstance(module, DistributedDataParallel):
+                _ddp.adopt(module)
+        # A joiner skipped DDP's first broadcast, so it needs these too.
+        self._unregistered = [
+            ddp.module for ddp in _ddp.instances() if ddp.module not in registered
+        ]
+        self.modules = _unique(
+            registered + [module for root in self._unregistered for module in root.modules()]
+        )
+
+    def parameters(self) -> list[Tensor]:
+        own = [p for module in self.modules for p in _torch.own_parameters(module).values()]
+        return _unique(
+            own + [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
+        )
+
+    def tensors(self) -> list[Tensor]:
+        encoder = _codec.Encoder()
+        encoder.encode(self._everything(), "the state")
+        return encoder.tensors
+
+    def fingerprints(self) -> dict[str, int]:
+        sums = {}
+        for name, value in self.objects.items():
+            encoder = _codec.Encoder()
+            description = encoder.encode(value.state_dict(), f"{name}.state_dict()")
+            tensors = [_memory.on_host(tensor) for tensor in encoder.tensors]
+            sums[str(name)] = checksum(json.dumps(description).encode(), _memory.spans(tensors))
+        return sums
+
+    def export(self) -> tuple[Any, list[Tensor]]:
+        encoder = _codec.Encoder()
+        return encoder.encode(self._everything(), "the state"), encoder.tensors
+
+    def _everything(self) -> dict[str, Any]:
+        parameters = self.parameters()
+        return {
+            "objects": {name: value.state_dict() for name, value in self.objects.items()},
+            "unregistered": [module.state_dict() for module in self._unregistered],
+            "buffers": [dict(_torch.own_buffers(module)) for module in self.modules],
+            "training": [module.training for module in self.modules],
+            "grads": [parameter.grad for parameter in parameters],
+            "requires_grad": [parameter.requires_grad for parameter in parameters],
+        }
+
+    def load(self, description: Any, tensors: list[Tensor]) -> None:
+        state = _codec.decode(description, tensors)
+        # Buffers come first, since one that has changed its shape would not load.
+        for module, buffers, training in zip(
+            self.modules, state["buffers"], state["training"], strict=True
+        ):
+            module.training = training
+            for name, buffer in buffers.items():
+                put_buffer(module, name, _torch.own_buffers(module).get(name), buffer)
+        for name, value in self.objects.items():
+            load_exactly(value, state["objects"][name])
+        for module, saved in zip(self._unregistered, state["unregistered"], strict=True):
+            module.load_state_dict(saved)
+        ddps = _ddp.instances()
+        for parameter, grad, wanted in zip(
+            self.parameters(), state["grads"], state["requires_grad"], strict=True
+        ):
+            parameter.requires_grad_(wanted)
+            _torch.restore_grad(ddps, parameter, grad)
+
+
+def put_buffer(module: nn.Module, name: str, holder: Tensor | None, value: Tensor | None) -> None:
+    """Writes into `holder` where it fits, since others may hold that tensor too."""
+    if (
+        holder is not None
+        and value is not None
+        and (holder.shape, holder.dtype) == (value.shape, value.dtype)
+    ):
+        with torch.inference_mode(holder.is_inference()):
+            # An expanded tensor cannot be written to, and so cannot have changed.
+            if 0 not in holder.stride():
+                holder.detach().copy_(value)
+        value = holder
+    _torch.own_buffers(module)[name] = value

@@ -1,0 +1,203 @@
+//! A communicator as Python sees it: collectives on raw memory, and their errors as exceptions.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use reknit_comm::{DType, Error, Kind, Operation, ReduceOp, Span};
+use reknit_protocol::Epoch;
+
+use crate::UsageError;
+use crate::connection::{Connection, dismissal};
+
+/// An address and a length in bytes. The package keeps that memory alive until the work is done.
+type Raw = (usize, usize);
+
+/// What it takes to say what a communicator's error means for the script.
+#[derive(Clone)]
+struct Context {
+    connection: Arc<Connection>,
+    epoch: Epoch,
+    timeout: Duration,
+}
+
+impl Context {
+    fn explain(&self, py: Python<'_>, error: Error) -> PyErr {
+        if let Error::Mismatch { mine, theirs, .. } = &error
+            && theirs.kind == Kind::Close
+            && mine.kind != Kind::Close
+        {
+            // An exception takes a worker out of its loop too. Its exit is then the real news.
+            let (began, epoch, timeout) = (Instant::now(), Some(self.epoch), self.timeout);
+            if let Err(error) = self
+                .connection
+                .wait(py, |s| (epoch <= s.halted || began.elapsed() > timeout).then_some(()))
+            {
+                return error;
+            }
+        }
+        match self.connection.with(|state| (state.dismissed, Some(self.epoch) <= state.halted)) {
+            (true, _) => dismissal(),
+            (_, true) if !matches!(error, Error::Invalid(_)) => {
+                self.connection.interruption(self.epoch)
+            }
+            _ if matches!(error, Error::Mismatch { .. } | Error::Invalid(_)) => {
+                UsageError::new_err(error.to_string())
+            }
+            _ => PyRuntimeError::new_err(error.to_string()),
+        }
+    }
+}
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Communicator {
+    inner: Arc<reknit_comm::Communicator>,
+    context: Context,
+    /// A forked child, such as a loader process, has neither the memory nor the threads.
+    owner: u32,
+}
+
+#[pymethods]
+impl Communicator {
+    /// Runs a collective, or starts it if `background`. An in-place one names only `outputs`.
+    #[expect(
+        clippy::too_many_arguments,
+        reason = "one call for each collective keeps Python's part small"
+    )]
+    fn submit(
+        &self,
+        py: Python<'_>,
+        kind: &str,
+        inputs: Vec<Raw>,
+        outputs: Vec<Raw>,
+        dtype: &str,
+        op: &str,
+        root: usize,
+        background: bool,
+    ) -> PyResult<Option<Pending>> {
+        self.check_owner()?;
+        let operation = operation(kind, spans(inputs), spans(outputs), dtype, op, root)?;
+        let explain = |error| self.context.explain(py, error);
+        if background {
+            let inner = self.inner.start(operation).map_err(explain)?;
+            return Ok(Some(Pending { inner, context: self.context.clone() }));
+        }
+        py.detach(move || self.inner.run(&operation)).map(|()| None).map_err(explain)
+    }
+
+    fn abort(&self) -> PyResult<()> {
+        self.check_owner().map(|()| self.inner.abort())
+    }
+}
+
+impl Communicator {
+    pub fn new(
+        inner: Arc<reknit_comm::Communicator>,
+        connection: Arc<Connection>,
+        epoch: Epoch,
+        timeout: Duration,
+    ) -> Self {
+        Self { inner, context: Context { connection, epoch, timeout }, owner: std::process::id() }
+    }
+
+    pub fn vote(&self, py: Python<'_>, kind: Kind, ballot: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+        self.check_owner()?;
+        py.detach(|| self.inner.vote(kind, ballot)).map_err(|error| self.context.explain(py, error))
+    }
+
+    fn check_owner(&self) -> PyResult<()> {
+        if self.owner == std::process::id() {
+            return Ok(());
+        }
+        Err(UsageError::new_err(
+            "a worker's child, such as a loader process, cannot take part in collectives",
+        ))
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // In a forked child, the address of the mapping may be another's by now.
+        if self.owner != std::process::id() {
+            std::mem::forget(Arc::clone(&self.inner));
+        }
+    }
+}
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Pending {
+    inner: reknit_comm::Pending,
+    context: Context,
+}
+
+#[pymethods]
+impl Pending {
+    fn is_done(&self) -> bool {
+        self.inner.is_done()
+    }
+
+    /// Waits until the memory is no longer in use, and says whether the collective succeeded.
+    fn finish(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.inner.wait()).is_ok()
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.inner.wait()).map_err(|error| self.context.explain(py, error))
+    }
+}
+
+fn spans(raw: Vec<Raw>) -> Vec<Span> {
+    // SAFETY: see `Raw`; the module is private to the package.
+    raw.into_iter().map(|(address, len)| unsafe { Span::new(address as *mut u8, len) }).collect()
+}
+
+fn operation(
+    kind: &str,
+    inputs: Vec<Span>,
+    outputs: Vec<Span>,
+    dtype: &str,
+    op: &str,
+    root: usize,
+) -> PyResult<Operation> {
+    let cannot = |what: String| {
+        UsageError::new_err(format!("{kind} on the reknit backend does not take {what}"))
+    };
+    let op = ReduceOp::from_name(op).ok_or_else(|| cannot(format!("ReduceOp.{op}")))?;
+    let reducible = || DType::from_name(dtype).ok_or_else(|| cannot(format!("tensors of {dtype}")));
+    let dtype = DType::from_name(dtype).unwrap_or(DType::U8);
+    Ok(match (Kind::from_name(kind), &inputs[..], &outputs[..]) {
+        (Some(Kind::Barrier), [], []) => Operation::Barrier,
+        (Some(Kind::AllReduce), [], &[data]) => {
+            Operation::AllReduce { data, dtype: reducible()?, op }
+        }
+        (Some(Kind::Broadcast), [], _) => Operation::Broadcast { parts: outputs, dtype, root },
+        (Some(Kind::AllGather), &[input], _) => {
+            Operation::Gather { input, outputs, dtype, root: None }
+        }
+        (Some(Kind::Gather), &[input], _) => {
+            Operation::Gather { input, outputs, dtype, root: Some(root) }
+        }
+        (Some(Kind::Scatter), _, &[output]) => Operation::Scatter { inputs, output, dtype, root },
+        (Some(Kind::ReduceScatter), _, &[output]) => {
+            Operation::ReduceScatter { inputs, output, dtype: reducible()?, op }
+        }
+        _ => return Err(PyValueError::new_err(format!("{kind} takes one tensor on each rank"))),
+    })
+}
+
+/// A 64-bit checksum of `text` and then of each stretch of memory.
+#[pyfunction]
+pub fn checksum(py: Python<'_>, text: &[u8], memory: Vec<Raw>) -> u64 {
+    py.detach(|| {
+        let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+        hasher.update(text);
+        for (address, len) in memory.into_iter().filter(|&(_, len)| len > 0) {
+            // SAFETY: see `Raw`; nothing writes to a worker's state while it is summed.
+            hasher.update(unsafe { std::slice::from_raw_parts(address as *const u8, len) });
+        }
+        hasher.digest()
+    })
+}

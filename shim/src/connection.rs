@@ -1,0 +1,210 @@
+//! The worker's state machine, shared by the script's thread and the thread that hears the runner.
+//!
+//! The second thread never needs the GIL, so a halt is answered whatever the script is doing.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use pyo3::exceptions::PySystemExit;
+use pyo3::prelude::*;
+use reknit_comm::Communicator;
+use reknit_protocol::worker::Worker;
+use reknit_protocol::{Epoch, Seat, ToRunner, ToWorker, Welcome, WorkerId};
+
+use crate::socket;
+
+/// How often a wait lets Python run its signal handlers.
+const SIGNAL_CHECK: Duration = Duration::from_millis(100);
+
+pub type Reply = Result<Option<OwnedFd>, String>;
+
+struct Group {
+    epoch: Epoch,
+    seats: Vec<Seat>,
+    communicator: Weak<Communicator>,
+}
+
+pub struct State {
+    pub worker: Worker,
+    pub halted: Option<Epoch>,
+    /// The newest epoch in which a collective has failed, unless a verdict has since dealt with it.
+    pub interrupted: Option<Epoch>,
+    /// The job goes on without this worker, or the runner is gone.
+    pub dismissed: bool,
+    groups: Vec<Group>,
+    departed: Vec<Seat>,
+    /// Replies come in the order of the requests, so they are matched by number.
+    asked: u64,
+    answered: u64,
+    replies: Vec<(u64, Reply)>,
+}
+
+pub struct Connection {
+    stream: UnixStream,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+pub fn interruption() -> PyErr {
+    crate::Interrupted::new_err("a worker was lost, so this collective cannot complete")
+}
+
+pub fn dismissal() -> PyErr {
+    PySystemExit::new_err(1)
+}
+
+impl Connection {
+    /// Gives no welcome if the runner has no more use for this worker.
+    pub fn open(name: &str, id: WorkerId) -> io::Result<Option<(Arc<Self>, Welcome)>> {
+        let stream = socket::connect(name, id)?;
+        let (ToWorker::Welcome(welcome), _) = socket::receive(&stream)? else { return Ok(None) };
+        let plan = if let Welcome::Founder(plan) = &welcome { Some(plan.clone()) } else { None };
+        let state = State {
+            worker: Worker::new(id, plan),
+            halted: None,
+            interrupted: None,
+            dismissed: false,
+            groups: Vec::new(),
+            departed: Vec::new(),
+            asked: 0,
+            answered: 0,
+            replies: Vec::new(),
+        };
+        let connection =
+            Arc::new(Self { stream, state: Mutex::new(state), changed: Condvar::new() });
+        let listener = Arc::clone(&connection);
+        std::thread::Builder::new().name("reknit-link".into()).spawn(move || listener.listen())?;
+        Ok(Some((connection, welcome)))
+    }
+
+    /// Works on the state, and then sends what the state machine has to say.
+    pub fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let result = work(&mut state);
+        self.send_notices(&mut state);
+        result
+    }
+
+    /// Waits until `ready` gives a value.
+    pub fn wait<T: Send>(
+        &self,
+        py: Python<'_>,
+        mut ready: impl FnMut(&mut State) -> Option<T> + Send,
+    ) -> PyResult<T> {
+        loop {
+            let found = py.detach(|| {
+                let mut state = self.lock();
+                loop {
+                    let value = ready(&mut state);
+                    self.send_notices(&mut state);
+                    if value.is_some() || state.dismissed {
+                        return Some(value);
+                    }
+                    let waited = self.changed.wait_timeout(state, SIGNAL_CHECK);
+                    let (woken, waited) = waited.unwrap_or_else(PoisonError::into_inner);
+                    if waited.timed_out() {
+                        return None;
+                    }
+                    state = woken;
+                }
+            });
+            match found {
+                Some(value) => return value.ok_or_else(dismissal),
+                None => py.check_signals()?,
+            }
+        }
+    }
+
+    /// A runner that is gone is noticed by the listening thread.
+    pub fn tell(&self, message: &ToRunner) {
+        self.with(|_| drop(socket::send(&self.stream, message)));
+    }
+
+    pub fn ask(&self, py: Python<'_>, request: &ToRunner) -> PyResult<Reply> {
+        let ticket = self.with(|state| {
+            let _ = socket::send(&self.stream, request);
+            state.asked += 1;
+            state.asked
+        });
+        self.wait(py, |state| {
+            let at = state.replies.iter().position(|(number, _)| *number == ticket)?;
+            Some(state.replies.swap_remove(at).1)
+        })
+    }
+
+    /// From now on the communicator is aborted with its epoch, and told of members that leave.
+    pub fn enrol(&self, epoch: Epoch, seats: Vec<Seat>, communicator: &Arc<Communicator>) {
+        self.with(|state| {
+            state.groups.retain(|group| group.communicator.strong_count() > 0);
+            state.groups.push(Group { epoch, seats, communicator: Arc::downgrade(communicator) });
+            state.end_waits();
+        });
+    }
+
+    /// The error for a collective of `epoch` that a halt has cut short.
+    pub fn interruption(&self, epoch: Epoch) -> PyErr {
+        self.with(|state| state.interrupted = state.interrupted.max(Some(epoch)));
+        interruption()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn send_notices(&self, state: &mut State) {
+        while let Some(notice) = state.worker.poll() {
+            let _ = socket::send(&self.stream, &ToRunner::Notice(notice));
+        }
+    }
+
+    fn listen(&self) {
+        loop {
+            let received = socket::receive(&self.stream);
+            let open = received.is_ok();
+            let (message, fd) = received.unwrap_or((ToWorker::Dismiss, None));
+            self.with(|state| state.handle(message, fd));
+            self.changed.notify_all();
+            if !open {
+                return;
+            }
+        }
+    }
+}
+
+impl State {
+    fn handle(&mut self, message: ToWorker, fd: Option<OwnedFd>) {
+        match message {
+            ToWorker::Plan(plan) => self.worker.handle_plan(plan),
+            ToWorker::Halt(epoch) => {
+                self.halted = self.halted.max(Some(epoch));
+                self.worker.handle_halt(epoch);
+            }
+            ToWorker::Departed(seat) => self.departed.push(seat),
+            ToWorker::Release => self.worker.handle_release(),
+            ToWorker::Dismiss => self.dismissed = true,
+            ToWorker::Done => self.answer(Ok(None)),
+            ToWorker::Memory(result) => self.answer(result.map(|()| fd)),
+            ToWorker::Welcome(_) => {}
+        }
+        self.end_waits();
+    }
+
+    fn answer(&mut self, reply: Reply) {
+        self.answered += 1;
+        self.replies.push((self.answered, reply));
+    }
+
+    fn end_waits(&self) {
+        for Group { epoch, seats, communicator } in &self.groups {
+            let Some(communicator) = communicator.upgrade() else { continue };
+            if self.dismissed || Some(*epoch) <= self.halted {
+                communicator.abort();
+            }
+            let gone = seats.iter().enumerate().filter(|(_, seat)| self.departed.contains(seat));
+            gone.for_each(|(rank, _)| communicator.depart(rank));
+        }
+    }
+}

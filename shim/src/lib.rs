@@ -1,0 +1,39 @@
+//! `reknit._native`: a worker's link to its runner, and its communicators.
+//!
+//! Nothing here knows of tensors. Every wait releases the GIL.
+
+mod communicator;
+mod connection;
+mod link;
+mod socket;
+
+use pyo3::exceptions::{PyBaseException, PyValueError};
+use pyo3::prelude::*;
+
+pyo3::create_exception!(
+    reknit,
+    Interrupted,
+    PyBaseException,
+    "A worker was lost, so this collective or step cannot complete. `with step` absorbs it."
+);
+pyo3::create_exception!(
+    reknit,
+    UsageError,
+    PyValueError,
+    "The script asks for something that cannot work, however often it is tried."
+);
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("Interrupted", module.py().get_type::<Interrupted>())?;
+    module.add("UsageError", module.py().get_type::<UsageError>())?;
+    module.add("SOCKET_VARIABLE", reknit_protocol::wire::SOCKET_VARIABLE)?;
+    module.add("WORKER_VARIABLE", reknit_protocol::wire::WORKER_VARIABLE)?;
+    module.add("MAX_SECTION_DEPTH", reknit_protocol::runner::MAX_SECTION_DEPTH)?;
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<link::Link>()?;
+    module.add_class::<link::PlanView>()?;
+    module.add_class::<communicator::Communicator>()?;
+    module.add_class::<communicator::Pending>()?;
+    module.add_function(wrap_pyfunction!(communicator::checksum, module)?)
+}
