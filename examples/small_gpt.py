@@ -32,7 +32,7 @@ class Block(nn.Module):
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).reshape(batch, length, width))
         thought: Tensor = self.think(x)
-        return x + thought
+        return torch.add(x, thought)
 
 
 class SmallGPT(nn.Module):

@@ -46,7 +46,8 @@ def main() -> None:
             scheduler.step()
             if job.is_main and step.index % args.log_every == 0:
                 print(
-                    f"step {step.index:4}  loss {step.means['loss']:.4f}  ranks {dist.get_world_size()}"
+                    f"step {step.index:4}  loss {step.means['loss']:.4f}  "
+                    f"ranks {dist.get_world_size()}"
                 )
 
     if job.is_main and args.save:

@@ -49,7 +49,7 @@ impl PolicyPlanner {
         let step = match situation.stage {
             Stage::NoJob => return Err(Obstacle::NoJob),
             Stage::SetUp => return Err(Obstacle::NothingCommitted),
-            Stage::Closed { .. } => return Err(Obstacle::LoopEnded),
+            Stage::Closed => return Err(Obstacle::LoopEnded),
             Stage::Training { step } => step,
         };
         if let Some(seat) = self.layout.lost_state(situation.copies) {
@@ -57,6 +57,11 @@ impl PolicyPlanner {
         }
         if situation.faults.iter().any(|fault| matches!(fault.cause, Cause::Stranded { .. })) {
             return Err(Obstacle::Stranded);
+        }
+        // Joiners have a budget of their own, and must not end a job whose members are healthy.
+        let only_joiners = situation.faults.iter().all(|fault| fault.rank.is_none());
+        if only_joiners && !self.layout.whole_replicas(situation.copies).is_empty() {
+            return Ok(());
         }
         self.budgets.recover(step.unwrap_or_default(), root, situation.now)
     }
@@ -92,8 +97,7 @@ impl Planner for PolicyPlanner {
         };
         match (wanted, situation.stage) {
             (Action::Stop, _) => return self.decision(Action::Stop, Vec::new()),
-            // An exception leaves the loop as a `break` does, so it may have closed the loop.
-            (_, Stage::Closed { early }) if !(early && root.is_scripts_own()) => {
+            (_, Stage::Closed) => {
                 return self.decision(Action::Stop, vec![Obstacle::LoopEnded]);
             }
             (_, Stage::SetUp) if !root.is_scripts_own() && self.budgets.start_for_free() => {

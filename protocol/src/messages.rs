@@ -36,9 +36,7 @@ pub enum Notice {
         step: u64,
     },
     /// It passed the closing vote, and waits to be released.
-    Closed {
-        early: bool,
-    },
+    Closed,
     /// It lives, but is of no more use.
     Failed(Cause),
     Exited(Exit),

@@ -14,7 +14,7 @@ pub enum Stage {
     /// In the loop; `step` is the first that is not committed, where anyone is left to tell.
     Training { step: Option<u64> },
     /// After the closing vote.
-    Closed { early: bool },
+    Closed,
 }
 
 pub struct Situation<'a> {

@@ -228,7 +228,7 @@ impl Worker {
                 self.stepped = true;
                 self.notices.push_back(Notice::Stepped { epoch, step });
             }
-            Round::Close { early } => self.notices.push_back(Notice::Closed { early }),
+            Round::Close { .. } => self.notices.push_back(Notice::Closed),
             _ => {}
         }
         self.commit = Some(commit);

@@ -11,7 +11,7 @@ use reknit_comm::{DType, Error, Kind, Operation, ReduceOp, Span};
 use reknit_protocol::Epoch;
 
 use crate::UsageError;
-use crate::connection::{Connection, dismissal};
+use crate::connection::{Connection, dismissal, interruption};
 
 /// An address and a length in bytes. The package keeps that memory alive until the work is done.
 type Raw = (usize, usize);
@@ -30,7 +30,7 @@ impl Context {
             && theirs.kind == Kind::Close
             && mine.kind != Kind::Close
         {
-            // An exception takes a worker out of its loop too. Its exit is then the real news.
+            // It has left its loop alone and is about to exit, which is an ordinary fault.
             let (began, epoch, timeout) = (Instant::now(), Some(self.epoch), self.timeout);
             if let Err(error) = self
                 .connection
@@ -41,9 +41,7 @@ impl Context {
         }
         match self.connection.with(|state| (state.dismissed, Some(self.epoch) <= state.halted)) {
             (true, _) => dismissal(),
-            (_, true) if !matches!(error, Error::Invalid(_)) => {
-                self.connection.interruption(self.epoch)
-            }
+            (_, true) if !matches!(error, Error::Invalid(_)) => interruption(),
             _ if matches!(error, Error::Mismatch { .. } | Error::Invalid(_)) => {
                 UsageError::new_err(error.to_string())
             }

@@ -30,8 +30,6 @@ struct Group {
 pub struct State {
     pub worker: Worker,
     pub halted: Option<Epoch>,
-    /// The newest epoch in which a collective has failed, unless a verdict has since dealt with it.
-    pub interrupted: Option<Epoch>,
     /// The job goes on without this worker, or the runner is gone.
     pub dismissed: bool,
     groups: Vec<Group>,
@@ -65,7 +63,6 @@ impl Connection {
         let state = State {
             worker: Worker::new(id, plan),
             halted: None,
-            interrupted: None,
             dismissed: false,
             groups: Vec::new(),
             departed: Vec::new(),
@@ -142,12 +139,6 @@ impl Connection {
             state.groups.push(Group { epoch, seats, communicator: Arc::downgrade(communicator) });
             state.end_waits();
         });
-    }
-
-    /// The error for a collective of `epoch` that a halt has cut short.
-    pub fn interruption(&self, epoch: Epoch) -> PyErr {
-        self.with(|state| state.interrupted = state.interrupted.max(Some(epoch)));
-        interruption()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

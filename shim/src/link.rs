@@ -107,10 +107,6 @@ impl Link {
         self.connection.with(|state| Some(Epoch(epoch)) <= state.halted)
     }
 
-    fn was_interrupted(&self, epoch: u64) -> bool {
-        self.connection.with(|state| Some(Epoch(epoch)) <= state.interrupted)
-    }
-
     /// `seats` are the group's members in its rank order. No peer is waited for.
     fn open(
         &self,
@@ -128,7 +124,7 @@ impl Link {
             .ask(py, &ToRunner::Memory { epoch, name, members: size as u32 })?
         {
             Ok(Some(memory)) => memory,
-            _ if self.is_halted(epoch.0) => return Err(self.connection.interruption(epoch)),
+            _ if self.is_halted(epoch.0) => return Err(interruption()),
             Ok(None) => {
                 return Err(PyRuntimeError::new_err("this worker has no free file descriptor"));
             }
@@ -172,9 +168,7 @@ impl Link {
 
     /// Waits to learn what became of the round that was cut short: its payloads if it committed.
     fn verdict(&self, py: Python<'_>) -> PyResult<Option<Vec<Vec<u8>>>> {
-        let verdict = self.connection.wait(py, |state| state.worker.verdict())?;
-        self.connection.with(|state| state.interrupted = None);
-        Ok(match verdict {
+        Ok(match self.connection.wait(py, |state| state.worker.verdict())? {
             Verdict::Committed(commit) => Some(commit.payloads),
             Verdict::Failed => None,
         })

@@ -22,7 +22,7 @@ pub(super) fn fields(event: &Event) -> Option<(&'static str, Value)> {
                 Stage::NoJob => "no_job",
                 Stage::SetUp => "set_up",
                 Stage::Training { .. } => "training",
-                Stage::Closed { .. } => "closed",
+                Stage::Closed => "closed",
             });
             fields["step"] = json!(if let Stage::Training { step } = stage { *step } else { None });
             ("fault", fields)

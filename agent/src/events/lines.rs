@@ -10,7 +10,7 @@ pub(super) fn line(event: &Event) -> Option<String> {
             let when = match stage {
                 Stage::SetUp => " in set-up".into(),
                 Stage::Training { step: Some(step) } => format!(" in step {step}"),
-                Stage::Closed { .. } => " after the loop".into(),
+                Stage::Closed => " after the loop".into(),
                 Stage::NoJob | Stage::Training { step: None } => String::new(),
             };
             match fault.cause.name() {

@@ -33,6 +33,7 @@ const TRACEBACK_WAIT: Duration = Duration::from_millis(500);
 const OUTPUT_WAIT: Duration = Duration::from_secs(30);
 /// How long after one worker has finished the others are first looked at. It doubles each time.
 const FIRST_LOOK: Duration = Duration::from_secs(2);
+const SLOWEST_LOOK: Duration = Duration::from_secs(15);
 
 pub struct Dispatcher {
     job: Rc<Job>,
@@ -60,6 +61,8 @@ pub struct Dispatcher {
     decision: Option<Decision>,
     /// Why the job ends, where no worker is to blame.
     complaint: Option<String>,
+    /// When a signal asked for the job to stop.
+    stopped: Option<Instant>,
     exit: Option<Outcome>,
 }
 
@@ -95,6 +98,7 @@ impl Dispatcher {
             first_fault: None,
             decision: None,
             complaint: None,
+            stopped: None,
             exit: None,
             job,
         })
@@ -123,6 +127,9 @@ impl Dispatcher {
             }
             self.settle();
             if let Some(outcome) = self.exit.take() {
+                if let (Some(stopped), None) = (self.stopped, &self.job.python) {
+                    self.wait_for_wrapped(stopped, &mut wakes).await;
+                }
                 return Ok(self.finish(&outcome).await);
             }
         }
@@ -139,6 +146,7 @@ impl Dispatcher {
                 self.console.say(format!(
                     "got {signal}; passing it on, and the workers have {grace:?} to end"
                 ));
+                self.stopped = Some(Instant::now());
                 self.end(Outcome::Stopped(signal));
             }
             // A second Ctrl-C means now. A scheduler's second signal is the workers' to handle.
@@ -184,7 +192,7 @@ impl Dispatcher {
             ));
         }
         if let Some((_, wait)) = self.next_look.take_if(|(due, _)| *due <= now) {
-            self.next_look = Some((now + wait, wait * 2));
+            self.next_look = Some((now + wait, (wait * 2).min(SLOWEST_LOOK)));
             let (subjects, waker) = (self.workers.subjects(), self.waker.clone());
             tokio::spawn(
                 async move { waker.wake(Wake::Lingerers(stacks::take(subjects).await)).await },
@@ -394,12 +402,30 @@ impl Dispatcher {
         self.inquest.examine(remains, !self.live.is_empty());
     }
 
+    async fn output_ended(&self) {
+        let tails = self.inquest.cases().flat_map(|case| case.remains.tails.clone()).flatten();
+        tails.map(Tail::ended).collect::<tokio::task::JoinSet<()>>().join_all().await;
+    }
+
+    /// Gives the rest of the grace period to trainers whose shell script has died of the signal.
+    async fn wait_for_wrapped(&self, stopped: Instant, wakes: &mut mpsc::Receiver<Wake>) {
+        let impatient = async {
+            while !matches!(
+                wakes.recv().await,
+                None | Some(Wake::KeeperDied | Wake::Signal(Signal(nix::libc::SIGINT)))
+            ) {}
+        };
+        tokio::select! {
+            () = self.output_ended() => {}
+            () = tokio::time::sleep_until(stopped + self.job.config.shutdown_timeout) => {}
+            () = impatient => {}
+        }
+    }
+
     /// Has the last word, after all of the workers' output.
     async fn finish(mut self, outcome: &Outcome) -> u8 {
-        tree::kill_all();
-        let tails = self.inquest.cases().flat_map(|case| case.remains.tails.clone()).flatten();
-        let drained = tails.map(Tail::ended).collect::<tokio::task::JoinSet<()>>().join_all();
-        let _ = tokio::time::timeout(OUTPUT_WAIT, drained).await;
+        tree::kill_all(&[]);
+        let _ = tokio::time::timeout(OUTPUT_WAIT, self.output_ended()).await;
 
         let blamed = self
             .first_fault

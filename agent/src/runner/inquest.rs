@@ -136,16 +136,18 @@ impl Inquest {
         if !waited_in_vain && !self.case(first.holder.worker).is_some_and(Case::is_consequence) {
             return first.clone();
         }
-        let by_itself = self.cases.iter().filter(|case| !case.is_consequence()).find_map(|case| {
-            match &case.exit {
-                Exit::Failure(cause) if !case.remains.signalled => Some(case.fault(cause.clone())),
-                // It had raised, and was still shutting down when the runner ended it.
-                _ => Some(
-                    case.fault(Cause::Exited { code: 1, raised: Some(case.traceback()?.raised) }),
-                ),
-            }
+        let mut suspects = self.cases.iter().filter(|case| !case.is_consequence());
+        let by_itself = suspects.clone().find_map(|case| match &case.exit {
+            Exit::Failure(cause) if !case.remains.signalled => Some(case.fault(cause.clone())),
+            _ => None,
         });
         let left_early = || self.first_to_finish().map(|case| case.fault(Cause::LeftEarly));
-        by_itself.or_else(left_early).unwrap_or_else(|| first.clone())
+        // It had raised, and was still shutting down when the runner ended it.
+        let had_raised = || {
+            suspects.find_map(|case| {
+                Some(case.fault(Cause::Exited { code: 1, raised: Some(case.traceback()?.raised) }))
+            })
+        };
+        by_itself.or_else(left_early).or_else(had_raised).unwrap_or_else(|| first.clone())
     }
 }

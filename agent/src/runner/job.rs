@@ -111,7 +111,10 @@ fn seats(config: &RunConfig) -> Result<u32, Error> {
         WorkerCount::Xpu => ("xpu", "xpu"),
     };
     let code = format!("import torch; print(torch.{module}.device_count())");
-    let asked = Command::new(python(config)?).args(["-c", &code]).stdin(Stdio::null()).output();
+    let asked = super::process::tie(&mut Command::new(python(config)?))
+        .args(["-c", &code])
+        .stdin(Stdio::null())
+        .output();
     let printed = asked
         .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
         .unwrap_or_default();

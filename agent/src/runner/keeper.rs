@@ -42,6 +42,8 @@ pub fn split(job: &Job) -> Result<Side, Error> {
     // SAFETY: this installs no handler. An inherited "ignore" would make children unwaitable.
     unsafe { nix::sys::signal::signal(Signal::SIGCHLD, nix::sys::signal::SigHandler::SigDfl) }
         .doing("reset SIGCHLD")?;
+    // A shell makes the filter of `> >(tee log)` a child of the command.
+    let inherited = tree::children();
     tree::adopt_orphans().doing("become a subreaper")?;
     let (pipe, held) =
         rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).doing("make a pipe")?;
@@ -56,7 +58,7 @@ pub fn split(job: &Job) -> Result<Side, Error> {
         }
         ForkResult::Parent { child } => {
             let code = keep(child, &blocked);
-            tree::kill_all();
+            tree::kill_all(&inherited);
             let _ = std::fs::remove_dir_all(job.scratch());
             Ok(Side::Keeper(code))
         }

@@ -22,8 +22,13 @@ pub enum Status {
     Signal(Signal),
 }
 
-/// Starts a child that the kernel kills if this thread ends first. It is reaped by its pid.
+/// Starts a child that is reaped by its pid.
 pub fn spawn(mut command: Command) -> io::Result<Pid> {
+    Ok(Pid::from_child(&tie(&mut command).spawn()?))
+}
+
+/// Gives a command a session of its own, and ends it with this thread.
+pub fn tie(command: &mut Command) -> &mut Command {
     let parent = rustix::process::getpid();
     let prepare = move || {
         rustix::process::setsid()?;
@@ -36,8 +41,7 @@ pub fn spawn(mut command: Command) -> io::Result<Pid> {
         }
     };
     // SAFETY: between fork and exec, `prepare` makes only system calls, and allocates nothing.
-    unsafe { command.pre_exec(prepare) };
-    Ok(Pid::from_child(&command.spawn()?))
+    unsafe { command.pre_exec(prepare) }
 }
 
 /// Lets the event loop wait until `fd` can be read.
@@ -87,9 +91,8 @@ impl Process {
         let _ = rustix::process::kill_process_group(self.pid, rustix::process::Signal::CONT);
     }
 
-    /// For a process that has ended: ends what it left in its group, such as loader processes.
+    /// For a process that has ended.
     pub fn reap(self) -> Status {
-        self.signal(Signal::KILL);
         let status =
             rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
         match status

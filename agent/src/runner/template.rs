@@ -69,6 +69,7 @@ pub fn command(job: &Job, python: &Path, source: &str, args: &[OsString]) -> Com
 
 pub struct Template {
     socket: Arc<AsyncFd<OwnedFd>>,
+    pub pid: rustix::process::Pid,
     /// Keeps the process from being mistaken for another with its pid.
     pidfd: OwnedFd,
 }
@@ -86,13 +87,11 @@ impl Template {
         command.envs(environment::shared(job)).env("REKNIT_TEMPLATE_OWN", own.join(","));
         let screen = |stream| output::open(Route::to_screen(stream)).map(|(sink, _)| sink);
         command.stdin(theirs).stdout(screen(Stream::Stdout)?).stderr(screen(Stream::Stderr)?);
-        let pidfd = rustix::process::pidfd_open(
-            process::spawn(command)?,
-            rustix::process::PidfdFlags::empty(),
-        )?;
+        let pid = process::spawn(command)?;
+        let pidfd = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
         let socket = Arc::new(process::watchable(ours)?);
         tokio::spawn(listen(Arc::clone(&socket), waker));
-        Ok(Self { socket, pidfd })
+        Ok(Self { socket, pid, pidfd })
     }
 
     /// Ends the last attempt's TCP store, and serves an empty one on `listener`.

@@ -4,6 +4,7 @@ use reknit_protocol::Raised;
 
 /// A traceback with more lines than this after it was not the worker's last word.
 const MAX_LINES_AFTER: usize = 60;
+const MAX_MESSAGE_LINES: usize = 8;
 const MAX_ERROR_CHARS: usize = 300;
 
 /// What PyTorch, Gloo, NCCL and the shim say when it is a peer that has failed.
@@ -23,7 +24,7 @@ const LOST_PEER: [&str; 10] = [
 #[derive(Clone, Debug, PartialEq)]
 pub struct Traceback {
     pub raised: Raised,
-    /// From its first line to the end of its message.
+    /// From its first line to the start of its message.
     pub lines: Vec<String>,
     /// The index of its first line among those it was found in.
     pub start: usize,
@@ -81,7 +82,10 @@ pub fn find(lines: &[String]) -> Option<Traceback> {
             continue;
         }
         let error = frame + lines[frame..end].iter().position(|line| !line.starts_with("  "))?;
-        if end - error > MAX_LINES_AFTER {
+        // The further lines of a long message are indented, as a rule.
+        if lines[error..end].iter().filter(|line| !line.starts_with([' ', '\t'])).count()
+            > MAX_LINES_AFTER
+        {
             return None;
         }
         let (file, rest) = lines[frame].strip_prefix("  File \"")?.rsplit_once("\", line ")?;
@@ -92,6 +96,7 @@ pub fn find(lines: &[String]) -> Option<Traceback> {
         let message = lines[error..end]
             .iter()
             .take_while(|line| !line.starts_with("Exception ignored"))
+            .take(MAX_MESSAGE_LINES)
             .count();
         return Some(Traceback { raised, lines: lines[start..error + message].to_vec(), start });
     }

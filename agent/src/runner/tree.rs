@@ -21,29 +21,34 @@ pub fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<String> {
         .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
 }
 
-/// Kills and reaps every descendant.
+pub fn children() -> Vec<Pid> {
+    let me = std::process::id().to_string();
+    let pids = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
+    pids.filter(|pid| status_field(pid, "PPid").as_ref() == Some(&me))
+        .filter_map(Pid::from_raw)
+        .collect()
+}
+
+/// Kills and reaps every descendant but the children in `spared` and theirs.
 ///
 /// Only children are signalled, whose pids cannot be reused before they are reaped. As each ends,
 /// its own children become this process's, whatever session they are in.
-pub fn kill_all() {
-    let (me, began) = (std::process::id().to_string(), Instant::now());
+pub fn kill_all(spared: &[Pid]) {
+    let began = Instant::now();
     while began.elapsed() < PATIENCE {
-        loop {
-            match rustix::process::wait(WaitOptions::NOHANG) {
-                Ok(Some(_)) => {}
-                Ok(None) => break,
-                Err(_) => return,
-            }
+        let mut doomed = children();
+        doomed.retain(|child| !spared.contains(child));
+        if doomed.is_empty() {
+            return;
         }
-        let pids = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
-        for child in pids
-            .filter(|pid| status_field(pid, "PPid").as_ref() == Some(&me))
-            .filter_map(Pid::from_raw)
-        {
+        for &child in &doomed {
             let _ = rustix::process::kill_process_group(child, Signal::KILL);
             let _ = rustix::process::kill_process(child, Signal::KILL);
         }
         std::thread::sleep(Duration::from_millis(2));
+        for child in doomed {
+            let _ = rustix::process::waitpid(Some(child), WaitOptions::NOHANG);
+        }
     }
 }

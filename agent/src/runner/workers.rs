@@ -21,11 +21,11 @@ use super::output::{self, Tail};
 use super::process::{self, Process, Status};
 use super::stacks::Subject;
 use super::template::{self, Template};
-use super::{Job, Waker};
+use super::{Job, Waker, tree};
 use crate::console::Console;
 use crate::error::{Doing, Error};
 
-/// How long the template may take over its imports before workers start without it.
+/// How long the template may take over its imports, or over a fork, before it is given up.
 const TEMPLATE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How many forks may be asked for at once. More would fill the template's socket.
 const MAX_FORKS: usize = 16;
@@ -82,7 +82,7 @@ pub struct Workers {
     has_job: bool,
     workers: BTreeMap<WorkerId, Worker>,
     queued: VecDeque<WorkerId>,
-    forking: Vec<WorkerId>,
+    forking: Vec<(WorkerId, Instant)>,
     /// The attempt that the port is for, the port, and whether the template's store serves it.
     meeting: Option<(u32, u16, bool)>,
     /// Held from the first attempt on, so that workers never find the port closed or taken.
@@ -131,7 +131,10 @@ impl Workers {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        if let Mode::Importing(_, deadline) = self.mode { Some(deadline) } else { None }
+        match self.mode {
+            Mode::Importing(_, deadline) => Some(deadline),
+            _ => self.forking.first().map(|&(_, asked)| asked + TEMPLATE_TIMEOUT),
+        }
     }
 
     pub fn on_tick(&mut self) {
@@ -165,6 +168,11 @@ impl Workers {
             return;
         };
         let pid = process.as_ref().map(Process::id);
+        // What it left in its group, such as loader processes, goes with it. But the trainer under
+        // a shell script has the same grace as the shell, which dies of the signal at once.
+        if signal.is_none() || self.job.python.is_some() {
+            process.iter().for_each(|process| process.signal(Signal::KILL));
+        }
         let status = process.map_or(Status::Signal(signal.unwrap_or(Signal::KILL)), Process::reap);
         let _ = std::fs::remove_dir_all(self.scratch(id));
         let remains =
@@ -190,6 +198,11 @@ impl Workers {
             ) => {
                 self.has_job = has_job;
                 remark.into_iter().for_each(|remark| self.console.say(remark));
+                if let Some(listener) =
+                    self.listener.as_ref().filter(|_| has_torch && self.meeting.is_some())
+                {
+                    let _ = template.host_store(listener.as_fd());
+                }
                 if warm {
                     self.mode = Mode::Warm { template, has_torch };
                 }
@@ -203,12 +216,16 @@ impl Workers {
                 );
             }
             (template::News::Gone, Mode::Warm { .. }) => {
+                // Its store has died with it, and the port must not go unanswered.
                 self.mode = Mode::Unknown;
-                self.queued.extend(self.forking.drain(..));
+                if self.meeting.is_some_and(|(_, _, hosted)| hosted) {
+                    self.start_template();
+                }
+                self.queued.extend(self.forking.drain(..).map(|(worker, _)| worker));
             }
             (template::News::Forked { worker, pid }, mode) => {
                 self.mode = mode;
-                self.forking.retain(|&forking| forking != worker);
+                self.forking.retain(|&(forking, _)| forking != worker);
                 let adopted = Pid::from_raw(pid.max(0))
                     .ok_or_else(|| io::Error::other("the template cannot fork"));
                 if let Err(error) = adopted.and_then(|pid| self.adopt(worker, pid, true)) {
@@ -314,7 +331,7 @@ impl Workers {
                 &changed,
                 [io::stdin().as_fd(), stdout.as_fd(), stderr.as_fd()],
             );
-            self.forking.push(id);
+            self.forking.push((id, Instant::now()));
             return Ok(());
         }
         let mut command = match &job.python {
@@ -349,6 +366,15 @@ impl Workers {
     fn meet(&mut self, attempt: u32) -> io::Result<(u16, bool)> {
         if let Some((_, port, hosted)) = self.meeting.filter(|meeting| meeting.0 == attempt) {
             return Ok((port, hosted));
+        }
+        if self.meeting.is_some() {
+            // What the last attempt left in sessions of its own would hold ports and memory.
+            let template = if let Mode::Warm { template, .. } = &self.mode {
+                Some(template.pid)
+            } else {
+                None
+            };
+            tree::kill_all(template.as_slice());
         }
         let listener = self.listener.take().map_or_else(|| bind(&self.job), Ok)?;
         let port = listener.local_addr()?.port();

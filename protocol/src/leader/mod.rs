@@ -60,7 +60,6 @@ struct Attempt {
     /// The newest plan is a planned change that the members have yet to enter.
     entering: bool,
     closed: BTreeSet<WorkerId>,
-    closed_early: bool,
     released: bool,
     /// Workers that the plan names, and that have ended without a fault.
     finished: BTreeSet<WorkerId>,
@@ -182,11 +181,12 @@ impl<P: Planner> Leader<P> {
                     self.emit(Event::Recovered { epoch, step, phases: stall.watch.phases });
                 }
             }
-            Notice::Closed { early } => {
+            Notice::Closed => {
                 self.attempt.closed.insert(worker);
-                self.attempt.closed_early = early;
             }
-            Notice::Failed(Cause::BadInput { message }) if in_plan => {
+            Notice::Failed(Cause::BadInput { message })
+                if in_plan && !self.is_entering(holder.seat) =>
+            {
                 self.end(Outcome::BadInput(message));
             }
             Notice::Failed(cause) | Notice::Exited(Exit::Failure(cause)) => {
@@ -209,6 +209,11 @@ impl<P: Planner> Leader<P> {
         self.plan.holder(worker).or_else(|| joiners.find(|holder| holder.worker == worker))
     }
 
+    /// Whether the newest plan gives this seat to a joiner that has yet to confirm.
+    fn is_entering(&self, seat: Seat) -> bool {
+        self.attempt.entering && self.plan.is_joining(seat)
+    }
+
     fn on_finished(&mut self, holder: &Holder) {
         self.attempt.finished.insert(holder.worker);
         let all = self.plan.holders().all(|h| self.attempt.finished.contains(&h.worker));
@@ -222,10 +227,13 @@ impl<P: Planner> Leader<P> {
     /// Lets the scripts past their loop once all have closed it. Until then a death is an ordinary
     /// fault, since nobody has yet acted as the last rank 0.
     fn release(&mut self) {
-        let Attempt { closed, entering, released, .. } = &self.attempt;
-        let pending = |h: &&Holder| *entering && self.plan.is_joining(h.seat);
+        let Attempt { closed, released, .. } = &self.attempt;
         let all_closed = !self.plan.members.is_empty()
-            && self.plan.members.iter().all(|h| pending(&h) || closed.contains(&h.worker));
+            && self
+                .plan
+                .members
+                .iter()
+                .all(|h| self.is_entering(h.seat) || closed.contains(&h.worker));
         if *released || !all_closed || !matches!(self.state, State::Running) {
             return;
         }
@@ -241,7 +249,7 @@ impl<P: Planner> Leader<P> {
 
     fn stage(&self, step: Option<u64>) -> Stage {
         if self.attempt.released {
-            Stage::Closed { early: self.attempt.closed_early }
+            Stage::Closed
         } else if self.attempt.opened || step.is_some() {
             Stage::Training { step }
         } else if self.has_job {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{Leader, Stall, State, Stopwatch, founders};
 use crate::{
-    Action, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Order, Outcome, Phase, Planner,
-    Round, Seat, Situation, Stage, Time, WorkerId,
+    Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Order, Outcome, Phase,
+    Planner, Round, Seat, Situation, Stage, Time, WorkerId,
 };
 
 #[derive(Debug)]
@@ -25,7 +25,7 @@ impl<P: Planner> Leader<P> {
     pub(super) fn on_fault(&mut self, holder: Holder, cause: Cause, now: Time) {
         let worker = holder.worker;
         self.order(&holder.node, Order::Kill(worker));
-        let joining = self.attempt.entering && self.plan.is_joining(holder.seat);
+        let joining = self.is_entering(holder.seat);
         let rank = self.plan.rank_of(worker).filter(|_| !joining);
         let fault = Fault { holder, rank, pid: self.attempt.pids.remove(&worker), cause };
         if self.plan.holder(worker).is_none() {
@@ -99,14 +99,21 @@ impl<P: Planner> Leader<P> {
                     .members
                     .is_empty() =>
             {
-                Stage::Closed { early: false }
+                Stage::Closed
+            }
+            // Only the dead had passed the opening vote, so for the survivors it never happened.
+            None if self.has_job
+                && self.plan.begin == Begin::Afresh
+                && !halt.answers.is_empty() =>
+            {
+                Stage::SetUp
             }
             _ => self.stage(newest.as_ref().map(|commit| commit.next_step)),
         };
         self.attempt.opened |= newest.is_some();
         let situation =
             Situation { now, plan: &self.plan, stage, faults: &halt.faults, copies: &copies };
-        let decision = self.planner.decide(&situation);
+        let mut decision = self.planner.decide(&situation);
         for fault in &halt.faults {
             self.emit(Event::Fault { fault: fault.clone(), stage });
         }
@@ -126,8 +133,15 @@ impl<P: Planner> Leader<P> {
         for holder in set_aside.cloned().collect::<Vec<_>>() {
             self.set_aside(holder, now);
         }
-        let refused = halt.faults.iter().filter(|f| matches!(f.cause, Cause::JoinRefused { .. }));
-        self.attempt.given_up.extend(refused.map(|fault| fault.holder.seat));
+        for fault in &halt.faults {
+            if self.is_entering(fault.holder.seat) && !plan.members.is_empty() {
+                let about_joiner = self.planner.decide_joiner(&plan, fault);
+                if about_joiner.action == Action::ScaleIn {
+                    self.attempt.given_up.insert(fault.holder.seat);
+                    decision.obstacles.extend(about_joiner.obstacles);
+                }
+            }
+        }
         if plan.members.is_empty() {
             // Nobody can train without more seats, so each of them is worth another try.
             self.attempt.given_up.clear();
@@ -137,6 +151,9 @@ impl<P: Planner> Leader<P> {
         vacant.retain(|seat| !self.attempt.given_up.contains(seat));
         if decision.action != Action::ScaleIn {
             vacant.iter().for_each(|&seat| self.start_joiner(seat, now));
+        }
+        if vacant.is_empty() {
+            decision.action = Action::ScaleIn;
         }
         let ranks = self.plan.members.len() as u32;
         self.emit(Event::Decision { decision, vacant, ranks });

@@ -37,7 +37,7 @@ impl Local {
 
     pub(super) fn note(&mut self, notice: &Notice) {
         use Notice::{Closed, Entered, Ready, Started};
-        if matches!(notice, Started { .. } | Ready | Entered(_) | Closed { .. }) {
+        if matches!(notice, Started { .. } | Ready | Entered(_) | Closed) {
             self.told.retain(|older| discriminant(older) != discriminant(notice));
             self.told.push(notice.clone());
         }

@@ -336,7 +336,7 @@ impl Runner {
                 self.outputs.push_back(Output::GiveMemory { worker, epoch, name, members });
             }
             // A script that leaves its loop when told to stop has no leader left to release it.
-            ToRunner::Notice(Notice::Closed { .. }) if local.ending => {
+            ToRunner::Notice(Notice::Closed) if local.ending => {
                 self.outputs.push_back(reply(ToWorker::Release));
             }
             ToRunner::Notice(_) | ToRunner::Record(_) if local.ending => {}

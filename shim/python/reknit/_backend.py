@@ -21,6 +21,8 @@ from ._native import Interrupted, UsageError
 from ._session import Members
 
 _GROUP_TEXT_BYTES = 256
+# The path of a Unix socket has 107 bytes at most, with the name that multiprocessing gives it.
+_SOCKET_FOLDER_BYTES = 80
 _failed = False
 
 
@@ -34,12 +36,16 @@ def install() -> None:
     _step.install()
 
 
-def _meet() -> tuple[dist.Store, int, int] | None:
+def _empty_store() -> Any:
+    return dist.HashStore()  # type: ignore[attr-defined]
+
+
+def _meet() -> tuple[Any, int, int] | None:
     """Under ``reknit run`` nobody is waited for, since a joiner's peers are elsewhere."""
     if _session.is_launched():
         session = connect()
-        return dist.HashStore(), session.seats.index(session.seat), len(session.seats)
-    return None if "RANK" in os.environ else (dist.HashStore(), 0, 1)
+        return _empty_store(), session.seats.index(session.seat), len(session.seats)
+    return None if "RANK" in os.environ else (_empty_store(), 0, 1)
 
 
 def connect() -> _session.Session:
@@ -49,7 +55,8 @@ def connect() -> _session.Session:
         atexit.register(_at_exit)
         # A killed worker cannot remove the sockets of its loader processes, but its runner can.
         settings = vars(multiprocessing.current_process())["_config"]
-        settings.setdefault("tempdir", os.environ["REKNIT_WORKER_SCRATCH"])
+        if len(os.fsencode(scratch := os.environ["REKNIT_WORKER_SCRATCH"])) <= _SOCKET_FOLDER_BYTES:
+            settings.setdefault("tempdir", scratch)
     return _session.connect()
 
 
@@ -75,7 +82,8 @@ def _choose_backend(ranks: list[int], backend: str, all_ranks_call: bool) -> str
         return backend
     if session.in_loop:
         raise UsageError(
-            "new_group was called inside job.steps(), where a joiner would miss it; call it before the loop"
+            "new_group was called inside job.steps(), where a joiner would miss it; "
+            "call it before the loop"
         )
     if all_ranks_call:
         text = f"new_group({ranks})"
@@ -108,7 +116,8 @@ def _report(_kind: type[BaseException], error: BaseException, trace: TracebackTy
     elif isinstance(error, Interrupted):
         kind, text = (
             "stranded",
-            f"{_place_in_script(trace)}a collective outside `with step` and job.run() was interrupted",
+            f"{_place_in_script(trace)}a collective outside `with "
+            "step` and job.run() was interrupted",
         )
     else:
         return False

@@ -46,7 +46,8 @@ class Batches:
             raise UsageError("reknit.Batches needs a dataset with __len__ and __getitem__")
         for name in loader_options.keys() & _OURS:
             raise UsageError(
-                f"reknit.Batches sets {name} itself, so that no sample is skipped or repeated; leave it out"
+                f"reknit.Batches sets {name} itself, so that no sample is skipped or repeated; "
+                "leave it out"
             )
         self.dataset, self.shuffle = dataset, shuffle
         self.batch_size = check_count("batch_size", batch_size)
@@ -59,7 +60,8 @@ class Batches:
         shards = self._shards or job_shards
         if shards is None:
             raise UsageError(
-                "len() of Batches depends on the shards; make the Job first, or give Batches(shards=...)"
+                "len() of Batches depends on the shards; make the Job first, "
+                "or give Batches(shards=...)"
             )
         return len(self.dataset) // (self.batch_size * shards)
 
@@ -94,7 +96,8 @@ class Feed:
         self.steps_per_pass = len(batches)
         if self.steps_per_pass == 0:
             raise UsageError(
-                f"the dataset has {len(batches.dataset)} samples, fewer than one step's {shards} shards x "
+                f"the dataset has {len(batches.dataset)} samples, "
+                f"fewer than one step's {shards} shards x "
                 f"{batches.batch_size}; lower batch_size or shards"
             )
         self._batches, self._shards, self._seed, self._end = batches, shards, seed, end

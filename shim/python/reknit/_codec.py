@@ -163,7 +163,7 @@ def pack(tensor: Tensor) -> tuple[list[Any], Tensor]:
 
     Kernels round differently for different strides, so a joiner's must be its donor's.
     """
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
         order = list(range(tensor.dim()))
     host = _memory.on_host(tensor.permute(order))

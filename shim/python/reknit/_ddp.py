@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -16,6 +18,15 @@ _made: list[weakref.ref[DistributedDataParallel]] = []
 
 def install() -> None:
     _torch.around_ddp_state_sync(_syncing_state)
+    no_sync = DistributedDataParallel.no_sync
+
+    @functools.wraps(no_sync)
+    def noted(ddp: DistributedDataParallel) -> Any:
+        if session := _session.current():
+            session.gradients_held_back = True
+        return no_sync(ddp)
+
+    DistributedDataParallel.no_sync = noted  # type: ignore[method-assign,assignment]
 
 
 @contextlib.contextmanager
@@ -35,6 +46,7 @@ def _syncing_state(ddp: DistributedDataParallel) -> Iterator[None]:
 def adopt(ddp: DistributedDataParallel) -> None:
     if ddp not in instances():
         _made.append(weakref.ref(ddp))
+        _torch.note_trained_parameters(ddp)
 
 
 def instances() -> list[DistributedDataParallel]:

@@ -1,5 +1,8 @@
 """The process group that a script holds. It stays the same object while epochs come and go."""
 
+# PyTorch declares several forms of each collective; these are the ones that it calls itself.
+# mypy: disable-error-code="override"
+
 from __future__ import annotations
 
 from typing import Any, NoReturn
@@ -30,7 +33,7 @@ def _root(options: Any) -> int:
 
 class Group(_torch.NamedGroup):
     def __init__(self, session: Session, members: Members) -> None:
-        super().__init__(members.seats.index(session.seat), len(members.seats))  # type: ignore[call-overload]
+        super().__init__(members.seats.index(session.seat), len(members.seats))
         self._session, self._members = session, members
         self._follow_plan()
         session.on_switch.append(self._follow_plan)
@@ -75,10 +78,10 @@ class Group(_torch.NamedGroup):
     def barrier(self, opts: Any = None) -> Work:
         return self._run("barrier", [], [], opts)
 
-    def allreduce(self, tensors: Any, opts: Any = None, *_: Any, **__: Any) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         return self._run("all_reduce", [], _list(tensors), opts, op=_op(opts))
 
-    def reduce(self, tensors: Any, opts: Any = None, *_: Any, **__: Any) -> Work:
+    def reduce(self, tensors: Any, opts: Any = None) -> Work:
         mine = (
             _list(tensors)
             if _root(opts) == self._rank
@@ -86,10 +89,10 @@ class Group(_torch.NamedGroup):
         )
         return self._run("all_reduce", [], mine, opts, op=_op(opts))
 
-    def broadcast(self, tensors: Any, opts: Any = None, *_: Any, **__: Any) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         return self._run("broadcast", [], _list(tensors), opts, root=_root(opts))
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, *_: Any, **__: Any) -> Work:
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._run(
             "all_gather", _list(inputs), outputs if isinstance(inputs, Tensor) else outputs[0], opts
         )
@@ -97,10 +100,10 @@ class Group(_torch.NamedGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._run("all_gather", [input], self._split(output, input, "all_gather"), opts)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None, *_: Any, **__: Any) -> Work:
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._run("gather", inputs, outputs[0] if outputs else [], opts, root=_root(opts))
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, *_: Any, **__: Any) -> Work:
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._run("scatter", inputs[0] if inputs else [], outputs, opts, root=_root(opts))
 
     def reduce_scatter(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from types import FrameType
 from typing import Any, Literal, TypeVar
 
 from torch.utils.data import Subset
@@ -33,12 +35,25 @@ def close_at_exit() -> None:
         _looping._close(early=True)
 
 
+def _is_at_break(frame: FrameType | None) -> bool:
+    """Whether the loop in `frame` drops its iterator by ``break`` or ``return``.
+
+    A generator is closed in the same way when an exception unwinds the loop, and cannot see it.
+    But the frame then stands at the instruction that raised. If this errs towards False, the loop
+    is closed at exit instead.
+    """
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:  # A wrapper, such as tqdm.
+        frame = frame.f_back
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]] if frame else ""
+    return instruction.startswith(("POP_TOP", "POP_ITER", "RETURN_", "JUMP_", "STORE_", "DELETE_"))
+
+
 class Job:
     """Holds the state that a joiner needs, and runs the loop.
 
     Args:
         state: Objects with ``state_dict`` and ``load_state_dict``, equal on all replicas.
-        shards: The slices in each step's global batch; by default one for each replica at full size.
+        shards: The slices in each step's global batch; by default one for each replica.
         seed: With the step and the shard, it decides every random number in the loop.
         commit: ``"update"`` commits at the first optimizer or scaler step. ``"end"`` commits at
             the end of the block, and keeps a copy of the state to go back to.
@@ -68,7 +83,8 @@ class Job:
         self.shards = replicas if shards is None else check_count("shards", shards)
         if not replicas <= self.shards <= MAX_SHARDS:
             raise UsageError(
-                f"shards={self.shards} does not fit {replicas} replicas; give {replicas} to {MAX_SHARDS}, so that each has one"
+                f"shards={self.shards} does not fit {replicas} replicas; "
+                f"give {replicas} to {MAX_SHARDS}, so that each has one"
             )
         self.seed, self._commit = check_count("seed", seed, least=0), commit
         self._place: Literal["set-up", "loop", "run", "closed"] = "set-up"
@@ -102,10 +118,11 @@ class Job:
         return callback
 
     def steps(self, n: int | None, start: int = 0, data: Batches | None = None) -> Iterator[Step]:
-        """Yields steps from `start` until step `n - 1` has committed, or for ever if `n` is None."""
+        """Yields steps from `start` until step `n - 1` has committed; for ever if `n` is None."""
         if self._has_steps or (self._session and _looping):
             raise UsageError(
-                "a job has one loop; for passes over the data, use step.pass_index and step.ends_pass"
+                "a job has one loop; for passes over the data, "
+                "use step.pass_index and step.ends_pass"
             )
         if data is not None and not isinstance(data, Batches):
             raise UsageError(f"data must be a reknit.Batches, not a {type(data).__qualname__}")
@@ -120,11 +137,18 @@ class Job:
             self._open(start, end, feed)
             while (index := self._rounds.reach_edge(end)) is not None:
                 step = Step(index, self._rounds, self.shards, self.seed, self._commit, feed)
+                _seeds.seed_all(self.seed, index, "before")
                 try:
                     yield step
                 except GeneratorExit:
                     self._leave(step)
                     raise
+                if step._broken and not step.committed:
+                    raise RuntimeError(
+                        f"an exception ended step {index} on this rank alone, "
+                        "and was caught outside "
+                        "`with step`; catch it inside the block, or let it end the worker"
+                    )
                 if not step._entered:
                     raise UsageError(
                         f"step {index} was not entered; write `with step:` inside the loop"
@@ -160,13 +184,13 @@ class Job:
         self._place = "loop"
 
     def _leave(self, step: Step) -> None:
-        """The script has left the loop: by ``break``, or by an exception that cannot be seen here."""
-        interrupted_outside = self._session and self._session.lost_a_collective
-        if step._broken or interrupted_outside or sys.is_finalizing():
+        """The script has left the loop. An exception must not wait for a vote: it is a fault."""
+        if step._broken or sys.is_finalizing() or not _is_at_break(sys._getframe(1).f_back):
             return
         if step._entered and not step.committed:
             print(
-                f"reknit: the loop was left at step {step.index}, which did not commit; check step.committed",
+                f"reknit: the loop was left at step {step.index}, which did not commit; "
+                "check step.committed",
                 file=sys.stderr,
             )
         # If the others go on, they wait for this worker to exit, and treat that as its fault.
@@ -189,7 +213,8 @@ class Job:
         step = _step.active()
         if step and not step.committed:
             raise UsageError(
-                "job.run() comes before the step's commit point; call it after the `with step:` block"
+                "job.run() comes before the step's commit point; "
+                "call it after the `with step:` block"
             )
         refusal = self._rounds.refuse_collectives(None)
         self._place = "run"

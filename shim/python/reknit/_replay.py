@@ -40,7 +40,9 @@ def _site() -> int:
     lines = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if not os.path.basename(frame.f_code.co_filename).startswith("_reknit_"):
+        # reknit's own frames differ between a record and a replay, and a warm and a cold start.
+        ours = frame.f_globals.get("__package__") == __package__
+        if not ours and not os.path.basename(frame.f_code.co_filename).startswith("_reknit_"):
             lines.append(frame.f_lineno or 0)
         frame = frame.f_back
     return hash(tuple(lines))
@@ -98,7 +100,8 @@ class Replayer:
         entry = self._find(call)
         if entry.length == _TOO_LARGE:
             raise JoinRefused(
-                f"the result of {call} in set-up has {sum(entry.sizes)} bytes, and only {MAX_BYTES} "
+                f"the result of {call} in set-up has {sum(entry.sizes)} bytes, "
+                f"and only {MAX_BYTES} "
                 "are recorded in all; put that data in the Job's dict, or skip the call "
                 "if reknit.is_joiner()"
             )
@@ -107,7 +110,8 @@ class Replayer:
         sizes = [tensor.nbytes for tensor in outputs]
         if sizes != entry.sizes:
             raise JoinRefused(
-                f"{call} in set-up gave {entry.sizes} bytes at the start, but is now asked for {sizes}"
+                f"{call} in set-up gave {entry.sizes} bytes at the start, "
+                f"but is now asked for {sizes}"
             )
         at = 0
         for tensor in outputs if entry.length != _OVERWRITTEN else ():

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import BroadcastOptions
 
 from . import _ddp, _torch, _transfer
-from ._native import Interrupted
+from ._native import Interrupted, UsageError
 from ._session import Session
 from ._snapshot import Snapshot
 from ._state import State
@@ -65,6 +66,9 @@ class Rounds:
     def refuse_collectives(self, reason: str | None) -> str | None:
         """Gives the reason that held before."""
         return None
+
+    def enter_shards(self, even: bool | None) -> None:
+        """Says whether all replicas' shares are of one size, and None when the shards end."""
 
     def share_buffers(self) -> None:
         """BatchNorm's newest statistics live only in rank 0, which may be the next to die."""
@@ -131,6 +135,7 @@ class ResilientRounds(Rounds):
                 self._take_up_epoch()
 
     def begin(self, whole: bool) -> None:
+        self._session.gradients_held_back = False
         self._snapshot = Snapshot(self.state, whole)
 
     def check(self) -> None:
@@ -143,6 +148,12 @@ class ResilientRounds(Rounds):
             self.check()
             session.finish_work()
             if round == "step":
+                if session.gradients_held_back:
+                    raise UsageError(
+                        "this step would commit gradients that no_sync() has kept on one rank, "
+                        "where "
+                        "a fault would lose them; accumulate within a step, with Job(shards=...)"
+                    )
                 self.share_buffers()
             payloads = self._link.vote(session.communicator(session.world), round, detail, payload)
         except Interrupted:
@@ -198,6 +209,9 @@ class ResilientRounds(Rounds):
         before, self._session.refusal = self._session.refusal, reason
         return before
 
+    def enter_shards(self, even: bool | None) -> None:
+        self._session.even_shares = even
+
     def _take_up_epoch(self) -> None:
         self._follow_session()
         self.next_step = self._link.next_step
@@ -209,4 +223,6 @@ class ResilientRounds(Rounds):
 
     def _broadcast(self, group: dist.ProcessGroup, buffers: list[Tensor]) -> None:
         # The backend takes any number of tensors in one broadcast.
-        group.broadcast(buffers, 0).wait()  # type: ignore[call-overload]
+        options = BroadcastOptions()
+        options.rootRank, options.asyncOp = 0, False
+        group.broadcast(buffers, options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple
@@ -41,6 +42,10 @@ class Session:
         self.refusal: str | None = None
         self.in_loop = False
         self.syncing_state = False
+        # The script has entered DDP's no_sync, and no gradients have been reduced since.
+        self.gradients_held_back = False
+        # Inside step.shards(), whether all replicas have shares of one size.
+        self.even_shares: bool | None = None
         self._set_up: Recorder | Replayer | None = None
         self._communicators: dict[str, Communicator] = {}
         self._in_flight: list[Work] = []
@@ -56,11 +61,6 @@ class Session:
     @property
     def is_halted(self) -> bool:
         return self.link.is_halted(self.epoch)
-
-    @property
-    def lost_a_collective(self) -> bool:
-        """Whether the script has been handed an `Interrupted` in this epoch."""
-        return self.link.was_interrupted(self.epoch)
 
     def present(self, members: Members) -> list[int]:
         """The seats of a group that are held in this epoch."""
@@ -106,6 +106,10 @@ class Session:
                 f"{kind} needs tensors of one type, but got {sorted(map(str, dtypes))}"
             )
         dtype = str(dtypes.pop()).removeprefix("torch.") if len(dtypes) == 1 else "uint8"
+        if _torch.in_backward():
+            self.gradients_held_back = False
+        elif self.even_shares is not None and kind != "broadcast":
+            self._check_shares(kind)
         if self._set_up is None:
             return self._submit(members, kind, inputs, outputs, dtype, op, root, background)
 
@@ -129,6 +133,18 @@ class Session:
                 call, outputs, kind == "broadcast" and members.seats[root] == self.seat
             )
         return Work(outputs)
+
+    def _check_shares(self, kind: str) -> None:
+        problem = (
+            f"{kind} inside step.shards() needs shares of one size on all replicas, "
+            "which a scale-in "
+            "does not keep; use step.mean(), call it after that loop, "
+            "or run with --on-failure repair"
+        )
+        if not self.even_shares:
+            raise UsageError(problem)
+        if self.replica == 0:
+            warnings.warn(problem, stacklevel=1)
 
     def finish_work(self) -> None:
         """Waits for every collective that was started, and raises if one has failed."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -11,11 +9,35 @@ from . import _codec, _ddp, _torch
 from ._errors import Stranded
 from ._state import State, Stateful, load_exactly, put_buffer
 
-# A registered object with more tensor bytes than this is not copied at each step, only watched.
+# A registered object with more tensor bytes than this is not copied outright at each step.
 SMALL_BYTES = 1 << 20
 _WAY_OUT = (
     'before the commit point, which cannot be undone; move that after it, or use Job(commit="end")'
 )
+
+
+class _Value:
+    """What one tensor held. It is copied if it must be, or if that is free, and else watched."""
+
+    __slots__ = ("_copy", "_lazy", "_tensor", "_version")
+
+    def __init__(self, tensor: Tensor, must_copy: bool) -> None:
+        self._tensor, self._copy = tensor, _torch.lazy_copy(tensor)
+        self._lazy, self._version = self._copy is not None, _torch.version(tensor)
+        if must_copy and not self._lazy:
+            self._copy = tensor.detach().clone()
+
+    def saved(self, owner: str) -> Tensor:
+        if self._copy is not None:
+            return self._copy
+        if _torch.version(self._tensor) != self._version:
+            raise Stranded(f"{owner} was changed {_WAY_OUT}")
+        return self._tensor
+
+    def put_back(self, owner: str) -> None:
+        saved = self.saved(owner)
+        if saved is not self._tensor and not (self._lazy and _torch.is_unwritten(self._tensor)):
+            self._tensor.detach().copy_(saved)
 
 
 class _Kept:
@@ -23,29 +45,14 @@ class _Kept:
 
     def __init__(self, name: str, target: Stateful, whole: bool) -> None:
         self._name, self._target = name, target
-        self._description, tensors = self._describe()
-        small = whole or sum(tensor.nbytes for tensor in tensors) <= SMALL_BYTES
-        self._copies = [tensor.clone() for tensor in tensors] if small else None
-        self._watched = [] if small else [(tensor, _torch.version(tensor)) for tensor in tensors]
-
-    def _describe(self) -> tuple[Any, list[Tensor]]:
         encoder = _codec.Encoder()
-        return encoder.encode(
-            self._target.state_dict(), f"{self._name}.state_dict()"
-        ), encoder.tensors
+        self._description = encoder.encode(target.state_dict(), f"{name}.state_dict()")
+        small = whole or sum(tensor.nbytes for tensor in encoder.tensors) <= SMALL_BYTES
+        self._values = [_Value(tensor, must_copy=small) for tensor in encoder.tensors]
 
     def restore(self) -> None:
-        if self._copies is not None:
-            load_exactly(self._target, _codec.decode(self._description, self._copies))
-            return
-        description, tensors = self._describe()
-        pairs = zip(self._watched, tensors, strict=False)
-        changed = any(
-            _torch.version(old) != version or not torch.equal(old, new)
-            for (old, version), new in pairs
-        )
-        if changed or repr(description) != repr(self._description):
-            raise Stranded(f"{self._name!r} was changed {_WAY_OUT}")
+        tensors = [value.saved(repr(self._name)) for value in self._values]
+        load_exactly(self._target, _codec.decode(self._description, tensors))
 
 
 class Snapshot:
@@ -60,11 +67,15 @@ class Snapshot:
             for name, buffer in _torch.own_buffers(module).items()
         ]
         parameters = state.parameters()
-        self._grads = [
-            (p, None if p.grad is None else _torch.lazy_copy(p.grad.detach())) for p in parameters
+        self._parameters = [
+            (
+                p,
+                p.requires_grad,
+                _Value(p, must_copy=whole),
+                None if p.grad is None else _Value(p.grad, must_copy=True),
+            )
+            for p in parameters
         ]
-        self._values = [(p, p.detach().clone()) for p in parameters] if whole else []
-        self._versions = [] if whole else [(p, _torch.version(p)) for p in parameters]
         self._settings = [
             (
                 group,
@@ -83,21 +94,19 @@ class Snapshot:
         ]
 
     def restore(self) -> None:
-        if any(_torch.version(parameter) != version for parameter, version in self._versions):
-            raise Stranded(f"a parameter was changed {_WAY_OUT}")
         for module, training in zip(self._state.modules, self._training, strict=True):
             module.training = training
         for module, name, buffer, value in self._buffers:
             put_buffer(module, name, buffer, value)
-        for parameter, value in self._values:
-            parameter.detach().copy_(value)
         ddps = _ddp.instances()
-        for parameter, grad in self._grads:
-            _torch.restore_grad(ddps, parameter, grad)
+        for parameter, requires_grad, entry, grad in self._parameters:
+            entry.put_back("a parameter")
+            parameter.requires_grad_(requires_grad)
+            _torch.restore_grad(ddps, parameter, grad.saved("a gradient") if grad else None)
         for group, settings in self._settings:
             group.update(settings)
         for kept in self._kept:
             kept.restore()
-        for value in self._state.objects.values():
-            if isinstance(value, torch.amp.GradScaler):
-                _torch.forget_unscaling(value)
+        for target in self._state.objects.values():
+            if isinstance(target, torch.amp.GradScaler):
+                _torch.forget_unscaling(target)

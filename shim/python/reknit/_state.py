@@ -55,7 +55,8 @@ class State:
                 for method in ("state_dict", "load_state_dict")
             ):
                 raise UsageError(
-                    f"{name!r} in the Job's dict is a {type(value).__qualname__}, which cannot be sent "
+                    f"{name!r} in the Job's dict is a {type(value).__qualname__}, "
+                    "which cannot be sent "
                     "to a joiner; give it state_dict() and load_state_dict(), or leave it out"
                 )
             _codec.Encoder().encode(value.state_dict(), f"{name}.state_dict()")
@@ -86,6 +87,10 @@ class State:
             own + [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
         )
 
+    def _loose_parameters(self) -> list[Tensor]:
+        housed = {id(p) for module in self.modules for p in _torch.own_parameters(module).values()}
+        return [parameter for parameter in self.parameters() if id(parameter) not in housed]
+
     def tensors(self) -> list[Tensor]:
         encoder = _codec.Encoder()
         encoder.encode(self._everything(), "the state")
@@ -111,6 +116,8 @@ class State:
             "unregistered": [module.state_dict() for module in self._unregistered],
             "buffers": [dict(_torch.own_buffers(module)) for module in self.modules],
             "training": [module.training for module in self.modules],
+            # An optimizer may hold parameters that are in no module, such as master weights.
+            "loose": self._loose_parameters(),
             "grads": [parameter.grad for parameter in parameters],
             "requires_grad": [parameter.requires_grad for parameter in parameters],
         }
@@ -128,6 +135,8 @@ class State:
             load_exactly(value, state["objects"][name])
         for module, saved in zip(self._unregistered, state["unregistered"], strict=True):
             module.load_state_dict(saved)
+        for parameter, value in zip(self._loose_parameters(), state["loose"], strict=True):
+            parameter.detach().copy_(value)
         ddps = _ddp.instances()
         for parameter, grad, wanted in zip(
             self.parameters(), state["grads"], state["requires_grad"], strict=True

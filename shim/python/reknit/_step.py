@@ -102,7 +102,7 @@ class Step:
         self.committed = False
         self.share = share_of(shards, rounds.replica, rounds.replicas)
         self._rounds, self._seed, self._commit, self._feed = rounds, seed, commit, feed
-        self._weight = rounds.replicas / shards
+        self._weight, self._even = rounds.replicas / shards, shards % rounds.replicas == 0
         self._entered = self._broken = False
         self._uses = 0
         self._use: Generator[Shard, None, None] | None = None
@@ -156,13 +156,16 @@ class Step:
         return self._use
 
     def _each_shard(self, use: int) -> Generator[Shard, None, None]:
-        self._rounds.check()
-        self._rounds.share_buffers()
+        if not self.committed:
+            self._rounds.check()
+            self._rounds.share_buffers()
+        self._rounds.enter_shards(self._even)
         with _ddp.without_buffer_sync(), contextlib.ExitStack() as held_back:
             for ddp in _ddp.instances() if len(self.share) > 1 else ():
                 held_back.enter_context(_torch.hold_back_sync(ddp))
             for index in self.share:
-                self._rounds.check()
+                if not self.committed:
+                    self._rounds.check()
                 if index == self.share[-1]:
                     held_back.close()
                 if self._feed and index not in self._batches:
@@ -173,6 +176,7 @@ class Step:
                 )
                 yield self._shard
                 self._shard._current = False
+        self._rounds.enter_shards(None)
         # From here on, every replica draws the same numbers again.
         _seeds.seed_all(self._seed, self.index, "after", use)
         self._shard = self._use = None
@@ -203,6 +207,7 @@ class Step:
         finally:
             _active = None
             self._rounds.refuse_collectives(None)
+            self._rounds.enter_shards(None)
             if self._use:
                 self._use.close()
             self._batches.clear()
@@ -232,7 +237,8 @@ class Step:
 
     def _pass_commit_point(self, what: str) -> None:
         if self._use:
-            self._rounds.check()  # The script may have caught the `Interrupted` that ended its shards.
+            # The script may have caught the `Interrupted` that ended its shards.
+            self._rounds.check()
         self._check_shards_are_done(what)
         payloads = self._rounds.commit("step", self.index, self._encode_means())
         self.committed = True

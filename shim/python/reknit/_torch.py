@@ -1,4 +1,4 @@
-"""Every use of a name that PyTorch keeps private. tests/test_private_names.py has a test for each."""
+"""Every use of a name that PyTorch keeps private; see tests/test_private_names.py."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import Store, _register_comm_hook
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
@@ -27,7 +28,7 @@ def _caller(function: str, depth: int) -> FrameType | None:
     return None
 
 
-def bypass_rendezvous(backend: str, meet: Callable[[], tuple[dist.Store, int, int] | None]) -> None:
+def bypass_rendezvous(backend: str, meet: Callable[[], tuple[Store, int, int] | None]) -> None:
     """Lets `meet` stand in for the meeting in ``init_process_group(backend)``, if it gives one."""
     handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
 
@@ -111,7 +112,7 @@ def after_backward(callback: Callable[[], object]) -> bool:
     """Has `callback` run at the end of the backward pass; False if its last node has run."""
     if torch._C._current_autograd_node() is None:
         return False
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
     return True
 
 
@@ -120,13 +121,20 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def lazy_copy(tensor: Tensor) -> Tensor:
-    """A copy that costs nothing unless one of the two is written to."""
-    # A write moves the original, which a CUDA graph that holds its address would not follow.
-    if tensor.is_cpu and tensor.layout == torch.strided:
-        with contextlib.suppress(RuntimeError):
-            return torch._lazy_clone(tensor)
-    return tensor.clone()
+def lazy_copy(tensor: Tensor) -> Tensor | None:
+    """A copy that costs nothing unless one of the two is written to, where that can be had."""
+    # A write moves the original, which a CUDA graph or a NumPy view of it would not follow.
+    if tensor.is_cpu and tensor.layout == torch.strided and tensor.untyped_storage().resizable():
+        try:
+            return torch._lazy_clone(tensor.detach())
+        except RuntimeError:
+            pass
+    return None
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether a tensor has not been written to since its last `lazy_copy`."""
+    return bool(torch._C._is_cow_tensor(tensor))
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -162,18 +170,29 @@ def around_ddp_state_sync(
         setattr(DistributedDataParallel, name, wrap(getattr(DistributedDataParallel, name)))
 
 
+def note_trained_parameters(ddp: DistributedDataParallel) -> None:
+    vars(ddp)["_reknit_trained"] = [parameter.requires_grad for parameter in ddp.parameters()]
+
+
 def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     """Forgets a backward pass that was cut short, and the buckets that only survivors learned."""
     private: Any = ddp
     if private._delay_all_reduce_all_params:
         return
     private._remove_autograd_hooks()
-    parameters, sparse = private._build_params_for_reducer()
-    names = private._build_debug_param_to_name_mapping(parameters)
-    private._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+    # The script may have frozen or thawed parameters since, which changes nothing for a reducer.
+    flags = [(parameter, parameter.requires_grad) for parameter in ddp.parameters()]
+    for (parameter, _), trained in zip(flags, private._reknit_trained, strict=True):
+        parameter.requires_grad_(trained)
+    with torch.enable_grad():
+        parameters, sparse = private._build_params_for_reducer()
+        names = private._build_debug_param_to_name_mapping(parameters)
+        private._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+    for parameter, flag in flags:
+        parameter.requires_grad_(flag)
     private._has_rebuilt_buckets = False
     for hook, state in private._comm_hooks:
-        dist._register_comm_hook(private.reducer, state, hook)
+        _register_comm_hook(private.reducer, state, hook)
     if ddp.mixed_precision is not None:
         private.reducer._set_mixed_precision_param_dtype(ddp.mixed_precision.param_dtype)
     if getattr(ddp, "_require_manual_backward_finalization", False):
@@ -197,10 +216,11 @@ def hold_back_sync(ddp: DistributedDataParallel) -> Iterator[None]:
     delayed = [(h, key) for h in hooks for key in h if h[key] == private._delayed_all_reduce_hook]
     for registered, key in delayed:
         registered[key] = lambda grad: grad
+    syncing, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, False
     try:
-        with ddp.no_sync():
-            yield
+        yield
     finally:
+        ddp.require_backward_grad_sync = syncing
         for registered, key in delayed:
             registered[key] = private._delayed_all_reduce_hook
         if first_pass:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+from datetime import timedelta
 
 import torch
 from torch import Tensor
@@ -29,7 +30,8 @@ def transfer(session: Session, state: State) -> None:
     if session.seat == donor:
         _give(session, channel, state)
     else:
-        _take(session, channel, state)
+        # The donor may be in a long evaluation. Should it die there, the halt ends this wait.
+        _take(session, channel._replace(timeout=timedelta.max), state)
 
 
 def _give(session: Session, channel: Members, state: State) -> None:

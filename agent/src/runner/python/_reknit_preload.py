@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ from _reknit_scan import Import, Preset, Scan
 
 # Packages that are worth having ahead wherever the script imports them.
 HEAVY = frozenset(
-    """accelerate datasets diffusers numpy pandas peft reknit scipy sklearn sympy timm torch
-    torchaudio torchmetrics torchvision transformers""".split()
+    {"accelerate", "datasets", "diffusers", "numpy", "pandas", "peft", "reknit", "scipy", "sklearn"}
+    | {"sympy", "timm", "torch", "torchaudio", "torchmetrics", "torchvision", "transformers"}
 )
 # Packages that are known to read the rank as they load. Trying them would only waste a start.
 RANKED = frozenset(["deepspeed", "lightning", "lightning_fabric", "pytorch_lightning"])
@@ -61,6 +62,8 @@ class Preloader:
                     os.environ[item.key] = item.value
             elif self._is_banned(item.module):
                 # What follows may depend on it, so it is all late, and presets may not have run.
+                if package_of(item.module) not in RANKED:
+                    self.scan.volatile = None
                 for rest in self.scan.in_order[at:]:
                     if isinstance(rest, Import):
                         late.append(rest)
@@ -89,7 +92,7 @@ class Preloader:
             self._import(item, self.own | volatile)
 
     def check_forkable(self, module: str = "") -> None:
-        """Libraries such as OpenBLAS end their threads at a fork, so threads are counted after one."""
+        """OpenBLAS ends its threads at a fork, so threads are counted after one."""
         if len(os.listdir("/proc/self/task")) > 1:
             if (child := os.fork()) == 0:
                 os._exit(0)
@@ -105,7 +108,7 @@ class Preloader:
         return any(module == name or module.startswith(f"{name}.") for name in self.banned)
 
     def _import(self, item: Import, unsettled: set[str]) -> None:
-        known = len(sys.modules)
+        known, handlers = len(sys.modules), list(logging.root.handlers)
         with _tracing_reads() as reads:
             try:
                 module = importlib.import_module(item.module)
@@ -121,6 +124,8 @@ class Preloader:
             self.packages.add(package_of(item.module))
         if read := sorted(reads & unsettled):
             raise Tainted(item.module, f"reads {read[0]} as it loads")
+        if logging.root.handlers != handlers:
+            raise Tainted(item.module, "configures logging as it loads")
         if len(sys.modules) > known:
             self.check_forkable(item.module)
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 import os
+import pathlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,11 +24,22 @@ MAX_FILE_BYTES = 2 << 20
 # Calls that change nothing that an import could depend on.
 _HARMLESS = (
     *("warnings.", "logging.", "os.path.", "os.environ.get", "os.getenv", "os.getpid", "time."),
-    *("sys.path.", "sys.exit", "pathlib.", "Path", "print", "int", "float", "str", "len", "bool"),
+    *("sys.exit", "pathlib.", "Path", "print", "int", "float", "str", "len", "bool"),
 )
+_PATH_ARITHMETIC = {
+    "Path",
+    "str",
+    "abspath",
+    "absolute",
+    "dirname",
+    "getcwd",
+    "join",
+    "realpath",
+    "resolve",
+}
 _READS = {"get", "copy", "items", "keys", "values"}
 _KEYED_WRITES = {"setdefault", "pop", "putenv", "unsetenv"}
-_BLIND_WRITES = {"load_dotenv", "sched_setaffinity", "cpu_affinity"}
+_BLIND_WRITES = {"load_dotenv", "sched_setaffinity", "cpu_affinity", "addsitedir"}
 
 
 class Import(NamedTuple):
@@ -120,11 +132,42 @@ def _preset(statement: ast.stmt) -> Preset | None:
     return Preset(name, text, only_if_unset)
 
 
+def _extend_path(statement: ast.stmt, file: Path) -> bool:
+    """Carries out a ``sys.path.insert`` or ``append`` whose folder follows from the file's own."""
+    if not (isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)):
+        return False
+    calls = [_dotted(node.func) for node in ast.walk(call) if isinstance(node, ast.Call)]
+    if calls[0] not in ("sys.path.insert", "sys.path.append") or not all(
+        name.rsplit(".", 1)[-1] in _PATH_ARITHMETIC for name in calls[1:]
+    ):
+        return False
+    names = {
+        "sys": sys,
+        "os": os,
+        "pathlib": pathlib,
+        "Path": Path,
+        "__file__": os.path.abspath(file),
+    }
+    try:
+        eval(compile(ast.Expression(call), file, "eval"), names)
+    except (NameError, AttributeError, TypeError, IndexError, OSError):
+        return False
+    return True
+
+
 def _changed_keys(tree: ast.AST) -> Iterator[str | None]:
     """The variables that a piece of code may change, with None for one that cannot be named."""
     for parent in ast.walk(tree):
         if isinstance(parent, ast.ImportFrom):
             yield from (None for name in parent.names if name.name == "environ" and name.asname)
+        # Where imports are looked for matters as much as any variable.
+        if isinstance(parent, (ast.Call, ast.Attribute, ast.Subscript)):
+            target = _dotted(parent.value if isinstance(parent, ast.Subscript) else parent)
+            stored = isinstance(getattr(parent, "ctx", None), (ast.Store, ast.Del))
+            if target.startswith(("sys.path.", "sys.meta_path.")) or (
+                stored and target in ("sys.path", "sys.modules")
+            ):
+                yield None
         if isinstance(parent, ast.Call):
             name = _dotted(parent.func).rsplit(".", 1)[-1]
             on_environ = isinstance(parent.func, ast.Attribute) and _is_environ(parent.func.value)
@@ -192,19 +235,23 @@ class _Scanner:
                 self.block(statement.orelse + statement.finalbody, path, package, in_order)
             elif in_order and self.following and (preset := _preset(statement)):
                 self.result.in_order.append(preset)
+            elif in_order and _extend_path(statement, path):
+                continue
             elif not (isinstance(statement, ast.If) and "TYPE_CHECKING" in _dotted(statement.test)):
                 self.note_changes(statement, where)
                 for node in _run_at_once(statement) if in_order else ():
                     if isinstance(node, ast.Call) and not _dotted(node.func).startswith(_HARMLESS):
                         # An unknown call before a top-level import of torch is there for a reason.
-                        later = any(self.is_torch(line) for line in body[body.index(statement) :])
+                        later = any(
+                            self.may_import_torch(line) for line in body[body.index(statement) :]
+                        )
                         self.stop(f"{where} calls {_dotted(node.func)}() first", blind=later)
                 for node in ast.walk(statement):
                     if isinstance(node, (ast.Import, ast.ImportFrom)):
                         self.imports(node, package, in_order=False)
 
     @staticmethod
-    def is_torch(statement: ast.stmt) -> bool:
+    def may_import_torch(statement: ast.stmt) -> bool:
         """Whether this imports torch, or something that is not the standard library and so may."""
         if isinstance(statement, ast.ImportFrom):
             modules = [statement.module or "."]
@@ -220,7 +267,7 @@ class _Scanner:
             self.stop(f"{where} changes the environment first", blind=False)
         if None in keys:
             self.result.volatile = None
-            self.result.obstacle = self.result.obstacle or f"{where} may change any variable"
+            self.result.obstacle = self.result.obstacle or f"{where} may change what imports find"
         elif self.result.volatile is not None:
             self.result.volatile.update(key for key in keys if key)
 

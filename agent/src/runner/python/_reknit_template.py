@@ -17,6 +17,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 from typing import Any, NoReturn
 
 import _reknit_scan
@@ -71,7 +72,10 @@ class Template:
         self.unread = b""
         self.to_learn: dict[str, None] = {}
         self.call.take_place()
+        path = list(sys.path)
         self.preloader = Preloader(self.scan(), own, self.memory["banned"])
+        # The folders that the script will add again by itself.
+        self.scanned_path = [entry for entry in sys.path if entry not in path]
 
     def scan(self) -> Scan:
         program = self.call.program
@@ -104,7 +108,7 @@ class Template:
             self.memory["ready"] = True
             ready = {
                 "has_job": scan.has_job,
-                "warm": warm and scan.volatile is not None or bool(self.preloader.packages),
+                "warm": (warm and scan.volatile is not None) or bool(self.preloader.packages),
                 "has_torch": has_torch,
                 "remark": remark
                 and f"workers do some imports themselves, and start slower: {remark}",
@@ -112,7 +116,7 @@ class Template:
             self.send(ready=ready)
 
     def start_over(self, tainted: Tainted) -> NoReturn:
-        """An import cannot be undone, so the process is replaced. It keeps its pid and its socket."""
+        """An import cannot be undone, so the process is replaced, with its pid and socket."""
         self.memory["banned"].append(tainted.module)
         self.memory["remark"] = self.memory["remark"] or str(tainted)
         os.execve(
@@ -121,6 +125,8 @@ class Template:
 
     def serve(self) -> Call:
         """Returns only in a new worker."""
+        # A scheduler may signal every process of the job, and workers need the store to save.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         wait: float | None = None
         while True:
             ready, _, _ = select.select([self.runner, self.heard], [], [], wait)
@@ -209,6 +215,8 @@ class Template:
             os.environ.pop(key, None)
             os.environ.update({} if before is None else {key: before})
         os.environ.update(request["variables"])
+        # Older Pythons keep the parent's number for the main thread.
+        vars(threading.main_thread())["_native_id"] = threading.get_native_id()
         # Python's own generator is seeded anew by every fork.
         if "torch" in sys.modules:
             sys.modules["torch"].default_generator.seed()
@@ -217,6 +225,8 @@ class Template:
         # Extensions that count their objects at exit would report the frozen ones as leaks.
         atexit.register(gc.unfreeze)
         sys.meta_path.insert(0, Informer(self.told, HEAVY | self.preloader.packages))
+        sys.path[:] = [entry for entry in sys.path if entry not in self.scanned_path]
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         args = list(self.call.args)
         for at, arg in request["args"]:
             args[at] = arg

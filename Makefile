@@ -1,0 +1,62 @@
+# Every target sets up what it needs. The machine must have Python 3.10 or later, and Rust.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+OLDEST_TORCH := 2.11.*
+NATIVE := Cargo.toml Cargo.lock pyproject.toml \
+	$(shell find agent comm config policies protocol shim/src shim/Cargo.toml -type f \
+		\( -name '*.rs' -o -name '*.toml' -o -name '*.py' \))
+
+.PHONY: demo test test-full lint bench soak wheel
+
+demo: .venv/built
+	$(BIN)/python examples/demo.py
+
+test: .venv/built
+	cargo test --workspace --locked --quiet
+	$(BIN)/pytest -m 'not full'
+
+# The tests that `make test` leaves out, and then its own on the oldest PyTorch, from the wheel.
+test-full: .venv/built .venv/full .venv-oldest/built
+	$(BIN)/pytest -m full
+	.venv-oldest/bin/pytest -m 'not full' tests/test_backend.py tests/test_private_names.py \
+		tests/test_recovery.py
+
+lint: .venv/built
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- --deny warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+bench: .venv/built
+	$(BIN)/python benches/recovery.py
+
+soak: .venv/built
+	REKNIT_SIM_SEEDS=5000 cargo test --locked --quiet --package reknit-sim
+	REKNIT_CAMPAIGN_KILLS=200 $(BIN)/pytest tests/test_campaign.py
+
+wheel: $(BIN)/uv
+	rm -rf dist
+	$(BIN)/uv build --quiet --wheel --python $(BIN)/python
+
+$(BIN)/uv:
+	@command -v cargo >/dev/null || { echo 'error: Rust is needed to build reknit; see https://rustup.rs'; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/built: $(NATIVE) | $(BIN)/uv
+	@echo 'Installing PyTorch and building reknit; the first time takes a few minutes.'
+	$(INSTALL) --python $(BIN)/python --group dev --reinstall-package reknit --editable .
+	@touch $@
+
+.venv/full: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --python $(BIN)/python --group full
+	@touch $@
+
+.venv-oldest/built: $(NATIVE) $(wildcard shim/python/reknit/*.py) | $(BIN)/uv
+	$(MAKE) wheel
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
+	$(INSTALL) --python .venv-oldest/bin/python 'torch==$(OLDEST_TORCH)' numpy pytest \
+		--reinstall-package reknit dist/*.whl
+	@touch $@

@@ -1,0 +1,80 @@
+"""The benchmarks' training script: the small GPT, as a plain DDP loop or as a reknit.Job.
+
+Both do the same work in a step. Each worker appends to a file when it starts and commits.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
+from english import Windows, load_text
+from small_gpt import CONTEXT, SmallGPT
+
+SHARDS, BATCH = 4, 2
+CHECKPOINT = Path("checkpoint.pt")
+WINDOWS = Windows(list(load_text().encode()), CONTEXT + 1).pieces
+LOG = os.open("steps.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+
+def batch(step: int, shard: int) -> Tensor:
+    start = (step * SHARDS + shard) * BATCH % (len(WINDOWS) - BATCH)
+    return WINDOWS[start : start + BATCH]
+
+
+def note(step: int) -> None:
+    os.write(LOG, f"{time.monotonic()} {step} {os.getpid()} {dist.get_world_size()}\n".encode())
+
+
+def set_up(backend: str) -> tuple[DistributedDataParallel, torch.optim.Optimizer]:
+    dist.init_process_group(backend)
+    torch.manual_seed(0)
+    model = DistributedDataParallel(SmallGPT())
+    return model, torch.optim.AdamW(model.parameters())
+
+
+def train_plain(checkpoints: bool) -> None:
+    model, optimizer = set_up("gloo")
+    step = 0
+    if CHECKPOINT.exists():
+        step, weights, moments = torch.load(CHECKPOINT)
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(moments)
+    while True:
+        optimizer.zero_grad()
+        model(batch(step, dist.get_rank())).backward()
+        optimizer.step()
+        if checkpoints and dist.get_rank() == 0:
+            torch.save((step + 1, model.state_dict(), optimizer.state_dict()), "partial.pt")
+            os.replace("partial.pt", CHECKPOINT)
+        note(step)
+        step += 1
+
+
+def train_job() -> None:
+    import reknit
+
+    model, optimizer = set_up("reknit")
+    job = reknit.Job({"model": model, "optimizer": optimizer}, shards=SHARDS)
+    for step in job.steps(None):
+        with step:
+            optimizer.zero_grad()
+            for shard in step.shards():
+                (model(batch(step.index, shard.index)) * shard.weight).backward()
+            optimizer.step()
+            note(step.index)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "job":
+        train_job()
+    else:
+        train_plain(checkpoints=sys.argv[1] == "checkpoints")

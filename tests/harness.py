@@ -1,0 +1,137 @@
+"""Starts jobs, waits for what they say, and checks that they leave nothing behind."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+REKNIT = str(BIN / "reknit")
+SCRIPTS = Path(__file__).parent / "scripts"
+EXAMPLES = Path(__file__).parent.parent / "examples"
+# Nothing waits this long unless something hangs.
+PATIENCE = float(os.environ.get("REKNIT_TEST_PATIENCE", 180))
+
+
+def wait_until(condition, what, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+    return found
+
+
+def read_lines(path):
+    """The whole lines of a JSON Lines file that may still be written to."""
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def kill(pid, number=signal.SIGKILL):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+class Run:
+    """One command, with a working and a temporary directory of its own."""
+
+    def __init__(self, folder, command, env=None, **options):
+        self.folder = folder
+        folder.mkdir(parents=True)
+        # The paths of sockets must be short, which pytest's are not.
+        self.tmp = Path(tempfile.mkdtemp(prefix="test-"))
+        self.mark = uuid.uuid4().hex
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PET_", "REKNIT_"))}
+        env = {**inherited, "TEST_MARK": self.mark, "TMPDIR": str(self.tmp), **(env or {})}
+        with open(folder / "stdout", "wb") as out, open(folder / "stderr", "wb") as err:
+            options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}
+            self.process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, **options)
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text(errors="replace")
+
+    def events(self, kind=None):
+        return [e for e in read_lines(self.folder / "events.jsonl") if kind in (None, e["event"])]
+
+    def until(self, condition, what):
+        def holds():
+            ended = self.process.poll() is not None
+            found = condition()
+            assert found or not ended, f"the job ended before {what}\n{self.stderr}"
+            return found
+
+        return wait_until(holds, what)
+
+    def event(self, kind, count=1):
+        return self.until(lambda: self.events(kind)[count - 1 :], f"{count} x {kind}")[0]
+
+    def said(self, text, count=1):
+        self.until(lambda: self.stdout.count(text) >= count, f"{count} x {text!r}")
+
+    def pid(self, seat):
+        return [e["pid"] for e in self.events("worker_started") if e["seat"] == seat][-1]
+
+    def actions(self):
+        return [event["action"] for event in self.events("decision")]
+
+    def processes(self):
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if self.mark.encode() in path.read_bytes():
+                    found.append(int(path.parent.name))
+        return found
+
+    def leftovers(self):
+        files = [*self.tmp.glob("reknit-????????????"), *self.tmp.glob("pymp-*")]
+        return self.processes() + files
+
+    def finish(self, code=0):
+        assert self.process.wait(PATIENCE) == code, self.stderr
+        assert self.leftovers() == []
+        return self
+
+    def close(self):
+        for pid in self.processes():
+            kill(pid)
+        self.process.wait()
+        shutil.rmtree(self.tmp, ignore_errors=True)
+
+
+class Launcher:
+    def __init__(self, folder):
+        self.folder, self.runs = folder, []
+
+    def script(self, source, name="script.py"):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    def command(self, *command, **options):
+        self.runs.append(Run(self.folder / f"run{len(self.runs)}", command, **options))
+        return self.runs[-1]
+
+    def __call__(self, script, *args, ranks=4, flags="", **options):
+        """`reknit run`, with a path or with the script's text."""
+        script = self.script(script) if "\n" in str(script) else script
+        flags = ["--nproc-per-node", ranks, "--events", "events.jsonl", *flags.split()]
+        return self.command(REKNIT, "run", *flags, script, *args, **options)
+
+    def close(self):
+        for run in self.runs:
+            print(f"--- {run.folder}\n{run.stdout[-3000:]}\n{run.stderr[-6000:]}")
+            run.close()

@@ -1,0 +1,64 @@
+"""Lets a worker kill itself at a named point of its script."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.002)
+
+
+def called_from(function, frame=None):
+    frame = frame or sys._getframe()
+    while frame and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame is not None
+
+
+class Kills:
+    def __init__(self, kills):
+        self.kills = [(Path(f"killed-{number}"), kill) for number, kill in enumerate(kills)]
+        self.seat = int(os.environ.get("RANK", 0))
+        self.step = None
+
+    def _due(self, point):
+        for mark, kill in self.kills:
+            if kill["point"] == point and kill["step"] in (None, self.step) and not mark.exists():
+                yield mark, kill["seat"] in (None, self.seat)
+
+    @staticmethod
+    def _die(mark):
+        with contextlib.suppress(FileExistsError):  # Another worker was first.
+            mark.touch(exist_ok=False)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def at(self, point):
+        due = list(self._due(point))
+        for mark, mine in due:
+            if mine:
+                self._die(mark)
+
+    def inside(self, point, function):
+        """The victim dies while it waits in `function` for the others, who come only afterwards."""
+        for mark, mine in self._due(point):
+            if mine:
+                threading.Thread(target=self._die_inside, args=(mark, function)).start()
+            else:
+                wait_until(mark.exists)
+
+    def _die_inside(self, mark, function):
+        main = threading.main_thread()
+        status = Path(f"/proc/self/task/{main.native_id}/status")
+
+        def blocked():
+            here = sys._current_frames()[main.ident].f_code.co_name == function
+            return here and "(sleeping)" in status.read_text()
+
+        wait_until(blocked)
+        self._die(mark)

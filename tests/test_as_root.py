@@ -1,0 +1,86 @@
+"""Jobs in a control group of their own, as in a container, or under a tracer. These need root."""
+
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+
+from harness import kill, wait_until
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture
+def confine(launch):
+    """Makes a group below this process's own, and gives a function that enters it."""
+    made = []
+
+    def make(controller, version_1, version_2):
+        rows = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+        own = [path for _, names, path in rows if controller in names.split(",")]
+        # In version 2, only a group without processes, or the root, can limit its children.
+        parent = Path(f"/sys/fs/cgroup/{controller}{own[0]}" if own else "/sys/fs/cgroup")
+        made.append(group := parent / f"reknit-test-{uuid.uuid4().hex}")
+        group.mkdir()
+        for name, value in (version_1 if own else version_2).items():
+            (group / name).write_text(str(value))
+        return lambda: (group / "cgroup.procs").write_text(str(os.getpid()))
+
+    yield make
+    for run in launch.runs:
+        run.close()
+    for group in made:
+        wait_until(lambda group=group: not (group / "cgroup.procs").read_text(), "an empty group")
+        group.rmdir()
+
+
+def test_auto_heeds_a_cpu_quota(launch, confine):
+    enter = confine("cpu", {"cpu.cfs_quota_us": 100_000}, {"cpu.max": "100000 100000"})
+    assert launch("print('up')\n", ranks="auto", preexec_fn=enter).finish().stdout == "up\n"
+
+
+def test_a_kill_for_memory_is_told_from_another_kill(launch, confine):
+    limit = 200 << 20
+    enter = confine(
+        "memory",
+        {"memory.limit_in_bytes": limit, "memory.swappiness": 0},
+        {"memory.max": limit, "memory.swap.max": 0},
+    )
+    run = launch(
+        """
+        import os, signal
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" and os.environ["RANK"] == "1":
+            hoard = b"x" * (1 << 30)
+        signal.pause()
+    """,
+        ranks=2,
+        flags="--max-restarts 1",
+        preexec_fn=enter,
+    )
+    run.event("worker_started", 2)
+    kill(run.pid(0))
+    run.finish(1)
+    assert [fault["cause"] for fault in run.events("fault")] == ["killed", "out_of_memory"]
+    assert "was killed by the kernel for lack of memory" in run.stderr.split("root cause")[1]
+
+
+def test_a_worker_that_cannot_be_reaped_does_not_hold_up_a_restart(launch):
+    run = launch(
+        "import signal\nprint('up')\nsignal.pause()\n",
+        ranks=2,
+        flags="--max-restarts 1 --shutdown-timeout 100ms",
+    )
+    run.said("up", 2)
+    stuck = run.pid(0)
+    # A tracer that never waits keeps its tracee's end from the parent, on any kernel.
+    holder = launch.command(
+        "python3",
+        "-c",
+        f"import ctypes, signal; print(ctypes.CDLL(None).ptrace(0x4206, {stuck}, 0, 0), "
+        "flush=True); signal.pause()",
+    )
+    holder.said("0")
+    kill(run.pid(1))
+    run.said("up", 4)
+    assert Path(f"/proc/{stuck}").exists()

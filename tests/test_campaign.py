@@ -1,0 +1,73 @@
+"""Kills at random instants. REKNIT_CAMPAIGN_KILLS says how many, REKNIT_CAMPAIGN_SEED which."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+
+from harness import kill
+from training import Trained, train
+
+pytestmark = pytest.mark.full
+KILLS = int(os.environ.get("REKNIT_CAMPAIGN_KILLS", 40))
+SEED = int(os.environ.get("REKNIT_CAMPAIGN_SEED", 1))
+# Fewer than the faults in a row at which reknit takes a step or a seat to be hopeless.
+MAX_IN_A_ROW = 5
+
+
+def victims(events, killed):
+    """The workers whose death would leave a copy of the state, and not exhaust a budget."""
+    started = {e["worker"]: e for e in events if e["event"] == "worker_started"}
+    alive = {worker for worker, e in started.items() if e["pid"] not in killed}
+    joined = set()
+    for event in events:
+        if event["event"] == "plan":
+            members = {member["seat"]: member["worker"] for member in event["members"]}
+        elif event["event"] == "joined":
+            joined.add(members[event["seat"]])
+    copies = {worker for worker in alive if worker in joined or not started[worker]["joiner"]}
+    return [started[worker]["pid"] for worker in sorted(alive) if copies - {worker}]
+
+
+def is_whole(run, kills):
+    events = run.events()
+    plan = [e for e in events if e["event"] == "plan"][-1]
+    last = {e["event"]: at for at, e in enumerate(events) if e.get("rank", 0) is not None}
+    settled = (
+        last.get("recovered", 0) > last.get("fault", -1) and last.get("joined", 0) > last["plan"]
+    )
+    return len(run.events("fault")) == kills and len(plan["members"]) == 4 and settled
+
+
+def campaign(run, kills, rng):
+    run.until(lambda: any(path.stat().st_size for path in run.folder.glob("diary-*")), "a step")
+    killed = set()
+    while len(killed) < kills:
+        for _ in range(min(rng.randint(1, MAX_IN_A_ROW), kills - len(killed))):
+            # Most kills land within the recovery from the one before.
+            time.sleep(rng.random() * rng.choice([0.003, 0.05, 0.3, 0.8]))
+            pid = rng.choice(run.until(lambda: victims(run.events(), killed), "a victim"))
+            killed.add(pid)
+            kill(pid)
+        run.until(lambda: is_whole(run, len(killed)), "the job to be whole again")
+    runner = run.events("started")[0]["pid"]
+    assert len(list(Path(f"/proc/{runner}/fd").iterdir())) < 64
+    (run.folder / "stop").touch()
+    trained = Trained(run.finish())
+    trained.assert_survivors_went_on(kills)
+    return trained
+
+
+def test_repair_keeps_every_bit(launch, fault_free):
+    run = train(launch, "repair", steps=None, rich=True, loaders=1)
+    trained = campaign(run, KILLS // 2, random.Random(SEED))
+    trained.assert_equals(fault_free(steps=trained.steps, rich=True))
+
+
+def test_auto_counts_every_shard_once(launch):
+    trained = campaign(
+        train(launch, "auto", steps=None), KILLS - KILLS // 2, random.Random(SEED + 1)
+    )
+    trained.assert_each_shard_counted_once()
