@@ -424,7 +424,7 @@ impl Dispatcher {
 
     /// Has the last word, after all of the workers' output.
     async fn finish(mut self, outcome: &Outcome) -> u8 {
-        tree::kill_all(&[]);
+        tree::kill_all(&[], tree::IN_PASSING);
         let _ = tokio::time::timeout(OUTPUT_WAIT, self.output_ended()).await;
 
         let blamed = self

@@ -58,7 +58,7 @@ pub fn split(job: &Job) -> Result<Side, Error> {
         }
         ForkResult::Parent { child } => {
             let code = keep(child, &blocked);
-            tree::kill_all(&inherited);
+            tree::kill_all(&inherited, tree::AT_THE_END);
             let _ = std::fs::remove_dir_all(job.scratch());
             Ok(Side::Keeper(code))
         }

@@ -106,7 +106,7 @@ pub async fn run(job: Job, lifeline: Lifeline) -> Result<u8, Error> {
         Ok(dispatcher) => dispatcher.run(wakes).instrument(span).await,
         Err(error) => Err(error),
     };
-    tree::kill_all(&[]);
+    tree::kill_all(&[], tree::AT_THE_END);
     let _ = std::fs::remove_dir_all(job.scratch());
     console.flush();
     result

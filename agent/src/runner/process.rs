@@ -4,7 +4,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -93,16 +93,24 @@ impl Process {
 
     /// For a process that has ended.
     pub fn reap(self) -> Status {
-        let status =
-            rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
-        match status
-            .ok()
-            .flatten()
-            .map(|status| (status.exit_status(), status.terminating_signal()))
-        {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+        let reaped = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+        let status = reaped.ok().flatten().map(|s| (s.exit_status(), s.terminating_signal()));
+        match status.or_else(|| self.peek()) {
             Some((Some(code), _)) => Status::Code(code),
             Some((_, Some(signal))) => Status::Signal(Signal(signal)),
             _ => Status::Signal(Signal::KILL),
         }
+    }
+
+    /// The end of a process that a debugger keeps from being reaped. It is reaped as an orphan.
+    fn peek(&self) -> Option<(Option<i32>, Option<i32>)> {
+        const EXIT_CODE_FIELD: usize = 52;
+        let stat = std::fs::read(format!("/proc/{}/stat", self.id())).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        // The second field is the name, in brackets, which may hold spaces.
+        let raw = stat.rsplit_once(')')?.1.split_whitespace().nth(EXIT_CODE_FIELD - 3)?;
+        let status = std::process::ExitStatus::from_raw(raw.parse().ok()?);
+        Some((status.code(), status.signal()))
     }
 }

@@ -4,8 +4,10 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitOptions};
 
-/// How long killed processes may take to end. One that is stuck in the kernel is left behind.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long killed processes may take to end at the end of a job.
+pub const AT_THE_END: Duration = Duration::from_secs(5);
+/// The same between two attempts, where recovery must not wait for a corpse.
+pub const IN_PASSING: Duration = Duration::from_millis(200);
 
 /// Makes this process the parent of every descendant whose own parent ends.
 pub fn adopt_orphans() -> rustix::io::Result<()> {
@@ -33,10 +35,11 @@ pub fn children() -> Vec<Pid> {
 /// Kills and reaps every descendant but the children in `spared` and theirs.
 ///
 /// Only children are signalled, whose pids cannot be reused before they are reaped. As each ends,
-/// its own children become this process's, whatever session they are in.
-pub fn kill_all(spared: &[Pid]) {
+/// its own children become this process's, whatever session they are in. One that is stuck in
+/// the kernel is left behind after `patience`.
+pub fn kill_all(spared: &[Pid], patience: Duration) {
     let began = Instant::now();
-    while began.elapsed() < PATIENCE {
+    while began.elapsed() < patience {
         let mut doomed = children();
         doomed.retain(|child| !spared.contains(child));
         if doomed.is_empty() {

@@ -374,7 +374,7 @@ impl Workers {
             } else {
                 None
             };
-            tree::kill_all(template.as_slice());
+            tree::kill_all(template.as_slice(), tree::IN_PASSING);
         }
         let listener = self.listener.take().map_or_else(|| bind(&self.job), Ok)?;
         let port = listener.local_addr()?.port();
