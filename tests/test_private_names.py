@@ -73,6 +73,7 @@ def test_a_callback_runs_at_the_end_of_the_backward_pass_and_its_error_keeps_its
 def test_a_lazy_copy_keeps_the_old_value_and_a_write_is_seen():
     tensor = torch.zeros(3)
     copy, version = _torch.lazy_copy(tensor), _torch.version(tensor)
+    assert _torch.storage_id(tensor) == _torch.storage_id(tensor[1:]) != _torch.storage_id(copy)
     assert (tensor + 1).sum() == 3 and _torch.is_unwritten(tensor)
     tensor.add_(1)
     assert copy.sum() == 0 and not _torch.is_unwritten(tensor) and _torch.version(tensor) != version

@@ -31,7 +31,7 @@ def test_repair_gives_the_same_bits_after_a_kill_at_every_point(launch, fault_fr
     trained = Trained(train(launch, "repair", kills=EVERY_POINT, **RICH).finish())
     trained.assert_equals(fault_free(**RICH))
     trained.assert_survivors_went_on(kills=len(EVERY_POINT))
-    assert trained.sizes() == [4]
+    assert trained.sizes() == [4] and fault_free(**RICH).results[0]["buckets"] >= 3
     assert {line["skipped"] for line in trained.tries()} == {True, False}
 
 

@@ -73,7 +73,7 @@ def free_port():
 )
 def test_workers_find_the_same_environment_and_arguments(launch, flags, env):
     theirs, ours = both(
-        launch, *flags, "-m", "--n", "-r", "3", "", "a b", "rank=${local_rank}", env=env
+        launch, *flags, "-m", "--nnodes", "-r", "3", "", "a b", "rank=${local_rank}", env=env
     )
     assert seen(ours, MADE_UP) == seen(theirs, MADE_UP) != {}
 

@@ -52,11 +52,12 @@ fn decode(bytes: Vec<u8>) -> Option<String> {
     String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
 }
 
-/// Drops the byte order mark, and takes tabs at the start of a line for the spaces YAML wants.
+/// Drops the byte order mark, and puts the spaces that YAML wants for what looks like them.
 fn tidy(text: &str) -> String {
     let lines = text.trim_start_matches('\u{feff}').lines().map(|line| {
-        let rest = line.trim_start_matches([' ', '\t']);
-        format!("{}{rest}\n", " ".repeat(line.len() - rest.len()))
+        let line = line.replacen(":\u{a0}", ": ", 1);
+        let rest = line.trim_start_matches([' ', '\t', '\u{a0}']);
+        format!("{}{rest}\n", " ".repeat(line.chars().count() - rest.chars().count()))
     });
     lines.collect()
 }

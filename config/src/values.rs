@@ -14,7 +14,11 @@ const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 pub(crate) fn unknown(what: &str, word: &str, known: impl Iterator<Item = String>) -> String {
     let known: Vec<String> = known.collect();
     let distance = |name: &&String| strsim::damerau_levenshtein(&word.to_lowercase(), name);
-    match known.iter().min_by_key(distance).filter(|name| distance(name) <= word.len() / 3) {
+    match known
+        .iter()
+        .min_by_key(distance)
+        .filter(|name| distance(name) <= word.chars().count() / 3)
+    {
         Some(nearest) => format!("unknown {what} `{word}`; did you mean `{nearest}`?"),
         None if known.len() <= 10 => {
             format!("unknown {what} `{word}`; use one of {}", known.join(", "))

@@ -65,7 +65,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     assert_eq!(expected.wishes.on_failure, Some(Action::ScaleIn));
     assert_eq!(expected.wishes.join_timeout, Some(Duration::from_secs(90)));
     assert_eq!(expected.signals, [Signal(15), Signal(10)]);
-    let messy = "\u{feff}\r\nOn-Failure:\tSCALE_IN  \r\n\r\nJOIN_TIMEOUT: 90\r\nsignals_to_handle:\r\n\t- term\r\n\t- usr1";
+    let messy = "\u{feff}\r\nOn-Failure:\tSCALE_IN  \r\n\r\nJOIN_TIMEOUT:\u{a0}90\r\nsignals_to_handle:\r\n\t- term\r\n\t- usr1";
     let utf16: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(load("t.py", &[], Some(messy.as_bytes())), Ok(expected.clone()));
     assert_eq!(load("t.py", &[], Some(&utf16)), Ok(expected));

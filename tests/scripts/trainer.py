@@ -198,6 +198,10 @@ saved["scheduler"] = scheduler.get_last_lr()
 saved["optimizer"] = saved["optimizer"]["state"]
 if not settings.rich:
     saved["counts"] = saved["model"].pop("module.tally") * SHARDS / LEARNING_RATE
-torch.save({"state": saved, "steps": counter.steps, "run_id": run_id[0]}, f"result-{job.seat}.pt")
+buckets = len(model.reducer._get_zeros_like_grad_buckets())
+torch.save(
+    {"state": saved, "buckets": buckets, "steps": counter.steps, "run_id": run_id[0]},
+    f"result-{job.seat}.pt",
+)
 dist.barrier()
 dist.destroy_process_group()

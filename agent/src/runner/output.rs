@@ -174,7 +174,7 @@ fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) {
             Ok(written) => bytes = &bytes[written..],
             Err(Errno::INTR) => {}
             Err(Errno::AGAIN) => {
-                drop(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None))
+                let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None);
             }
             Err(_) => return,
         }

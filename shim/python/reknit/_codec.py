@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _memory
+from . import _memory, _torch
 from ._native import UsageError
 
 try:
@@ -98,9 +98,8 @@ class Encoder:
         )
 
     def _index(self, tensor: Tensor) -> int:
-        # Not data_ptr(), which would count as a write to a lazily copied tensor.
         key = (
-            id(tensor.untyped_storage()),
+            _torch.storage_id(tensor),
             tensor.storage_offset(),
             tensor.shape,
             tensor.stride(),

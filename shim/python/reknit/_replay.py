@@ -48,15 +48,11 @@ def _site() -> int:
     return hash(tuple(lines))
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 class Recorder:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._bytes = 0
-        # Each is held, so that no other tensor gets its address before the state is known.
+        # Each is held, so that no other tensor gets its storage's id before the state is known.
         self._large_broadcasts: list[tuple[_Entry, list[Tensor]]] = []
 
     def add(self, call: str, outputs: list[Tensor]) -> None:
@@ -75,9 +71,9 @@ class Recorder:
 
     def finish(self, state: Iterable[Tensor]) -> bytes:
         """`state` is all that a donor will overwrite, and so needs no record."""
-        storages = {_storage(tensor) for tensor in state}
+        storages = {_torch.storage_id(tensor) for tensor in state}
         for entry, outputs in self._large_broadcasts:
-            if all(_storage(tensor) in storages for tensor in outputs):
+            if all(_torch.storage_id(tensor) in storages for tensor in outputs):
                 entry.length = _OVERWRITTEN
         index = json.dumps([[e.call, e.sizes, e.site, e.length] for e in self._entries]).encode()
         return b"".join([struct.pack("<Q", len(index)), index, *(e.result for e in self._entries)])

@@ -121,6 +121,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def storage_id(tensor: Tensor) -> int:
+    """Equal for views of one tensor. Unlike its address, asking does not count as a write."""
+    return tensor.untyped_storage()._cdata
+
+
 def lazy_copy(tensor: Tensor) -> Tensor | None:
     """A copy that costs nothing unless one of the two is written to, where that can be had."""
     # A write moves the original, which a CUDA graph or a NumPy view of it would not follow.

@@ -1,39 +1,35 @@
 //! Joins the protocol's runner to processes, sockets and the clock.
 
+mod agent;
+mod ending;
+mod lingerers;
+
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use reknit_protocol::runner::{Input, Output, Runner};
 use reknit_protocol::{
-    Action, Cause, Decision, Event, Exit, Fault, FromAgent, Notice, Order, Outcome, Register,
-    Signal, ToAgent, ToRunner, ToWorker, WorkerId,
+    Decision, Exit, Fault, Notice, Outcome, Signal, ToAgent, ToRunner, ToWorker, WorkerId,
 };
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::agent_link::{self, News};
 use super::inquest::Inquest;
 use super::memory::Memories;
 use super::output::Tail;
 use super::process::Status;
-use super::report::Report;
 use super::stacks::{self, JobStacks};
 use super::workers::{Change, Remains, Workers};
-use super::{Job, Wake, Waker, shims, tree};
+use super::{Job, Wake, Waker, agent_link, shims};
 use crate::commands::sleep_until;
 use crate::console::Console;
-use crate::error::{Doing, Error, exit_code};
+use crate::error::{Doing, Error};
 use crate::events::EventLog;
 
 /// How long the traceback of a worker that has exited may take to come through its pipe.
 const TRACEBACK_WAIT: Duration = Duration::from_millis(500);
-/// How long the end of a job waits for the screen to take the workers' last output.
-const OUTPUT_WAIT: Duration = Duration::from_secs(30);
-/// How long after one worker has finished the others are first looked at. It doubles each time.
-const FIRST_LOOK: Duration = Duration::from_secs(2);
-const SLOWEST_LOOK: Duration = Duration::from_secs(15);
 
 pub struct Dispatcher {
     job: Rc<Job>,
@@ -182,138 +178,10 @@ impl Dispatcher {
 
     fn on_tick(&mut self) {
         let now = Instant::now();
-        if self.agent_deadline.take_if(|deadline| *deadline <= now).is_some() {
-            let config = &self.job.config;
-            let socket = config.agent.clone().unwrap_or_default();
-            self.complain(format!(
-                "no agent has answered at {} for {:?}; start `reknit agent` there, or raise --agent-timeout",
-                socket.display(),
-                config.agent_timeout
-            ));
-        }
-        if let Some((_, wait)) = self.next_look.take_if(|(due, _)| *due <= now) {
-            self.next_look = Some((now + wait, (wait * 2).min(SLOWEST_LOOK)));
-            let (subjects, waker) = (self.workers.subjects(), self.waker.clone());
-            tokio::spawn(
-                async move { waker.wake(Wake::Lingerers(stacks::take(subjects).await)).await },
-            );
-        }
+        self.check_agent(now);
+        self.look_at_lingerers(now);
         self.workers.on_tick();
         self.handle(Input::Tick);
-    }
-
-    /// Ranks may finish far apart. But one that is still trying to meet the others, after one of
-    /// them has exited, would wait out PyTorch's half hour.
-    fn on_lingerers(&mut self, workers: &[stacks::WorkerStacks]) {
-        let is_meeting = |frame: &stacks::Frame| {
-            frame.function == "init_process_group" && frame.file.ends_with("distributed_c10d.py")
-        };
-        let waiting =
-            workers.iter().filter(|w| w.threads.iter().flatten().take(1).flatten().any(is_meeting));
-        let before =
-            std::mem::replace(&mut self.waiting, waiting.map(|worker| worker.pid).collect());
-        let stuck = self
-            .waiting
-            .iter()
-            .find(|pid| before.contains(pid))
-            .and_then(|&pid| self.workers.find(pid));
-        if let Some(worker) = stuck {
-            self.handle(Input::Message(worker, ToRunner::Notice(Notice::Failed(Cause::Abandoned))));
-        }
-    }
-
-    fn on_agent(&mut self, news: News) {
-        match news {
-            News::Up(outbox) => {
-                // The notices that wait to be sent are all part of the standing.
-                self.settle();
-                let Job { name, node, seats, config, .. } = &*self.job;
-                let standing = self.runner.hand_over();
-                let register = Register {
-                    job: name.clone(),
-                    node: node.clone(),
-                    seats: *seats,
-                    wishes: config.wishes,
-                    standing,
-                };
-                if self.runner.outcome().is_none() {
-                    let _ = outbox.send(ToAgent::Register(Box::new(register)));
-                }
-                (self.agent, self.agent_deadline) = (Some(outbox), None);
-                if std::mem::take(&mut self.agent_was_lost) {
-                    self.console.say("the agent is back");
-                    self.log.write("agent_back", json!({}));
-                }
-            }
-            News::Down => {
-                self.agent = None;
-                if self.runner.outcome().is_none() {
-                    let timeout = self.job.config.agent_timeout;
-                    self.console.say(format!(
-                        "the agent is gone; the workers go on, and it has {timeout:?} to return"
-                    ));
-                    self.log.write("agent_lost", json!({}));
-                    (self.agent_deadline, self.agent_was_lost) =
-                        (Some(Instant::now() + timeout), true);
-                }
-            }
-            News::Hopeless(problem) if self.agent_was_lost && self.job.config.agent.is_some() => {
-                // A right agent may yet replace this one, so the workers get their full time.
-                if self.complaint.replace(problem.clone()).is_none() {
-                    self.console.say(problem);
-                }
-            }
-            News::Hopeless(problem) if self.job.config.agent.is_some() => {
-                self.end(Outcome::BadInput(problem))
-            }
-            News::Hopeless(problem) => self.complain(problem),
-            News::Message(FromAgent::Refused(reason)) => {
-                self.end(Outcome::BadInput(format!("the agent refuses: {reason}")))
-            }
-            News::Message(FromAgent::Plan(plan)) => self.handle(Input::Plan(plan)),
-            News::Message(FromAgent::Order(order)) => self.handle(Input::Order(order)),
-            News::Message(FromAgent::Event(event)) => self.on_event(event),
-        }
-    }
-
-    fn on_event(&mut self, event: Event) {
-        self.log.tell(&event);
-        match event {
-            Event::Fault { fault, .. } if self.first_fault.is_none() => {
-                let worker = fault.holder.worker;
-                let tails = self.inquest.case(worker).and_then(|case| case.remains.tails.clone());
-                self.first_fault = Some((fault, tails.or_else(|| self.workers.tails(worker))));
-            }
-            Event::Decision { decision, .. } if decision.action == Action::Stop => {
-                self.decision = Some(decision)
-            }
-            Event::Decision { decision, .. } if decision.action == Action::Restart => {
-                self.first_fault = None
-            }
-            Event::Recovered { .. } | Event::Joined { .. } | Event::LoopClosed => {
-                self.first_fault = None
-            }
-            _ => {}
-        }
-    }
-
-    /// Ends the job on the runner's own account.
-    fn end(&mut self, outcome: Outcome) {
-        self.tell_agent(ToAgent::Ended(outcome.clone()));
-        self.handle(Input::Order(Order::End(outcome)));
-    }
-
-    fn complain(&mut self, complaint: String) {
-        if self.runner.outcome().is_none() {
-            self.complaint = Some(complaint);
-            self.end(Outcome::Failed);
-        }
-    }
-
-    fn tell_agent(&self, message: ToAgent) {
-        if let Some(agent) = &self.agent {
-            let _ = agent.send(message);
-        }
     }
 
     fn tell_worker(&self, worker: WorkerId, message: ToWorker, fd: Option<std::os::fd::OwnedFd>) {
@@ -330,8 +198,8 @@ impl Dispatcher {
             } else if let Some(change) = self.workers.poll() {
                 self.on_change(change);
             } else if let Some((worker, exit)) = self.inquest.poll() {
-                if exit == Exit::Success && self.next_look.is_none() {
-                    self.next_look = Some((Instant::now() + FIRST_LOOK, FIRST_LOOK));
+                if exit == Exit::Success {
+                    self.expect_lingerers();
                 }
                 self.handle(Input::Exited(worker, exit));
             } else if self.agent.is_none()
@@ -400,58 +268,5 @@ impl Dispatcher {
     fn examine(&mut self, remains: Remains) {
         self.live.remove(&remains.holder.worker);
         self.inquest.examine(remains, !self.live.is_empty());
-    }
-
-    async fn output_ended(&self) {
-        let tails = self.inquest.cases().flat_map(|case| case.remains.tails.clone()).flatten();
-        tails.map(Tail::ended).collect::<tokio::task::JoinSet<()>>().join_all().await;
-    }
-
-    /// Gives the rest of the grace period to trainers whose shell script has died of the signal.
-    async fn wait_for_wrapped(&self, stopped: Instant, wakes: &mut mpsc::Receiver<Wake>) {
-        let impatient = async {
-            while !matches!(
-                wakes.recv().await,
-                None | Some(Wake::KeeperDied | Wake::Signal(Signal(nix::libc::SIGINT)))
-            ) {}
-        };
-        tokio::select! {
-            () = self.output_ended() => {}
-            () = tokio::time::sleep_until(stopped + self.job.config.shutdown_timeout) => {}
-            () = impatient => {}
-        }
-    }
-
-    /// Has the last word, after all of the workers' output.
-    async fn finish(mut self, outcome: &Outcome) -> u8 {
-        tree::kill_all(&[], tree::IN_PASSING);
-        let _ = tokio::time::timeout(OUTPUT_WAIT, self.output_ended()).await;
-
-        let blamed = self
-            .first_fault
-            .take()
-            .filter(|_| *outcome == Outcome::Failed && self.decision.is_some());
-        let root = blamed.as_ref().map(|(first, _)| self.inquest.root_cause(first));
-        self.log.ended(outcome, root.as_ref());
-        if let (Some(root), Some((_, tails))) = (&root, blamed) {
-            let tails = self
-                .inquest
-                .case(root.holder.worker)
-                .map_or(tails, |case| case.remains.tails.clone());
-            let (decision, logs) = (self.decision.as_ref(), self.workers.logs.kept());
-            self.console
-                .write(Report { root, tails, decision, inquest: &self.inquest, logs }.render());
-        }
-        match (outcome, &self.complaint) {
-            (Outcome::BadInput(message), _) => self.console.write(format!("error: {message}")),
-            (Outcome::Failed, Some(message)) if root.is_none() => {
-                self.console.write(format!("error: {message}"))
-            }
-            (Outcome::Stopped(signal), _) => {
-                self.console.say(format!("the job was stopped by {signal}"))
-            }
-            _ => {}
-        }
-        exit_code(outcome)
     }
 }

@@ -1,0 +1,110 @@
+//! How a job ends: whom to blame, the wait for its last output, and the last word.
+
+use std::time::Duration;
+
+use reknit_protocol::runner::Input;
+use reknit_protocol::{Action, Event, Order, Outcome, Signal, ToAgent};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::Dispatcher;
+use crate::error::exit_code;
+use crate::runner::output::Tail;
+use crate::runner::report::Report;
+use crate::runner::{Wake, tree};
+
+/// How long the end of a job waits for the screen to take the workers' last output.
+const OUTPUT_WAIT: Duration = Duration::from_secs(30);
+
+impl Dispatcher {
+    pub(super) fn on_event(&mut self, event: Event) {
+        self.log.tell(&event);
+        match event {
+            Event::Fault { fault, .. } if self.first_fault.is_none() => {
+                let worker = fault.holder.worker;
+                let tails = self.inquest.case(worker).and_then(|case| case.remains.tails.clone());
+                self.first_fault = Some((fault, tails.or_else(|| self.workers.tails(worker))));
+            }
+            Event::Decision { decision, .. } if decision.action == Action::Stop => {
+                self.decision = Some(decision)
+            }
+            Event::Decision { decision, .. } if decision.action == Action::Restart => {
+                self.first_fault = None
+            }
+            Event::Recovered { .. } | Event::Joined { .. } | Event::LoopClosed => {
+                self.first_fault = None
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends the job on the runner's own account.
+    pub(super) fn end(&mut self, outcome: Outcome) {
+        self.tell_agent(ToAgent::Ended(outcome.clone()));
+        self.handle(Input::Order(Order::End(outcome)));
+    }
+
+    pub(super) fn complain(&mut self, complaint: String) {
+        if self.runner.outcome().is_none() {
+            self.complaint = Some(complaint);
+            self.end(Outcome::Failed);
+        }
+    }
+
+    /// Gives the rest of the grace period to trainers whose shell script has died of the signal.
+    pub(super) async fn wait_for_wrapped(
+        &self,
+        stopped: Instant,
+        wakes: &mut mpsc::Receiver<Wake>,
+    ) {
+        let impatient = async {
+            while !matches!(
+                wakes.recv().await,
+                None | Some(Wake::KeeperDied | Wake::Signal(Signal(nix::libc::SIGINT)))
+            ) {}
+        };
+        tokio::select! {
+            () = self.output_ended() => {}
+            () = tokio::time::sleep_until(stopped + self.job.config.shutdown_timeout) => {}
+            () = impatient => {}
+        }
+    }
+
+    /// Has the last word, after all of the workers' output.
+    pub(super) async fn finish(mut self, outcome: &Outcome) -> u8 {
+        tree::kill_all(&[], tree::IN_PASSING);
+        let _ = tokio::time::timeout(OUTPUT_WAIT, self.output_ended()).await;
+
+        let blamed = self
+            .first_fault
+            .take()
+            .filter(|_| *outcome == Outcome::Failed && self.decision.is_some());
+        let root = blamed.as_ref().map(|(first, _)| self.inquest.root_cause(first));
+        self.log.ended(outcome, root.as_ref());
+        if let (Some(root), Some((_, tails))) = (&root, blamed) {
+            let tails = self
+                .inquest
+                .case(root.holder.worker)
+                .map_or(tails, |case| case.remains.tails.clone());
+            let (decision, logs) = (self.decision.as_ref(), self.workers.logs.kept());
+            self.console
+                .write(Report { root, tails, decision, inquest: &self.inquest, logs }.render());
+        }
+        match (outcome, &self.complaint) {
+            (Outcome::BadInput(message), _) => self.console.write(format!("error: {message}")),
+            (Outcome::Failed, Some(message)) if root.is_none() => {
+                self.console.write(format!("error: {message}"))
+            }
+            (Outcome::Stopped(signal), _) => {
+                self.console.say(format!("the job was stopped by {signal}"))
+            }
+            _ => {}
+        }
+        exit_code(outcome)
+    }
+
+    async fn output_ended(&self) {
+        let tails = self.inquest.cases().flat_map(|case| case.remains.tails.clone()).flatten();
+        tails.map(Tail::ended).collect::<tokio::task::JoinSet<()>>().join_all().await;
+    }
+}

@@ -1,0 +1,139 @@
+//! The planner's choices and plans, one case at a time. The simulator runs it at random.
+
+use std::time::Duration;
+
+use reknit_policies::{Flaw, Layout, Policy, PolicyPlanner, check};
+use reknit_protocol::{
+    Action, Begin, Cause, Commit, Fault, Holder, NodeId, Obstacle, Plan, Planner, Rank, Round,
+    Seat, Signal, Situation, Stage, Transfer, WorkerId,
+};
+
+const KILLED: Cause = Cause::Killed { signal: Signal::KILL };
+const EXITED: Cause = Cause::Exited { code: 1, raised: None };
+
+/// Two nodes of four seats, and the first plan.
+fn job(on_failure: Action, replica_size: u32) -> (Layout, PolicyPlanner, Plan) {
+    let nodes = ["a", "b"].map(|name| (NodeId(name.into()), 4));
+    let layout = Layout::new(&nodes, replica_size).unwrap();
+    let planner = PolicyPlanner::new(layout.clone(), Policy { on_failure, max_restarts: 0 });
+    let plan = planner.afresh(None, (0..8).map(|seat| holder(seat, seat)).collect(), 0);
+    (layout, planner, plan)
+}
+
+fn holder(seat: u32, worker: u32) -> Holder {
+    let node = NodeId(if seat < 4 { "a" } else { "b" }.into());
+    Holder { seat: Seat(seat), worker: WorkerId(worker.into()), node }
+}
+
+fn without(plan: &Plan, lost: &[u32]) -> Vec<Holder> {
+    plan.holders().filter(|holder| !lost.contains(&holder.seat.0)).cloned().collect()
+}
+
+fn commit() -> Commit {
+    Commit { number: 2, next_step: 1, round: Round::Step(0), planned: None, payloads: vec![] }
+}
+
+fn fault(seat: u32, cause: Cause) -> Fault {
+    Fault { holder: holder(seat, seat), rank: Some(Rank(seat)), pid: None, cause }
+}
+
+/// The decision when `lost` end by `cause` in `step`, which takes a minute.
+fn decide(
+    planner: &mut PolicyPlanner,
+    plan: &Plan,
+    lost: &[u32],
+    cause: Cause,
+    step: u64,
+) -> (Action, Vec<Obstacle>) {
+    let decision = planner.decide(&Situation {
+        now: Duration::from_secs(60 * step),
+        plan,
+        stage: Stage::Training { step: Some(step) },
+        faults: &[fault(lost[0], cause)],
+        copies: &without(plan, lost),
+    });
+    (decision.action, decision.obstacles)
+}
+
+#[test]
+fn scale_in_removes_the_whole_replica() {
+    let (layout, planner, first) = job(Action::Auto, 2);
+    let plan = planner.after_fault(&first, &without(&first, &[0]), commit(), false);
+    assert_eq!(plan.members, without(&first, &[0, 1]));
+    assert_eq!(plan.rank_of(WorkerId(2)), Some(Rank(0)));
+    assert_eq!(check(&layout, Some(&first), &plan), Ok(()));
+}
+
+#[test]
+fn growth_waits_for_a_whole_replica_and_takes_donors_from_its_own_node() {
+    let (_, planner, first) = job(Action::Auto, 2);
+    let small = planner.after_fault(&first, &without(&first, &[7]), commit(), false);
+    assert_eq!(planner.grow(&small, &[holder(6, 6)]), None);
+    let grown = planner.grow(&small, &[holder(6, 6), holder(7, 70)]).unwrap();
+    let pairs = [(4, 6), (5, 7)]
+        .map(|(donor, joiner)| Transfer { donor: Seat(donor), joiner: Seat(joiner) });
+    assert_eq!(grown.transfers(), pairs);
+}
+
+#[test]
+fn with_no_whole_replica_the_job_is_repaired_if_every_position_has_a_copy() {
+    let (_, mut planner, plan) = job(Action::ScaleIn, 4);
+    assert_eq!(
+        decide(&mut planner, &plan, &[0, 5], KILLED, 1),
+        (Action::Repair, vec![Obstacle::NoWholeReplica])
+    );
+    let lost = vec![Obstacle::StateLost(Seat(1)), Obstacle::RestartsSpent(0)];
+    assert_eq!(decide(&mut planner, &plan, &[1, 5], KILLED, 2), (Action::Stop, lost));
+}
+
+#[test]
+fn kills_have_no_limit_while_steps_commit_but_one_step_has() {
+    let (_, mut planner, plan) = job(Action::Auto, 1);
+    assert!(
+        (0..1000).all(|step| decide(&mut planner, &plan, &[0], KILLED, step).0 == Action::Auto)
+    );
+    let stuck: Vec<_> = (0..10).map(|_| decide(&mut planner, &plan, &[0], KILLED, 1000)).collect();
+    assert_eq!(stuck[8].0, Action::Auto);
+    assert_eq!(stuck[9].1[0], Obstacle::NoProgress { step: 1000, times: 10 });
+}
+
+#[test]
+fn the_scripts_own_failures_are_limited_by_the_hour() {
+    let (_, mut planner, plan) = job(Action::Auto, 1);
+    assert!((0..50).all(|n| decide(&mut planner, &plan, &[0], EXITED, 10 * n).0 == Action::Auto));
+    let often: Vec<_> =
+        (1000..1011).map(|step| decide(&mut planner, &plan, &[0], EXITED, step)).collect();
+    assert_eq!(often[9].0, Action::Auto);
+    assert_eq!(often[10].1[0], Obstacle::TooManyErrors(11));
+}
+
+#[test]
+fn a_seat_whose_joiners_keep_failing_is_given_up() {
+    let (_, mut planner, first) = job(Action::Repair, 1);
+    let held = planner.after_fault(&first, &without(&first, &[3]), commit(), true);
+    let actions = [(); 3].map(|()| planner.decide_joiner(&held, &fault(3, EXITED)).action);
+    assert_eq!(actions, [Action::Repair, Action::Repair, Action::ScaleIn]);
+    assert!(!planner.grow(&held, &[]).unwrap().hold);
+}
+
+#[test]
+fn the_checker_refuses_plans_that_would_lose_or_invent_state() {
+    let (layout, planner, first) = job(Action::Auto, 2);
+    let small = planner.after_fault(&first, &without(&first, &[7]), commit(), false);
+    let grown = planner.grow(&small, &[holder(6, 6), holder(7, 70)]).unwrap();
+    let with = |pairs: &[(u32, u32)]| {
+        let transfers = pairs
+            .iter()
+            .map(|&(donor, joiner)| Transfer { donor: Seat(donor), joiner: Seat(joiner) });
+        check(
+            &layout,
+            Some(&small),
+            &Plan { begin: Begin::AtEdge(transfers.collect()), ..grown.clone() },
+        )
+    };
+    assert_eq!(with(&[(0, 6)]), Err(Flaw::NoState(Seat(7))));
+    assert_eq!(with(&[(0, 6), (0, 7)]), Err(Flaw::BadDonor(Seat(7))));
+    assert_eq!(check(&layout, Some(&first), &grown), Err(Flaw::BrokenChain));
+    let broken = Plan { members: without(&small, &[0]), ..small.clone() };
+    assert_eq!(check(&layout, Some(&first), &broken), Err(Flaw::BrokenReplicas));
+}
