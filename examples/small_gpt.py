@@ -14,7 +14,8 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        # A bias on the keys has no true gradient, and Adam would make steps of its rounding noise.
+        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
         self.merge = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
         self.think = nn.Sequential(
             nn.LayerNorm(width),
