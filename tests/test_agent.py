@@ -48,6 +48,7 @@ def test_training_goes_on_while_the_agent_crashes_and_comes_back(launch, agent, 
 
     trained = Trained(run.finish())
     trained.assert_survivors_went_on(kills=2)
+    assert all(fault["pid"] for fault in run.events("fault"))
     trained.assert_equals(fault_free(steps=trained.steps))
     assert [plan["epoch"] for plan in run.events("plan")] == [0, 1, 2, 3, 4]
     assert third.event("ended")["outcome"] == "succeeded"

@@ -201,6 +201,7 @@ def test_a_new_attempt_sees_none_of_the_old_keys(launch):
     ("args", "message"),
     [
         (["missing.py"], "there is no script `missing.py`"),
+        (["."], "there is no script `.`"),
         (["-m", "missing"], "there is no module `missing`"),
         (["--no-python", "missing"], "there is no program `missing`"),
         (["--nproc-per-node=0", __file__], "--nproc-per-node: cannot run `0` workers"),

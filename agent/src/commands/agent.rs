@@ -14,7 +14,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::console::Console;
-use crate::error::{Doing, Error};
+use crate::error::{Doing, Error, exit_code};
 use crate::events::EventLog;
 use crate::{agent, link};
 
@@ -45,7 +45,9 @@ async fn serve(config: Rc<AgentConfig>) -> Result<u8, Error> {
             _ = interrupt.recv() => break,
         }
     }
-    console.say("the agent detaches; workers go on, and their runner waits for the next agent");
+    if busy.get() {
+        console.say("the agent detaches; workers go on, and their runner waits for the next agent");
+    }
     console.flush();
     Ok(0)
 }
@@ -73,7 +75,10 @@ async fn attend(
         if register.standing.is_some() { "is running, and is taken over" } else { "starts" };
     console.say(format!("job {job} {found} with {} seats", register.seats));
     let tell = |event: &Event| match event {
-        Event::Ended(outcome) => log.ended(outcome, None),
+        Event::Ended(outcome) => {
+            console.say(format!("job {job} ends with exit code {}", exit_code(outcome)));
+            log.ended(outcome, None);
+        }
         event => log.tell(event),
     };
     match agent::lead(stream, register, config.wishes, tell).await {

@@ -32,7 +32,10 @@ impl Job {
                 )));
             }
             ProgramKind::Executable => None,
-            ProgramKind::Script if !program.exists() => {
+            ProgramKind::Script
+                if !program.exists()
+                    || program.is_dir() && !program.join("__main__.py").exists() =>
+            {
                 let folder = std::env::current_dir().unwrap_or_default();
                 return Err(Error::WrongCall(format!(
                     "there is no script `{}` (looking from {}); check the path, or use -m for a module",

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use reknit_protocol::runner::Launch;
-use reknit_protocol::{Holder, Signal, WorkerId};
+use reknit_protocol::{Action, Holder, Signal, WorkerId};
 use rustix::process::Pid;
 use tokio::time::Instant;
 
@@ -197,6 +197,12 @@ impl Workers {
                 Mode::Importing(template, _),
             ) => {
                 self.has_job = has_job;
+                if let Some(action @ (Action::Auto | Action::ScaleIn | Action::Repair)) =
+                    self.job.config.wishes.on_failure
+                    && !has_job
+                {
+                    self.console.say(format!("--on-failure {action} needs a reknit.Job, and none was found in the script; without one, a fault means a restart"));
+                }
                 remark.into_iter().for_each(|remark| self.console.say(remark));
                 if let Some(listener) =
                     self.listener.as_ref().filter(|_| has_torch && self.meeting.is_some())

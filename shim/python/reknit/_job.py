@@ -12,6 +12,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any, Literal, TypeVar
 
+import torch.distributed as dist
 from torch.utils.data import Subset
 
 from . import _batches, _ddp, _group, _seeds, _session, _step
@@ -72,9 +73,10 @@ class Job:
             from ._backend import connect
 
             connect()  # So that the runner reports this once, and not every worker.
-            raise UsageError(
-                'reknit.Job needs dist.init_process_group("reknit") to be called first'
+            found = (
+                f"the backend is {dist.get_backend()}" if dist.is_initialized() else "call it first"
             )
+            raise UsageError(f'reknit.Job needs dist.init_process_group("reknit"); {found}')
         if commit not in ("update", "end"):
             raise UsageError(f'commit must be "update" or "end", not {commit!r}')
         self._state = State(state)

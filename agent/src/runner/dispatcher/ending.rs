@@ -17,7 +17,11 @@ use crate::runner::{Wake, tree};
 const OUTPUT_WAIT: Duration = Duration::from_secs(30);
 
 impl Dispatcher {
-    pub(super) fn on_event(&mut self, event: Event) {
+    pub(super) fn on_event(&mut self, mut event: Event) {
+        // A leader that has taken over never knew a worker that died before it came.
+        if let Event::Fault { fault, .. } = &mut event {
+            fault.pid = fault.pid.or_else(|| self.inquest.case(fault.holder.worker)?.remains.pid);
+        }
         self.log.tell(&event);
         match event {
             Event::Fault { fault, .. } if self.first_fault.is_none() => {

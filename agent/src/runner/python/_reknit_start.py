@@ -65,12 +65,12 @@ def run(call: Call) -> None:
         sys.modules["__mp_main__"] = main
     try:
         _execute(call, main)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         traceback = error.__traceback__
         while traceback and traceback.tb_frame.f_globals is globals():
             traceback = traceback.tb_next
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
-        sys.exit(1)
+        sys.exit(1 if isinstance(error, Exception) else 128 + signal.SIGINT)
 
 
 def _execute(call: Call, main: types.ModuleType) -> None:
