@@ -123,7 +123,7 @@ def version(tensor: Tensor) -> int:
 
 def storage_id(tensor: Tensor) -> int:
     """Equal for views of one tensor. Unlike its address, asking does not count as a write."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def lazy_copy(tensor: Tensor) -> Tensor | None:
