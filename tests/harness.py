@@ -82,7 +82,13 @@ class Run:
         self.until(lambda: self.stdout.count(text) >= count, f"{count} x {text!r}")
 
     def pid(self, seat):
-        return [e["pid"] for e in self.events("worker_started") if e["seat"] == seat][-1]
+        """The seat's live holder, whose event may come after its first output."""
+
+        def live():
+            pids = [e["pid"] for e in self.events("worker_started") if e["seat"] == seat]
+            return [pid for pid in pids[-1:] if Path(f"/proc/{pid}").exists()]
+
+        return self.until(live, f"a holder of seat {seat}")[0]
 
     def actions(self):
         return [event["action"] for event in self.events("decision")]
