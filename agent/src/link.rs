@@ -11,7 +11,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::UnixStream;
+use tokio::net::{UnixListener, UnixStream};
 
 /// How long a peer may take over its first message.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -24,6 +24,16 @@ pub enum Error {
     Wire(#[from] wire::Error),
     #[error("the peer runs as another user (uid {0})")]
     Stranger(u32),
+}
+
+/// The next client. After an error, such as no free file descriptor, it stays in the queue.
+pub async fn accept(listener: &UnixListener) -> UnixStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
 }
 
 /// Exchanges greetings with a peer of the same user, or with root, and gives the peer's.

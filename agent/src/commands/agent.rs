@@ -5,7 +5,6 @@ use std::fs::File;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Duration;
 
 use clap::ArgMatches;
 use reknit_config::AgentConfig;
@@ -34,13 +33,10 @@ async fn serve(config: Rc<AgentConfig>) -> Result<u8, Error> {
     let busy = Rc::new(Cell::new(false));
     loop {
         tokio::select! {
-            accepted = socket.listener.accept() => match accepted {
-                Ok((stream, _)) => drop(tokio::task::spawn_local(
-                    attend(stream, Rc::clone(&config), Rc::clone(&busy), console.clone()),
-                )),
-                // Such as no free file descriptor: the client stays in the queue.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            },
+            stream = link::accept(&socket.listener) => {
+                let client = attend(stream, Rc::clone(&config), Rc::clone(&busy), console.clone());
+                tokio::task::spawn_local(client);
+            }
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
 
 use reknit_protocol::{Cause, Notice, ToRunner, ToWorker, WorkerId, wire};
 use tokio::io::{AsyncWriteExt, Interest};
@@ -23,11 +22,7 @@ pub fn listen(token: &str, waker: Waker) -> io::Result<()> {
     let listener = UnixListener::bind(format!("\0{SOCKET_PREFIX}{token}"))?;
     tokio::spawn(async move {
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(attend(stream, waker.clone()))),
-                // Such as no free file descriptor: the client stays in the queue.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
+            tokio::spawn(attend(link::accept(&listener).await, waker.clone()));
         }
     });
     Ok(())

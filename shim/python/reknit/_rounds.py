@@ -110,7 +110,7 @@ class ResilientRounds(Rounds):
         self.replica, self.replicas = session.replica, session.replicas
 
     def open(self, start: int, payload: bytes) -> list[bytes]:
-        self._session.end_set_up(self.state.tensors())
+        self._session.end_set_up(self.state.tensors)
         return [] if self._link.is_joiner else self.commit("open", start, payload)
 
     def reach_edge(self, end: int | None) -> int | None:
@@ -151,8 +151,8 @@ class ResilientRounds(Rounds):
                 if session.gradients_held_back:
                     raise UsageError(
                         "this step would commit gradients that no_sync() has kept on one rank, "
-                        "where "
-                        "a fault would lose them; accumulate within a step, with Job(shards=...)"
+                        "where a fault would lose them; "
+                        "accumulate within a step, with Job(shards=...)"
                     )
                 self.share_buffers()
             payloads = self._link.vote(session.communicator(session.world), round, detail, payload)

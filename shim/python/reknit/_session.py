@@ -53,9 +53,10 @@ class Session:
     def begin_set_up(self) -> None:
         self._set_up = Replayer(self.link.record) if self.link.is_joiner else Recorder()
 
-    def end_set_up(self, state: list[Tensor]) -> None:
+    def end_set_up(self, state: Callable[[], list[Tensor]]) -> None:
+        """Only a founder asks for the state's tensors, so that a joiner keeps nobody waiting."""
         set_up, self._set_up = self._set_up, None
-        self.link.ready(set_up.finish(state) if isinstance(set_up, Recorder) else None)
+        self.link.ready(set_up.finish(state()) if isinstance(set_up, Recorder) else None)
         self.in_loop = True
 
     @property
