@@ -17,7 +17,9 @@ test: .venv/built
 	$(BIN)/pytest -m 'not full'
 
 # The tests that `make test` leaves out, and then its own on the oldest PyTorch, from the wheel.
-test-full: .venv/built .venv/full .venv-oldest/built
+test-full: export PATH := $(PATH):$(CURDIR)/.venv/etcd/usr/bin:/usr/sbin
+test-full: .venv/built .venv/full .venv/servers .venv-oldest/built
+	cargo test --workspace --locked --quiet -- --ignored
 	$(BIN)/pytest -m full
 	.venv-oldest/bin/pytest -m 'not full' tests/test_backend.py tests/test_private_names.py \
 		tests/test_recovery.py
@@ -31,9 +33,11 @@ lint: .venv/built
 
 bench: .venv/built
 	$(BIN)/python benches/recovery.py
+	$(BIN)/python benches/nodes.py
+	cargo run --release --locked --quiet --package reknit-sim --bin scale
 
 soak: .venv/built
-	REKNIT_SIM_SEEDS=5000 cargo test --locked --quiet --package reknit-sim
+	REKNIT_SIM_SEEDS=200000 cargo test --locked --quiet --package reknit-sim
 	REKNIT_CAMPAIGN_KILLS=200 $(BIN)/pytest tests/test_campaign.py
 
 wheel: $(BIN)/uv
@@ -52,6 +56,13 @@ $(BIN)/uv:
 
 .venv/full: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --python $(BIN)/python --group full
+	@touch $@
+
+# From Debian, where the machine lacks them. etcd is only unpacked, so that no service is started.
+.venv/servers: | $(BIN)/uv
+	if ! { command -v ip && command -v nft && command -v openssl && command -v etcd; }; then \
+		apt-get update -qq && apt-get install -qq -y iproute2 nftables openssl && cd .venv \
+		&& apt-get download -qq etcd-server && dpkg -x etcd-server_*.deb etcd; fi >/dev/null
 	@touch $@
 
 .venv-oldest/built: $(NATIVE) $(wildcard shim/python/reknit/*.py) | $(BIN)/uv

@@ -21,11 +21,11 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 PATIENCE = float(os.environ.get("REKNIT_TEST_PATIENCE", 180))
 
 
-def wait_until(condition, what, patience=PATIENCE):
+def wait_until(condition, what, patience=PATIENCE, every=0.005):
     deadline = time.monotonic() + patience
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.005)
+        time.sleep(every)
     return found
 
 
@@ -43,7 +43,7 @@ def kill(pid, number=signal.SIGKILL):
 class Run:
     """One command, with a working and a temporary directory of its own."""
 
-    def __init__(self, folder, command, env=None, **options):
+    def __init__(self, folder, command, env=None, cwd=None, **options):
         self.folder = folder
         folder.mkdir(parents=True)
         # The paths of sockets must be short, which pytest's are not.
@@ -51,9 +51,12 @@ class Run:
         self.mark = uuid.uuid4().hex
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PET_", "REKNIT_"))}
         env = {**inherited, "TEST_MARK": self.mark, "TMPDIR": str(self.tmp), **(env or {})}
+        env.setdefault("REKNIT_STATE_DIR", str(folder / "state"))
         with open(folder / "stdout", "wb") as out, open(folder / "stderr", "wb") as err:
             options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}
-            self.process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, **options)
+            self.process = subprocess.Popen(
+                list(map(str, command)), cwd=cwd or folder, env=env, **options
+            )
 
     @property
     def stdout(self):

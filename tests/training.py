@@ -54,9 +54,13 @@ class Trained:
         assert [fault["signal"] for fault in faults] == ["SIGKILL"] * kills
         assert not {"restart", "stop"} & set(self.run.actions())
         assert sum(event["joiner"] for event in self.run.events("worker_started")) <= kills
-        for diary in self.diaries:
-            tries = [line for line in diary if "committed" in line]
-            assert sum(not line["committed"] for line in tries) <= kills
-            committed = [line["step"] for line in tries if line["committed"]]
-            assert committed == sorted(set(committed))
+        for committed in self.assert_no_step_was_lost(kills):
             assert not committed or len(committed) == committed[-1] - committed[0] + 1
+
+    def assert_no_step_was_lost(self, faults):
+        """Gives the steps that each worker committed. It redid one for each fault at most."""
+        tries = [[line for line in diary if "committed" in line] for diary in self.diaries]
+        assert all(sum(not line["committed"] for line in lines) <= faults for lines in tries)
+        committed = [[line["step"] for line in lines if line["committed"]] for lines in tries]
+        assert all(steps == sorted(set(steps)) for steps in committed)
+        return committed

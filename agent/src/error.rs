@@ -33,7 +33,7 @@ impl Error {
 pub fn exit_code(outcome: &Outcome) -> u8 {
     match outcome {
         Outcome::Succeeded => 0,
-        Outcome::Failed => FAILED,
+        Outcome::Failed | Outcome::CannotGoOn(_) => FAILED,
         Outcome::BadInput(_) => WRONG_CALL,
         Outcome::Stopped(_) => STOPPED,
     }

@@ -1,16 +1,19 @@
-//! Messages over a Unix socket: the greeting, the frames, and file descriptors that go with them.
+//! Framed messages over any stream, and for Unix sockets the greeting and file descriptors.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use reknit_protocol::WorkerId;
 use reknit_protocol::wire::{self, Greeting};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use reknit_protocol::{ToAgent, WorkerId};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 
 /// How long a peer may take over its first message.
@@ -24,6 +27,15 @@ pub enum Error {
     Wire(#[from] wire::Error),
     #[error("the peer runs as another user (uid {0})")]
     Stranger(u32),
+    #[error("{0}; give every node, and the store, the same --secret-file")]
+    Distrust(&'static str),
+}
+
+impl Error {
+    /// Whether another try would fail in the same way.
+    pub fn is_hopeless(&self) -> bool {
+        !matches!(self, Self::Io(_))
+    }
 }
 
 /// The next client. After an error, such as no free file descriptor, it stays in the queue.
@@ -71,7 +83,35 @@ pub async fn write(
     stream: &mut (impl AsyncWrite + Unpin),
     message: &impl Serialize,
 ) -> Result<(), Error> {
-    Ok(stream.write_all(&wire::frame(message)?).await?)
+    stream.write_all(&wire::frame(message)?).await?;
+    Ok(stream.flush().await?)
+}
+
+/// Welcomes a client of the agent, and gives what it has come for.
+pub async fn first_message(stream: &mut UnixStream) -> Result<ToAgent, Error> {
+    wire::agree(welcome(stream).await?.versions, wire::VERSIONS)?;
+    tokio::time::timeout(PATIENCE, read(stream)).await.map_err(io::Error::from)?
+}
+
+/// Receives one byte, and the file descriptor that came with it.
+pub async fn receive_fd(stream: &UnixStream) -> io::Result<OwnedFd> {
+    let receive = || {
+        let (mut space, mut byte) =
+            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [0]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        rustix::net::recvmsg(
+            stream,
+            &mut [IoSliceMut::new(&mut byte)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )?;
+        let fd = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+            _ => None,
+        });
+        fd.ok_or_else(|| io::Error::other("no file descriptor came"))
+    };
+    tokio::time::timeout(PATIENCE, stream.async_io(Interest::READABLE, receive)).await?
 }
 
 /// Sends some of `bytes`, and up to three file descriptors with the first of them.

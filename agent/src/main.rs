@@ -5,8 +5,12 @@ mod commands;
 mod console;
 mod error;
 mod events;
+mod http;
 mod link;
+mod peers;
+mod reboot;
 mod runner;
+mod state;
 mod store;
 
 use std::process::ExitCode;
@@ -22,6 +26,7 @@ fn main() -> ExitCode {
         .arg_required_else_help(true)
         .subcommand(reknit_config::run_command())
         .subcommand(reknit_config::agent_command())
+        .subcommand(reknit_config::store_command())
         .subcommand(commands::stacks::command())
         .get_matches();
     if let Some(level) =
@@ -32,6 +37,7 @@ fn main() -> ExitCode {
     let result = match matches.subcommand() {
         Some(("run", flags)) => commands::run::run(flags),
         Some(("agent", flags)) => commands::agent::run(flags),
+        Some(("store", flags)) => commands::store::run(flags),
         Some(("stacks", flags)) => commands::stacks::run(flags),
         _ => unreachable!("clap allows no other"),
     };

@@ -1,13 +1,13 @@
 //! Each collective as a sequence of rounds on a channel.
 
 use crate::channel::{Channel, SLOT};
-use crate::reduce::reduce;
+use crate::reduce::{reduce, reduce_to_mean_of};
 use crate::{DType, Error, Kind, Operation, ReduceOp, Signature, Span};
 
 /// The most bytes that one rank may put into a vote.
 pub const MAX_BALLOT: usize = SLOT - size_of::<u64>();
 /// Up to this size every rank reduces the whole tensor, which saves a barrier.
-const SMALL: usize = 32 << 10;
+pub(crate) const SMALL: usize = 32 << 10;
 /// Pieces of a slot start on a cache line, which is also a multiple of every element's size.
 const LINE: usize = 64;
 
@@ -17,11 +17,24 @@ struct Call<'a> {
     unchecked: Option<Signature>,
 }
 
+/// An all-reduce as one node's part of a larger one, of `ranks` ranks. A mean is divided by all of
+/// them here, where its total is still wide, so that half precision does not overflow.
+pub(crate) fn all_reduce_of(
+    ranks: usize,
+    channel: &Channel,
+    data: Span,
+    dtype: DType,
+    op: ReduceOp,
+) -> Result<(), Error> {
+    let signature = Operation::AllReduce { data, dtype, op }.signature();
+    Call::begin(channel, signature)?.all_reduce(ranks, data, dtype, op)
+}
+
 pub(crate) fn run(channel: &Channel, operation: &Operation) -> Result<(), Error> {
     let mut call = Call::begin(channel, operation.signature())?;
     match *operation {
         Operation::Barrier => call.barrier(),
-        Operation::AllReduce { data, dtype, op } => call.all_reduce(data, dtype, op),
+        Operation::AllReduce { data, dtype, op } => call.all_reduce(channel.size, data, dtype, op),
         Operation::Broadcast { ref parts, root, .. } => call.broadcast(parts, root),
         Operation::Gather { input, ref outputs, .. } => call.gather(input, outputs),
         Operation::Scatter { ref inputs, output, root, .. } => {
@@ -84,16 +97,25 @@ impl<'a> Call<'a> {
     /// The tensor is cut into chunks, and each chunk into one piece for each rank. In one round a
     /// rank hands out the pieces of a chunk, reduces its own piece of the chunk before, and
     /// collects the reduced pieces of the chunk before that.
-    fn all_reduce(&mut self, data: Span, dtype: DType, op: ReduceOp) -> Result<(), Error> {
+    fn all_reduce(
+        &mut self,
+        count: usize,
+        data: Span,
+        dtype: DType,
+        op: ReduceOp,
+    ) -> Result<(), Error> {
         let channel = self.channel;
         let (me, size) = (channel.rank, channel.size);
         if size == 1 {
+            if op == ReduceOp::Avg && count > 1 {
+                reduce_to_mean_of(count, data, 1, &|_| data, dtype, op);
+            }
             return Ok(());
         }
         if data.len() <= SMALL {
             channel.outbox().copy_from(data);
             self.barrier()?;
-            reduce(data, size, &|rank| channel.inbox(rank), dtype, op);
+            reduce_to_mean_of(count, data, size, &|rank| channel.inbox(rank), dtype, op);
             return Ok(());
         }
         let chunks = data.len().div_ceil(self.max_piece() * size);
@@ -114,7 +136,7 @@ impl<'a> Call<'a> {
                 let mine = in_data(round - 1, me);
                 let source =
                     |rank| if rank == me { mine } else { in_slot(channel.inbox(rank), me) };
-                reduce(mine, size, &source, dtype, op);
+                reduce_to_mean_of(count, mine, size, &source, dtype, op);
                 in_slot(channel.outbox(), me).copy_from(mine);
             }
             if round < chunks {

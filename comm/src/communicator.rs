@@ -2,12 +2,19 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+use crate::bridge::Bridge;
 use crate::channel::Channel;
-use crate::{Error, Kind, MAX_BALLOT, Operation, collectives};
+use crate::{Error, Kind, MAX_BALLOT, Operation, Signature, Topology, collectives};
+
+/// How much longer than its gateway a rank waits, so that the gateway's error, which names the
+/// ranks that are really missing, comes first.
+const GATEWAY_FIRST: Duration = Duration::from_secs(5);
+/// What a ballot has less room for, where a signature travels with it.
+const BALLOT_MARGIN: usize = 16;
 
 /// A collective that was started in the background. Its spans are in use until it is done.
 #[derive(Clone, Debug, Default)]
@@ -35,6 +42,9 @@ struct Queue {
 #[derive(Debug)]
 struct Shared {
     channel: Channel,
+    topology: Topology,
+    /// None where the group is on one node.
+    bridge: Option<Bridge>,
     queue: Mutex<Queue>,
     changed: Condvar,
 }
@@ -43,21 +53,33 @@ struct Shared {
 pub struct Communicator(Arc<Shared>);
 
 impl Communicator {
-    /// `memory` comes from [`crate::create_memory`]. `timeout` bounds each wait for a peer.
+    /// `memory` comes from [`crate::create_memory`], for the topology's neighbours, and `sockets`
+    /// lead to its peers. `timeout` bounds each wait for another rank.
     pub fn open(
         memory: impl AsFd,
-        rank: usize,
-        size: usize,
+        topology: Topology,
+        sockets: Vec<OwnedFd>,
         timeout: Duration,
     ) -> io::Result<Self> {
-        let channel = Channel::open(memory, rank, size, timeout)?;
-        Ok(Self(Arc::new(Shared { channel, queue: Mutex::default(), changed: Condvar::new() })))
+        let rank = topology.local_rank(topology.rank().0).unwrap_or_default();
+        let margin =
+            if topology.spans_nodes() && rank > 0 { GATEWAY_FIRST } else { Duration::ZERO };
+        let channel = Channel::open(
+            memory,
+            rank,
+            topology.neighbours().len(),
+            timeout.saturating_add(margin),
+        )?;
+        let bridge =
+            topology.spans_nodes().then(|| Bridge::new(topology.clone(), sockets, timeout));
+        let (bridge, queue, changed) = (bridge.transpose()?, Mutex::default(), Condvar::new());
+        Ok(Self(Arc::new(Shared { channel, topology, bridge, queue, changed })))
     }
 
     /// Runs a collective on this thread, after those that were started before it.
     pub fn run(&self, operation: &Operation) -> Result<(), Error> {
         self.check(operation)?;
-        self.0.in_turn(|channel| collectives::run(channel, operation))
+        self.0.in_turn(|| self.0.run(operation))
     }
 
     /// Starts a collective on the communicator's own thread.
@@ -81,27 +103,34 @@ impl Communicator {
 
     /// Gives every rank's ballot, in rank order, once all have cast one of the same kind.
     pub fn vote(&self, kind: Kind, ballot: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        if ballot.len() > MAX_BALLOT {
-            let len = ballot.len();
-            return Err(Error::Invalid(format!(
-                "a vote carries {MAX_BALLOT} bytes at most, not {len}"
-            )));
+        let (most, len) = (MAX_BALLOT - BALLOT_MARGIN, ballot.len());
+        if len > most {
+            return Err(Error::Invalid(format!("a vote carries {most} bytes at most, not {len}")));
         }
-        self.0.in_turn(|channel| collectives::vote(channel, kind, ballot))
+        let Shared { channel, bridge, .. } = &*self.0;
+        self.0.in_turn(|| match bridge {
+            Some(bridge) => bridge.on(channel).vote(Signature::bare(kind), ballot),
+            None => collectives::vote(channel, kind, ballot),
+        })
     }
 
     /// Makes every collective of this rank fail, from any thread. It needs nothing from a peer.
     pub fn abort(&self) {
         self.0.channel.abort();
+        self.0.bridge.iter().for_each(Bridge::ring);
     }
 
     /// Makes every collective fail that `rank` has not finished its part of.
     pub fn depart(&self, rank: usize) {
-        self.0.channel.depart(rank);
+        match self.0.topology.local_rank(rank) {
+            Some(neighbour) => self.0.channel.depart(neighbour),
+            None => self.0.bridge.iter().for_each(|bridge| bridge.depart(rank)),
+        }
     }
 
     fn check(&self, operation: &Operation) -> Result<(), Error> {
-        operation.check(self.0.channel.rank, self.0.channel.size).map_err(Error::Invalid)
+        let (rank, size) = self.0.topology.rank();
+        operation.check(rank, size).map_err(Error::Invalid)
     }
 }
 
@@ -113,6 +142,13 @@ impl Drop for Communicator {
 }
 
 impl Shared {
+    fn run(&self, operation: &Operation) -> Result<(), Error> {
+        match &self.bridge {
+            Some(bridge) => bridge.on(&self.channel).run(operation),
+            None => collectives::run(&self.channel, operation),
+        }
+    }
+
     fn queue(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -122,16 +158,16 @@ impl Shared {
         waited.unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn occupy<T>(&self, mut queue: MutexGuard<'_, Queue>, work: impl FnOnce(&Channel) -> T) -> T {
+    fn occupy<T>(&self, mut queue: MutexGuard<'_, Queue>, work: impl FnOnce() -> T) -> T {
         queue.busy = true;
         drop(queue);
-        let result = work(&self.channel);
+        let result = work();
         self.queue().busy = false;
         self.changed.notify_all();
         result
     }
 
-    fn in_turn<T>(&self, work: impl FnOnce(&Channel) -> T) -> T {
+    fn in_turn<T>(&self, work: impl FnOnce() -> T) -> T {
         self.occupy(self.wait_until(|queue| !queue.busy && queue.waiting.is_empty()), work)
     }
 
@@ -139,7 +175,7 @@ impl Shared {
         loop {
             let mut queue = self.wait_until(|q| !q.busy && (q.closed || !q.waiting.is_empty()));
             let Some((operation, pending)) = queue.waiting.pop_front() else { return };
-            let result = self.occupy(queue, |channel| collectives::run(channel, &operation));
+            let result = self.occupy(queue, || self.run(&operation));
             pending.0.get_or_init(|| result);
         }
     }

@@ -47,6 +47,13 @@ named! {
     }
 }
 
+impl ReduceOp {
+    /// Each node has divided its part of a mean already.
+    pub(crate) fn between_nodes(self) -> Self {
+        if self == Self::Avg { Self::Sum } else { self }
+    }
+}
+
 impl DType {
     pub fn size(self) -> usize {
         match self {

@@ -42,6 +42,18 @@ pub(crate) fn reduce(
     dtype: DType,
     op: ReduceOp,
 ) {
+    reduce_to_mean_of(ranks, output, ranks, source, dtype, op);
+}
+
+/// As `reduce`, where the sources are only some of the `count` that a mean is taken over.
+pub(crate) fn reduce_to_mean_of(
+    count: usize,
+    output: Span,
+    ranks: usize,
+    source: &dyn Fn(usize) -> Span,
+    dtype: DType,
+    op: ReduceOp,
+) {
     macro_rules! run {
         ($t:ty, $combine:expr) => {
             run!($t, $combine, |total| total)
@@ -67,7 +79,7 @@ pub(crate) fn reduce(
     macro_rules! float {
         ($t:ty, $total:ty) => {
             match op {
-                ReduceOp::Avg => run!($t, |a, b| a + b, |total| total / ranks as $total),
+                ReduceOp::Avg => run!($t, |a, b| a + b, |total| total / count as $total),
                 ReduceOp::Product => run!($t, |a, b| a * b),
                 ReduceOp::Min => {
                     run!($t, |a: $total, b: $total| if b < a || b.is_nan() { b } else { a })

@@ -2,6 +2,11 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
+use std::os::fd::BorrowedFd;
+
+use rustix::net::{RecvFlags, SendFlags};
+
 /// Spans may overlap and may be shared with other processes, so they are never Rust references.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
@@ -54,5 +59,43 @@ impl Span {
 
     pub(crate) fn read(self, bytes: &mut [u8]) {
         Self { start: bytes.as_mut_ptr(), len: bytes.len() }.copy_from(self);
+    }
+
+    /// Sends as much of a span that is not empty as the socket takes at once.
+    pub(crate) fn send(self, socket: BorrowedFd<'_>) -> rustix::io::Result<usize> {
+        // SAFETY: the span is valid, and the slice lives only for the system call.
+        let bytes = unsafe { std::slice::from_raw_parts(self.start, self.len) };
+        rustix::net::send(socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+    }
+
+    pub(crate) fn receive(self, socket: BorrowedFd<'_>) -> rustix::io::Result<usize> {
+        // SAFETY: as in `send`.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.start, self.len) };
+        Ok(rustix::net::recv(socket, bytes, RecvFlags::DONTWAIT)?.0)
+    }
+}
+
+/// Memory of a collective's own. Its spans must not be used once it is dropped.
+pub(crate) struct Buffer(Vec<Cell<u8>>);
+
+impl Buffer {
+    pub(crate) fn new(len: usize) -> Self {
+        // Zeroed bytes come from the allocator untouched, so a part that is never used costs nothing.
+        Self(vec![0; len].into_iter().map(Cell::new).collect())
+    }
+
+    /// A copy of `bytes`, filled up to `least`.
+    pub(crate) fn of(bytes: &[u8], least: usize) -> Self {
+        let buffer = Self::new(bytes.len().max(least));
+        buffer.span().write(bytes);
+        buffer
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        Span { start: self.0.as_ptr().cast_mut().cast(), len: self.0.len() }
+    }
+
+    pub(crate) fn to_vec(&self) -> Vec<u8> {
+        self.0.iter().map(Cell::get).collect()
     }
 }

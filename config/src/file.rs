@@ -43,7 +43,7 @@ pub(crate) fn read(path: &Path) -> Result<BTreeMap<&'static str, Given>, Error> 
 }
 
 /// UTF-8, or UTF-16 with its mark, as some Windows programs save it.
-fn decode(bytes: Vec<u8>) -> Option<String> {
+pub(crate) fn decode(bytes: Vec<u8>) -> Option<String> {
     let unit: fn([u8; 2]) -> u16 = match bytes[..] {
         [0xff, 0xfe, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] => u16::from_be_bytes,

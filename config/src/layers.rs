@@ -80,6 +80,10 @@ impl<'a> Layers<'a> {
         self.text(name).map(PathBuf::from)
     }
 
+    pub(crate) fn variable(&self, name: &str) -> Option<String> {
+        (self.environment)(name).filter(|value| !value.is_empty())
+    }
+
     pub(crate) fn switch(&self, name: &str) -> Result<bool, Error> {
         Ok(self.get(name, values::switch)?.unwrap_or(false))
     }
@@ -93,6 +97,7 @@ impl<'a> Layers<'a> {
     pub(crate) fn wishes(&self) -> Result<Wishes, Error> {
         Ok(Wishes {
             on_failure: self.get("on-failure", values::action)?,
+            during_reboot: self.get("during-reboot", values::action_during_reboot)?,
             max_restarts: self.get("max-restarts", values::number)?,
             join_timeout: self.get("join-timeout", values::duration)?,
         })

@@ -6,11 +6,16 @@
 mod agent;
 mod file;
 mod layers;
+mod meeting;
+mod node;
 mod run;
 mod settings;
+mod store;
 mod values;
 
 pub use agent::{AgentConfig, agent_command};
 pub use layers::{Environment, Error};
+pub use node::{Credentials, Etcd, NodeConfig, RebootAction, SECRET_VARIABLE, Secret};
 pub use run::{Logs, Program, ProgramKind, RunConfig, run_command};
+pub use store::{StoreConfig, store_command};
 pub use values::{PerRank, Streams, WorkerCount};

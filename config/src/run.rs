@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use reknit_protocol::{Signal, Wishes};
+use reknit_protocol::{Meeting, Signal, Wishes};
 
 use crate::layers::Layers;
 use crate::settings::{SETTINGS, Scope, config_flag};
-use crate::{Environment, Error, PerRank, WorkerCount, values};
+use crate::{Environment, Error, NodeConfig, PerRank, WorkerCount, meeting, values};
 
 const DEFAULT_SIGNALS: &str = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
 
@@ -47,6 +47,10 @@ pub struct RunConfig {
     /// The job's name; none if it is to be made up.
     pub job: Option<String>,
     pub role: String,
+    /// None for a job of one node, whose workers meet at `master_addr`.
+    pub meeting: Option<Meeting>,
+    /// For the agent in this process, if there is one.
+    pub node: NodeConfig,
     pub master_addr: String,
     /// Zero for any free port.
     pub master_port: u16,
@@ -65,7 +69,8 @@ pub struct RunConfig {
 }
 
 pub fn run_command() -> Command {
-    let settings = SETTINGS.iter().filter(|setting| setting.scope != Scope::Agent);
+    let settings =
+        SETTINGS.iter().filter(|setting| !matches!(setting.scope, Scope::Agent | Scope::Store));
     let program = Arg::new("program")
         .value_names(["SCRIPT", "ARGS"])
         .help("The training script. Everything after its name is the script's own")
@@ -97,7 +102,19 @@ impl RunConfig {
             }
         }
         let standalone = layers.switch("standalone")?;
-        let (master_addr, master_port) = meeting(&layers, standalone, &mut remarks)?;
+        let meeting = meeting::among_nodes(&layers, &mut remarks)?;
+        let (master_addr, master_port) = match meeting {
+            Some(_) => Default::default(),
+            None => meeting::on_one_node(&layers, &mut remarks)?,
+        };
+        let agent = layers.path("agent");
+        // One file may serve both processes, but a flag is meant for this one.
+        let given =
+            SETTINGS.iter().filter(|s| s.scope == Scope::Node).filter_map(|s| layers.given(s.name));
+        for given in given.filter(|given| agent.is_some() && given.place.starts_with("--")) {
+            remarks
+                .push(format!("{} has no effect with --agent. Give it to the agent.", given.place));
+        }
         let modes = ["node", "socket", "exclusive", "core-complex"];
         let default_signals = || values::signals(DEFAULT_SIGNALS).unwrap_or_default();
         let config = Self {
@@ -106,7 +123,12 @@ impl RunConfig {
             workers: layers
                 .get("nproc-per-node", values::worker_count)?
                 .unwrap_or(WorkerCount::Exactly(1)),
-            job: layers.text("rdzv-id").filter(|_| !standalone),
+            job: match &meeting {
+                Some(meeting) => Some(meeting.job.clone()),
+                None => layers.text("rdzv-id").filter(|_| !standalone),
+            },
+            meeting,
+            node: if agent.is_some() { NodeConfig::default() } else { NodeConfig::load(&layers)? },
             role: layers.text("role").unwrap_or_else(|| "default".into()),
             master_addr,
             master_port,
@@ -122,7 +144,7 @@ impl RunConfig {
             shutdown_timeout: layers
                 .get("shutdown-timeout", values::duration)?
                 .unwrap_or(Duration::from_secs(30)),
-            agent: layers.path("agent"),
+            agent,
             agent_timeout: layers
                 .get("agent-timeout", values::duration)?
                 .unwrap_or(Duration::from_secs(60)),
@@ -151,47 +173,6 @@ fn program(flags: &ArgMatches, layers: &Layers<'_>) -> Result<Program, Error> {
         };
     let mut words = flags.get_many::<OsString>("program").into_iter().flatten().cloned();
     Ok(Program { kind, name: words.next().unwrap_or_default(), args: words.collect() })
-}
-
-/// The address and port at which the workers meet.
-fn meeting(
-    layers: &Layers<'_>,
-    standalone: bool,
-    remarks: &mut Vec<String>,
-) -> Result<(String, u16), Error> {
-    const ONE_NODE: &str = "this release of reknit runs a job on one node";
-    match layers.get("nnodes", values::node_range)? {
-        Some((2.., _)) => return Err(layers.refuse("nnodes", format!("{ONE_NODE}; give 1"))),
-        Some((_, 2..)) => remarks.push(format!("{ONE_NODE}, so no other node will join this one.")),
-        _ => {}
-    }
-    let backends = ["static", "c10d", "etcd", "etcd-v2"];
-    let backend = layers.get("rdzv-backend", |text| values::one_of("backend", text, &backends))?;
-    let is_static = !standalone && backend.is_none_or(|backend| backend == "static");
-    if layers.get("node-rank", values::number)?.is_some_and(|rank| rank > 0 && is_static) {
-        return Err(layers.refuse("node-rank", format!("{ONE_NODE}; give 0")));
-    }
-    if layers.get("rdzv-conf", values::key_values)?.is_some() {
-        remarks.push("--rdzv-conf has no effect here. One node waits for no other.".into());
-    }
-    let port = layers.get("master-port", values::port)?;
-    let loopback = || "127.0.0.1".to_owned();
-    if !is_static {
-        if !standalone && layers.given("rdzv-endpoint").is_some() {
-            remarks.push("--rdzv-endpoint is not contacted. One node has no other to meet.".into());
-        }
-        return Ok((layers.text("local-addr").unwrap_or_else(loopback), 0));
-    }
-    Ok(match layers.get("rdzv-endpoint", values::endpoint)? {
-        Some((host, Some(port))) => (host, port),
-        Some((_, None)) => {
-            return Err(layers.refuse("rdzv-endpoint", "the static backend needs HOST:PORT"));
-        }
-        None => (
-            layers.text("master-addr").or(layers.text("local-addr")).unwrap_or_else(loopback),
-            port.unwrap_or(0),
-        ),
-    })
 }
 
 fn logs(layers: &Layers<'_>) -> Result<Logs, Error> {

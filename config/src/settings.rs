@@ -6,10 +6,16 @@ use clap::{Arg, ArgAction};
 pub(crate) enum Scope {
     /// One of torchrun's, which `PET_*` also sets.
     Torchrun,
+    /// One of torchrun's that `reknit agent` takes too.
+    Meeting,
     Run,
     /// For `reknit run` and `reknit agent` alike.
     Both,
+    /// For whichever of the two holds the agent. A runner cannot pass these on.
+    Node,
     Agent,
+    /// For `reknit store` alone.
+    Store,
 }
 
 #[derive(Debug)]
@@ -33,14 +39,27 @@ macro_rules! settings {
 pub(crate) const SETTINGS: &[Setting] = settings! {
     "Size" {
         Torchrun "nproc-per-node" "N" "Workers on this node: a number, auto, cpu, gpu or xpu [default: 1]",
-        Torchrun "nnodes" "N|MIN:MAX" "Nodes in the job; this release runs on one [default: 1]",
+        Meeting "nnodes" "N|MIN:MAX" "Nodes in the job: it starts with at least MIN, and those beyond MAX are spares [default: 1]",
     }
     "Recovery" {
-        Both "on-failure" "ACTION" "auto, scale-in, repair, restart or stop [default: auto]",
+        Both "on-failure" "ACTION" "auto, scale-in, repair, reboot, restart or stop [default: auto]",
         Both "max-restarts" "N" "How often all workers may be started again [default: 0]",
-        Both "join-timeout" "TIME" "How long a joiner may take to reach the loop [default: 10m]",
+        Both "join-timeout" "TIME" "How long a joiner may take to reach the loop, and a lost node's seats are kept [default: 10m]",
+        Node "node-timeout" "TIME" "How long a node may be silent before it counts as lost [default: 1.8s]",
+        Node "store-timeout" "TIME" "How long a recovery may wait for the store or a leader [default: 5m]",
+        Node "cool-down" "TIME" "How long a node that keeps being lost gets no seats [default: 1m]",
         Both "events" "FILE" "Append events to this file, as JSON Lines",
         Run "no-warm-start" "" "Start every worker as a new interpreter, not from the template",
+    }
+    "Reboot" {
+        Both "during-reboot" "ACTION" "auto trains on while a node reboots, and repair waits for it [default: auto]",
+        Node "reboot-command" "COMMAND" "The shell command that reboots this node",
+        Node "reboot-redfish" "URL" "Or this node's Redfish system, as in https://BMC/redfish/v1/Systems/1",
+        Node "reboot-webhook" "URL" "Or a URL to which the request is posted as JSON",
+        Node "reboot-auth-file" "FILE" "For either URL: a file with USER:PASSWORD, or with a bearer token",
+        Node "reboot-ca" "FILE" "For either URL: the certificates to trust, as PEM [default: the system's]",
+        Node "reboot-timeout" "TIME" "How long a node may take to return [default: 15m]",
+        Node "boot-id-file" "FILE" "What changes with each boot [default: /proc/sys/kernel/random/boot_id]",
     }
     "What runs" {
         Torchrun "module" "" "Run SCRIPT as a module, as `python -m` does",
@@ -53,14 +72,25 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     }
     "Meeting" {
         Torchrun "standalone" "" "A job of its own on this node, on a free port",
-        Torchrun "master-addr" "HOST" "The workers' MASTER_ADDR [default: 127.0.0.1]",
-        Torchrun "master-port" "PORT" "The workers' MASTER_PORT [default: a free one]",
-        Torchrun "local-addr" "HOST" "This node's address, where the backend is not static",
-        Torchrun "node-rank" "N" "This node's number, with the static backend [default: 0]",
-        Torchrun "rdzv-backend" "NAME" "static, c10d, etcd or etcd-v2 [default: static]",
-        Torchrun "rdzv-endpoint" "HOST:PORT" "Where the nodes meet",
-        Torchrun "rdzv-id" "ID" "The job's name [default: a random one]",
-        Torchrun "rdzv-conf" "KEY=VALUE,..." "Further settings of the meeting",
+        Meeting "master-addr" "HOST" "The node of rank 0, with the static backend [default: 127.0.0.1]",
+        Meeting "master-port" "PORT" "Its port [default: 29500, or on one node a free one]",
+        Meeting "local-addr" "HOST" "This node's address, and the only one it listens on [default: the one that reaches the store]",
+        Meeting "node-rank" "N" "This node's number, with the static backend [default: 0]",
+        Meeting "rdzv-backend" "NAME" "static, c10d, etcd or etcd-v2 [default: static]",
+        Meeting "rdzv-endpoint" "HOST:PORT" "The store, where the nodes meet; for etcd, a list",
+        Meeting "rdzv-id" "ID" "The job's name [default: none, or on one node a random one]",
+        Meeting "rdzv-conf" "KEY=VALUE,..." "join_timeout (600), last_call_timeout (30), is_host; for etcd, protocol and etcd_prefix",
+        Node "node-name" "NAME" "This node's name [default: its host's, with a suffix among several nodes]",
+        Node "state-dir" "DIR" "For the store's journal and the note of a reboot [default: ~/.local/state/reknit]",
+        Store "listen" "HOST:PORT" "Where the store listens; 0.0.0.0 or [::] for every address [default port: 29400]",
+    }
+    "Trust" {
+        Node "secret-file" "FILE" "The job's secret, equal on all nodes; REKNIT_SECRET may hold it instead",
+        Node "encrypt-data" "" "Put tensors between nodes through TLS too",
+        Node "etcd-ca" "FILE" "The certificates to trust for etcd, as PEM [default: the system's]",
+        Node "etcd-cert" "FILE" "A client certificate for etcd, as PEM",
+        Node "etcd-key" "FILE" "Its private key, as PEM",
+        Node "etcd-auth-file" "FILE" "A file with USER:PASSWORD for etcd",
     }
     "Lifetime" {
         Torchrun "signals-to-handle" "LIST" "Signals that are passed on and stop the job [default: SIGTERM,SIGINT,SIGHUP,SIGQUIT]",
@@ -80,7 +110,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     }
     "Accepted from torchrun, with no effect" {
         Torchrun "monitor-interval" "SECONDS" "Exits are seen at once",
-        Torchrun "exit-barrier-timeout" "SECONDS" "One node waits for no other",
+        Torchrun "exit-barrier-timeout" "SECONDS" "Every node waits for the end of the job",
         Torchrun "start-method" "METHOD" "Workers are forked from the template, or see --no-warm-start",
         Torchrun "logs-specs" "NAME" "Python plug-ins are not loaded",
         Torchrun "event-log-handler" "NAME" "Python plug-ins are not loaded; see --events",
@@ -107,7 +137,8 @@ impl Setting {
 
     /// The variables that set it, strongest first.
     pub(crate) fn variables(&self) -> Vec<String> {
-        let pet = self.scope == Scope::Torchrun || self.name == "max-restarts";
+        let pet =
+            matches!(self.scope, Scope::Torchrun | Scope::Meeting) || self.name == "max-restarts";
         let prefixes: &[&str] = if pet { &["REKNIT", "PET"] } else { &["REKNIT"] };
         let mut names: Vec<String> = prefixes
             .iter()

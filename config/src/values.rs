@@ -8,6 +8,8 @@ use reknit_protocol::{Action, Signal};
 
 /// The most workers on one node.
 const MAX_WORKERS: u32 = 1024;
+const MAX_NODES: u32 = 16_384;
+const MAX_NAME: usize = 128;
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Says that `word` is none of `known`, and names the nearest if it looks like a slip.
@@ -71,6 +73,10 @@ pub(crate) fn action(text: &str) -> Result<Action, String> {
     Ok(Action::ALL.into_iter().find(|action| action.name() == name).unwrap_or(Action::Auto))
 }
 
+pub(crate) fn action_during_reboot(text: &str) -> Result<Action, String> {
+    action(one_of("action", text, &["auto", "repair"])?)
+}
+
 pub(crate) fn signals(text: &str) -> Result<Vec<Signal>, String> {
     let one = |name: &str| {
         let bare = name.trim().to_uppercase();
@@ -96,8 +102,10 @@ pub(crate) fn signals(text: &str) -> Result<Vec<Signal>, String> {
 pub(crate) fn node_range(text: &str) -> Result<(u32, u32), String> {
     let (least, most) = text.split_once(':').unwrap_or((text, text));
     match (number(least), number(most)) {
-        (Ok(least), Ok(most)) if 0 < least && least <= most => Ok((least, most)),
-        _ => Err(format!("`{text}` is neither N nor MIN:MAX with 1 <= MIN <= MAX")),
+        (Ok(least), Ok(most)) if 0 < least && least <= most && most <= MAX_NODES => {
+            Ok((least, most))
+        }
+        _ => Err(format!("`{text}` is neither N nor MIN:MAX with 1 <= MIN <= MAX <= {MAX_NODES}")),
     }
 }
 
@@ -115,11 +123,23 @@ pub(crate) fn endpoint(text: &str) -> Result<(String, Option<u16>), String> {
     Ok((host.trim_matches(['[', ']']).to_owned(), port))
 }
 
-pub(crate) fn key_values(text: &str) -> Result<(), String> {
-    let bad = text
-        .split(',')
-        .find(|pair| pair.split_once('=').is_none_or(|(k, v)| k.is_empty() || v.is_empty()));
-    bad.map_or(Ok(()), |pair| Err(format!("`{pair}` is not of the form KEY=VALUE")))
+pub(crate) fn key_values(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let pair =
+        |pair: &str| match pair.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
+            Some((key, value)) if !key.is_empty() && !value.is_empty() => {
+                Ok((key.to_lowercase(), value.to_owned()))
+            }
+            _ => Err(format!("`{pair}` is not of the form KEY=VALUE")),
+        };
+    text.split(',').map(pair).collect()
+}
+
+/// The name of a node, or of a job among nodes.
+pub(crate) fn name(text: &str) -> Result<String, String> {
+    if text.is_empty() || text.len() > MAX_NAME || text.contains(char::is_control) {
+        return Err(format!("a name has 1 to {MAX_NAME} bytes, and no control character"));
+    }
+    Ok(text.to_owned())
 }
 
 /// A list in which `,,` stands for a comma.

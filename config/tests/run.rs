@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use reknit_config::{RunConfig, WorkerCount, run_command};
-use reknit_protocol::{Action, Signal};
+use reknit_protocol::{Action, Backend, Signal};
 
 fn load(line: &str, variables: &[(&str, &str)], file: Option<&[u8]>) -> Result<RunConfig, String> {
     let dir = tempfile::tempdir().unwrap();
@@ -90,8 +90,8 @@ fn errors_name_the_place_and_the_fix() {
         "PET_NPROC_PER_NODE: cannot run `0` workers; give 1 to 1024, or auto, cpu, gpu or xpu"
     );
     assert_eq!(
-        load("--nnodes 2 t.py", &[], None).unwrap_err(),
-        "--nnodes: this release of reknit runs a job on one node; give 1"
+        load("--nnodes 2 --node-rank 2 t.py", &[], None).unwrap_err(),
+        "--node-rank: with --nnodes 2, give 0 to 1"
     );
 }
 
@@ -109,4 +109,57 @@ fn the_static_backend_meets_at_the_endpoint_or_else_at_the_master() {
     assert_eq!(meets("--rdzv-endpoint [::1]:7 --master-port 8 t.py"), ("::1".into(), 7));
     assert_eq!(meets("--master-addr localhost --master-port 8 t.py"), ("localhost".into(), 8));
     assert_eq!(meets("--standalone --master-port 8 t.py"), ("127.0.0.1".into(), 0));
+}
+
+#[test]
+fn nodes_meet_by_torchruns_flags() {
+    let meeting = |line: &str| {
+        let meeting = load(&format!("{line} t.py"), &[], None).unwrap().meeting.unwrap();
+        let endpoints: Vec<_> = meeting.endpoints.iter().map(ToString::to_string).collect();
+        (meeting.backend, meeting.min_nodes, endpoints.join(" "), meeting.https)
+    };
+    assert_eq!(
+        meeting("--nnodes 1:2 --master-addr a"),
+        (Backend::Static, 2, "a:29500".into(), false)
+    );
+    assert_eq!(
+        meeting("--nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint [::1]"),
+        (Backend::Dynamic, 1, "[::1]:29400".into(), false)
+    );
+    assert_eq!(
+        meeting("--nnodes 3 --rdzv-backend etcd --rdzv-endpoint https://a/,HTTPS://b:1"),
+        (Backend::Etcd, 3, "a:2379 b:1".into(), true)
+    );
+}
+
+#[test]
+fn a_meeting_that_cannot_work_is_refused_with_the_fix() {
+    for (line, fix) in [
+        ("--nnodes 2 --rdzv-backend c10d", "give the same HOST:PORT on every node"),
+        ("--nnodes 2 --standalone", "leave one of the two out"),
+        ("--nnodes 2 --master-port 0", "a port that all nodes know"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a,b", "only etcd"),
+        ("--nnodes 2 --rdzv-conf join_timeout=soon", "join_timeout: `soon` is not a time"),
+        ("--nnodes 2 --encrypt-data", "it needs a secret"),
+        ("--reboot-command x --reboot-webhook http://a", "give only one"),
+        ("--reboot-redfish bmc", "begin with http:// or https://"),
+        ("--node-timeout 0", "at least"),
+    ] {
+        let error = load(&format!("{line} t.py"), &[], None).unwrap_err();
+        assert!(error.contains(fix), "{line}: {error}");
+    }
+}
+
+#[test]
+fn a_secret_is_the_same_however_its_file_was_saved() {
+    let dir = tempfile::tempdir().unwrap();
+    let from_file = |bytes: &[u8]| {
+        std::fs::write(dir.path().join("secret"), bytes).unwrap();
+        load(&format!("--secret-file {}/secret t.py", dir.path().display()), &[], None)
+    };
+    let expected =
+        load("t.py", &[("REKNIT_SECRET", "0123456789abcdef")], None).unwrap().node.secret;
+    assert_eq!(from_file(b"\xef\xbb\xbf0123456789abcdef\r\n\r\n").unwrap().node.secret, expected);
+    assert!(from_file(b"short").unwrap_err().contains("at least 16 characters"));
+    assert!(!format!("{expected:?}").contains("0123"));
 }

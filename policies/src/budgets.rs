@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use reknit_protocol::{Cause, Obstacle, Seat, Time};
+use reknit_protocol::{Cause, NodeId, Obstacle, Seat, Time};
 
 /// Failures in a row, of one step or of the joiners for one seat, that end the tries.
 const MAX_IN_A_ROW: u32 = 10;
@@ -17,6 +17,8 @@ const MAX_OWN_IN_A_ROW: u32 = 3;
 const MAX_OWN_PER_HOUR: usize = 10;
 /// Starts in a row that are cut short before the first commit, and cost no restart.
 const MAX_FREE_STARTS: u32 = 5;
+/// Reboots of one node in any hour.
+const MAX_REBOOTS_PER_HOUR: usize = 3;
 
 /// Exceptions that come from the text of a program, and not from its luck.
 const MISTAKES: [&str; 9] = [
@@ -33,7 +35,7 @@ const MISTAKES: [&str; 9] = [
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Streak {
     all: u32,
     own: u32,
@@ -48,18 +50,31 @@ impl Streak {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Budgets {
     step: Option<(u64, Streak)>,
     own_failures: VecDeque<Time>,
     joins: BTreeMap<Seat, Streak>,
     free_starts: u32,
     last_restart: Option<Cause>,
+    reboots: VecDeque<(Time, NodeId)>,
 }
 
 impl Budgets {
-    pub(crate) fn after_restart(cause: &Cause) -> Self {
-        Self { last_restart: Some(cause.clone()), ..Self::default() }
+    pub(crate) fn restart(&mut self, cause: Option<&Cause>) {
+        let reboots = std::mem::take(&mut self.reboots);
+        *self = Self { last_restart: cause.cloned(), reboots, ..Self::default() };
+    }
+
+    /// Counts a reboot, unless the node has had too many.
+    pub(crate) fn reboot(&mut self, node: &NodeId, now: Time) -> Result<(), Obstacle> {
+        self.reboots.retain(|(at, _)| now.saturating_sub(*at) < HOUR);
+        let times = self.reboots.iter().filter(|(_, rebooted)| rebooted == node).count();
+        if times >= MAX_REBOOTS_PER_HOUR {
+            return Err(Obstacle::TooManyReboots { node: node.clone(), times: times as u32 });
+        }
+        self.reboots.push_back((now, node.clone()));
+        Ok(())
     }
 
     /// Whether this is the very mistake, in the very line, that the last restart was for.

@@ -1,10 +1,10 @@
 //! Judges a plan against its parent, whoever drew it up.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
-use reknit_protocol::{Begin, Plan, Seat};
+use reknit_protocol::{Begin, Block, Plan, Seat};
 
-use crate::Layout;
+use crate::layout::Layout;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Flaw {
@@ -12,8 +12,10 @@ pub enum Flaw {
     BrokenChain,
     #[error("its members are not whole replicas in seat order")]
     BrokenReplicas,
-    #[error("it starts without every seat filled by a new worker")]
+    #[error("it starts without the first seats filled by new workers")]
     NotAfresh,
+    #[error("the holder of seat {0} is not on the node that has that seat")]
+    Misplaced(Seat),
     #[error("it has nobody to train and does not hold")]
     Idle,
     #[error("the holder of seat {0} has no state and no donor")]
@@ -24,32 +26,45 @@ pub enum Flaw {
     StateLost(Seat),
 }
 
-pub fn check(layout: &Layout, parent: Option<&Plan>, plan: &Plan) -> Result<(), Flaw> {
+/// A plan that begins a run needs no parent, and may replace what another run left.
+pub fn check(parent: Option<&Plan>, plan: &Plan) -> Result<(), Flaw> {
+    let (layout, parent) =
+        (Layout::of(plan.start), parent.filter(|p| p.start.run == plan.start.run));
     if plan.epoch.0 != parent.map_or(0, |parent| parent.epoch.0 + 1) {
         return Err(Flaw::BrokenChain);
     }
-    let seats: Vec<Seat> = plan.members.iter().map(|h| h.seat).collect();
-    if plan.replicas != layout.whole_replicas(&plan.members) || plan.replicas.concat() != seats {
+    let seats = || plan.members.iter().map(|holder| holder.seat);
+    let whole = layout.whole_replicas(&plan.members);
+    if !seats().is_sorted_by(|a, b| a < b)
+        || !plan.replicas.iter().flatten().copied().eq(seats())
+        || !whole.map(<[_]>::len).eq(plan.replicas.iter().map(Vec::len))
+    {
         return Err(Flaw::BrokenReplicas);
     }
-    if seats.is_empty() && !plan.hold {
+    if plan.members.is_empty() && !plan.hold {
         return Err(Flaw::Idle);
     }
-    let known: BTreeSet<_> = parent.into_iter().flat_map(Plan::holders).map(|h| h.worker).collect();
-    let (copies, new): (Vec<_>, Vec<_>) =
-        plan.holders().cloned().partition(|h| known.contains(&h.worker));
+    for run in plan.members.chunk_by(|a, b| a.node == b.node) {
+        let block = plan.blocks.get(Block::find(&plan.blocks, run[0].seat));
+        if !block.is_some_and(|block| block.belongs_to(&run[0].node)) {
+            return Err(Flaw::Misplaced(run[0].seat));
+        }
+    }
+    let known: HashSet<_> = parent.into_iter().flat_map(Plan::holders).map(|h| h.worker).collect();
+    let (copies, new): (Vec<_>, Vec<_>) = plan.holders().partition(|h| known.contains(&h.worker));
     if plan.begin == Begin::Afresh {
-        let fresh = copies.is_empty() && new.len() == layout.seats().len();
+        let fresh = copies.is_empty() && seats().eq((0..new.len() as u32).map(Seat));
         return if fresh { Ok(()) } else { Err(Flaw::NotAfresh) };
     }
-    if let Some(holder) = new.iter().find(|h| !plan.is_joining(h.seat)) {
+    let joiners: HashSet<Seat> = plan.transfers().iter().map(|transfer| transfer.joiner).collect();
+    if let Some(holder) = new.iter().find(|holder| !joiners.contains(&holder.seat)) {
         return Err(Flaw::NoState(holder.seat));
     }
     for transfer in plan.transfers() {
-        let has_state = copies.iter().any(|h| h.seat == transfer.donor);
+        let has_state = copies.binary_search_by_key(&transfer.donor, |holder| holder.seat).is_ok();
         if !has_state || layout.position(transfer.donor) != layout.position(transfer.joiner) {
             return Err(Flaw::BadDonor(transfer.joiner));
         }
     }
-    layout.lost_state(&copies).map_or(Ok(()), |seat| Err(Flaw::StateLost(seat)))
+    layout.lost_state(copies.into_iter()).map_or(Ok(()), |seat| Err(Flaw::StateLost(seat)))
 }

@@ -8,5 +8,4 @@ mod layout;
 mod planner;
 
 pub use check::{Flaw, check};
-pub use layout::{Layout, LayoutError};
 pub use planner::{Policy, PolicyPlanner};

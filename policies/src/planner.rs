@@ -1,38 +1,60 @@
 //! Chooses the action for a fault, and draws up the plan that carries it out.
 
+use std::collections::BTreeMap;
+
 use reknit_protocol::{
-    Action, Begin, Cause, Commit, Decision, Epoch, Fault, Holder, NodeId, Obstacle, Plan, Planner,
-    Seat, Situation, Stage, Start, Transfer,
+    Action, Begin, Block, Cause, Commit, Decision, Epoch, Fault, Holder, NodeId, Obstacle, Plan,
+    Planner, Seat, Situation, Stage, Start, Terms, Transfer,
 };
 
-use crate::Layout;
 use crate::budgets::Budgets;
+use crate::layout::Layout;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
     pub on_failure: Action,
+    /// What `Reboot` does meanwhile, and where it cannot reboot: `Auto` or `Repair`.
+    pub during_reboot: Action,
     pub max_restarts: u32,
+    pub replica_size: u32,
 }
 
-#[derive(Debug)]
+impl From<Terms> for Policy {
+    fn from(Terms { on_failure, during_reboot, max_restarts, .. }: Terms) -> Self {
+        Self { on_failure, during_reboot, max_restarts, replica_size: 1 }
+    }
+}
+
+#[derive(Clone, Debug)]
 pub struct PolicyPlanner {
-    layout: Layout,
     policy: Policy,
     budgets: Budgets,
 }
 
 impl PolicyPlanner {
-    pub fn new(layout: Layout, policy: Policy) -> Self {
-        Self { layout, policy, budgets: Budgets::default() }
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, budgets: Budgets::default() }
+    }
+
+    /// What the policy has the job itself do.
+    fn action(&self) -> Action {
+        let Policy { on_failure, during_reboot, .. } = self.policy;
+        if on_failure == Action::Reboot { during_reboot } else { on_failure }
     }
 
     fn decision(&self, action: Action, obstacles: Vec<Obstacle>) -> Decision {
-        Decision { action, wanted: self.policy.on_failure, obstacles, spends_restart: false }
+        let wanted = self.policy.on_failure;
+        Decision { action, wanted, obstacles, spends_restart: false, reboot: None }
     }
 
     /// A restart if `--max-restarts` allows one, and otherwise a stop.
-    fn restart(&mut self, plan: &Plan, root: &Cause, mut obstacles: Vec<Obstacle>) -> Decision {
-        if self.budgets.repeats_mistake(root) {
+    fn restart(
+        &mut self,
+        plan: &Plan,
+        root: Option<&Cause>,
+        mut obstacles: Vec<Obstacle>,
+    ) -> Decision {
+        if root.is_some_and(|root| self.budgets.repeats_mistake(root)) {
             obstacles.push(Obstacle::SameMistake);
             return self.decision(Action::Stop, obstacles);
         }
@@ -40,79 +62,103 @@ impl PolicyPlanner {
             obstacles.push(Obstacle::RestartsSpent(self.policy.max_restarts));
             return self.decision(Action::Stop, obstacles);
         }
-        self.budgets = Budgets::after_restart(root);
+        self.budgets.restart(root);
         Decision { spends_restart: true, ..self.decision(Action::Restart, obstacles) }
     }
 
     /// What keeps the survivors from going on in their processes.
-    fn can_go_on(&mut self, situation: &Situation<'_>, root: &Cause) -> Result<(), Obstacle> {
+    fn can_go_on(&mut self, situation: &Situation<'_>) -> Result<(), Obstacle> {
+        let Situation { plan, copies, faults, now, .. } = *situation;
         let step = match situation.stage {
             Stage::NoJob => return Err(Obstacle::NoJob),
             Stage::SetUp => return Err(Obstacle::NothingCommitted),
             Stage::Closed => return Err(Obstacle::LoopEnded),
             Stage::Training { step } => step,
         };
-        if let Some(seat) = self.layout.lost_state(situation.copies) {
+        if let Some(seat) = Layout::of(plan.start).lost_state(copies.iter()) {
             return Err(Obstacle::StateLost(seat));
         }
-        if situation.faults.iter().any(|fault| matches!(fault.cause, Cause::Stranded { .. })) {
-            return Err(Obstacle::Stranded);
-        }
         // Joiners have a budget of their own, and must not end a job whose members are healthy.
-        let only_joiners = situation.faults.iter().all(|fault| fault.rank.is_none());
-        if only_joiners && !self.layout.whole_replicas(situation.copies).is_empty() {
+        if faults.iter().all(|fault| fault.rank.is_none()) && has_replica(plan, copies) {
             return Ok(());
         }
-        self.budgets.recover(step.unwrap_or_default(), root, situation.now)
+        if faults.iter().any(|fault| matches!(fault.cause, Cause::Stranded { .. })) {
+            return Err(Obstacle::Stranded);
+        }
+        let root = faults.first().map(|fault| &fault.cause);
+        root.map_or(Ok(()), |root| self.budgets.recover(step.unwrap_or_default(), root, now))
     }
 
-    /// Of the donors in the joiner's position: one on its node, then the least burdened.
-    fn donor(&self, joiner: &Holder, parent: &Plan, taken: &[Transfer]) -> Option<Seat> {
-        let position = self.layout.position(joiner.seat);
-        let burden = |h: &Holder| taken.iter().filter(|t| t.donor == h.seat).count();
-        let donors = parent.holders().filter(|h| self.layout.position(h.seat) == position);
-        donors.min_by_key(|h| (h.node != joiner.node, burden(h))).map(|h| h.seat)
+    /// What the job does, whether or not a node is rebooted too.
+    fn choose(&mut self, situation: &Situation<'_>) -> Decision {
+        let Situation { plan, stage, faults, draining, .. } = *situation;
+        let (wanted, root) = (self.action(), faults.first().map(|fault| &fault.cause));
+        let is_planned = draining || root.is_none();
+        match (wanted, stage) {
+            (_, Stage::Closed) if wanted != Action::Stop => {
+                return self.decision(Action::Stop, vec![Obstacle::LoopEnded]);
+            }
+            (Action::Stop, _) if root.is_some() => return self.decision(Action::Stop, Vec::new()),
+            (_, Stage::NoJob | Stage::SetUp) if is_planned => {
+                return self.decision(Action::Restart, vec![Obstacle::NodesChanged]);
+            }
+            (_, Stage::SetUp)
+                if !root.is_some_and(Cause::is_scripts_own) && self.budgets.start_for_free() =>
+            {
+                return self.decision(Action::Restart, vec![Obstacle::NothingCommitted]);
+            }
+            (Action::Restart, _) if root.is_some() => return self.restart(plan, root, Vec::new()),
+            _ => {}
+        }
+        if let Err(obstacle) = self.can_go_on(situation) {
+            return self.restart(plan, root, vec![obstacle]);
+        }
+        if wanted != Action::Repair && !has_replica(plan, situation.copies) {
+            return self.decision(Action::Repair, vec![Obstacle::NoWholeReplica]);
+        }
+        let goes_on = matches!(wanted, Action::Auto | Action::ScaleIn | Action::Repair);
+        self.decision(if goes_on { wanted } else { Action::ScaleIn }, Vec::new())
     }
 
-    /// The plan whose members are the whole replicas among `holders`.
-    fn child(&self, parent: &Plan, holders: &[Holder], begin: Begin) -> Plan {
-        let replicas = self.layout.whole_replicas(holders);
-        let mut members = holders.to_vec();
-        members.retain(|h| replicas.iter().any(|replica| replica.contains(&h.seat)));
-        members.sort_by_key(|h| h.seat);
-        let (epoch, start) = (parent.epoch.next(), parent.start);
-        Plan { epoch, start, begin, members, replicas, keepers: Vec::new(), hold: false }
+    /// The node of the root cause, if a reboot may help and the job can do without it.
+    fn node_to_reboot(
+        &mut self,
+        situation: &Situation<'_>,
+        root: &Fault,
+        action: Action,
+    ) -> Result<NodeId, Obstacle> {
+        let (node, plan) = (root.holder.node.clone(), situation.plan);
+        let elsewhere = |holder: &&Holder| holder.node != node;
+        let is_needed = match action {
+            Action::Restart => !plan.holders().any(|holder| elsewhere(&holder)),
+            _ => {
+                let others: Vec<Holder> =
+                    situation.copies.iter().filter(elsewhere).cloned().collect();
+                !has_replica(plan, &others)
+            }
+        };
+        match root.cause {
+            Cause::NodeLost(_) => Err(Obstacle::OutOfReach(node)),
+            _ if root.cause.is_scripts_own() => Err(Obstacle::ScriptsOwnFault),
+            _ if !situation.can_reboot => Err(Obstacle::NoRebootAction(node)),
+            _ if is_needed => Err(Obstacle::LastCopy(node)),
+            _ => self.budgets.reboot(&node, situation.now).map(|()| node),
+        }
     }
 }
 
 impl Planner for PolicyPlanner {
-    fn seats(&self) -> Vec<(Seat, NodeId)> {
-        self.layout.seats().map(|(seat, node)| (seat, node.clone())).collect()
-    }
-
     fn decide(&mut self, situation: &Situation<'_>) -> Decision {
-        let wanted = self.policy.on_failure;
-        let Some(Fault { cause: root, .. }) = situation.faults.first() else {
-            return self.decision(Action::Stop, Vec::new());
-        };
-        match (wanted, situation.stage) {
-            (Action::Stop, _) => return self.decision(Action::Stop, Vec::new()),
-            (_, Stage::Closed) => {
-                return self.decision(Action::Stop, vec![Obstacle::LoopEnded]);
+        let mut decision = self.choose(situation);
+        if let (Action::Reboot, Some(root)) = (self.policy.on_failure, situation.faults.first())
+            && decision.action != Action::Stop
+        {
+            match self.node_to_reboot(situation, root, decision.action) {
+                Ok(node) => decision.reboot = Some(node),
+                Err(obstacle) => decision.obstacles.insert(0, obstacle),
             }
-            (_, Stage::SetUp) if !root.is_scripts_own() && self.budgets.start_for_free() => {
-                return self.decision(Action::Restart, vec![Obstacle::NothingCommitted]);
-            }
-            (Action::Restart, _) => return self.restart(situation.plan, root, Vec::new()),
-            _ => {}
         }
-        if let Err(obstacle) = self.can_go_on(situation, root) {
-            return self.restart(situation.plan, root, vec![obstacle]);
-        }
-        if wanted != Action::Repair && self.layout.whole_replicas(situation.copies).is_empty() {
-            return self.decision(Action::Repair, vec![Obstacle::NoWholeReplica]);
-        }
-        self.decision(wanted, Vec::new())
+        decision
     }
 
     fn decide_joiner(&mut self, plan: &Plan, fault: &Fault) -> Decision {
@@ -123,40 +169,43 @@ impl Planner for PolicyPlanner {
             Ok(()) if plan.hold => self.decision(Action::Repair, Vec::new()),
             Ok(()) => self.decision(Action::Auto, Vec::new()),
             Err(obstacle) if plan.members.is_empty() => {
-                self.restart(plan, &fault.cause, vec![obstacle, Obstacle::NoWholeReplica])
+                self.restart(plan, Some(&fault.cause), vec![obstacle, Obstacle::NoWholeReplica])
             }
             Err(obstacle) => self.decision(Action::ScaleIn, vec![obstacle]),
         }
     }
 
+    fn decide_stuck(&mut self, plan: &Plan, obstacle: Obstacle) -> Decision {
+        match obstacle {
+            Obstacle::NodesChanged => self.decision(Action::Restart, vec![obstacle]),
+            _ => self.restart(plan, None, vec![obstacle]),
+        }
+    }
+
     fn refills(&self, plan: &Plan) -> bool {
-        plan.hold || self.policy.on_failure != Action::ScaleIn
+        plan.hold || self.action() != Action::ScaleIn
     }
 
     fn joined(&mut self, seat: Seat) {
         self.budgets.joined(seat);
     }
 
-    fn afresh(&self, parent: Option<&Plan>, members: Vec<Holder>, restarts: u32) -> Plan {
-        let replicas = self.layout.replicas();
-        Plan {
-            epoch: parent.map_or(Epoch(0), |parent| parent.epoch.next()),
-            start: Start {
-                seats: members.len() as u32,
-                replicas: replicas.len() as u32,
-                restarts,
-                max_restarts: self.policy.max_restarts,
-            },
-            begin: Begin::Afresh,
-            members,
-            replicas,
-            keepers: Vec::new(),
-            hold: false,
-        }
+    fn afresh(
+        &self,
+        parent: Option<&Plan>,
+        start: Start,
+        blocks: Vec<Block>,
+        members: Vec<Holder>,
+    ) -> Plan {
+        let seats = blocks.iter().map(|block| block.size).sum();
+        let Policy { replica_size, max_restarts, .. } = self.policy;
+        let start = Start { seats, replicas: seats / replica_size, max_restarts, ..start };
+        let epoch = parent.map_or(Epoch(0), |parent| parent.epoch.next());
+        Plan { blocks, ..plan_of(epoch, start, &members, Begin::Afresh) }
     }
 
     fn after_fault(&self, parent: &Plan, copies: &[Holder], commit: Commit, hold: bool) -> Plan {
-        let plan = self.child(parent, copies, Begin::AfterFault(commit));
+        let plan = child(parent, copies, Begin::AfterFault(commit));
         if plan.members.is_empty() {
             return Plan { keepers: copies.to_vec(), hold: true, ..plan };
         }
@@ -164,16 +213,101 @@ impl Planner for PolicyPlanner {
     }
 
     fn grow(&self, parent: &Plan, ready: &[Holder]) -> Option<Plan> {
-        let holders: Vec<Holder> = parent.holders().chain(ready).cloned().collect();
-        let plan = self.child(parent, &holders, Begin::Afresh);
-        let mut transfers = Vec::new();
-        for joiner in plan.members.iter().filter(|h| parent.holder(h.worker).is_none()) {
-            let donor = self.donor(joiner, parent, &transfers)?;
-            transfers.push(Transfer { donor, joiner: joiner.seat });
-        }
-        if plan.members.is_empty() || transfers.is_empty() && !parent.hold {
+        let mut holders: Vec<Holder> = parent.holders().chain(ready).cloned().collect();
+        holders.sort_by_key(|holder| holder.seat);
+        let plan = child(parent, &holders, Begin::Afresh);
+        let mut donors = Donors::new(parent);
+        let joiners = ready.iter().filter(|joiner| has_seat(&plan.members, joiner.seat));
+        let transfers = joiners
+            .map(|joiner| Some(Transfer { donor: donors.take(joiner)?, joiner: joiner.seat }));
+        let transfers: Vec<Transfer> = transfers.collect::<Option<_>>()?;
+        // A keeper that no replica takes in may have the only copy of its state.
+        let keeps_state = transfers.iter().all(|transfer| has_seat(&plan.members, transfer.donor));
+        if plan.members.is_empty() || !keeps_state || transfers.is_empty() && !parent.hold {
             return None;
         }
-        Some(Plan { begin: Begin::AtEdge(transfers), ..plan })
+        let leavers = left_out(parent, &plan);
+        Some(Plan { begin: Begin::AtEdge(transfers), leavers, ..plan })
+    }
+
+    fn shrink(&self, parent: &Plan, staying: &[Holder]) -> Option<Plan> {
+        let plan = child(parent, staying, Begin::AtEdge(Vec::new()));
+        let (hold, leavers) =
+            (parent.hold || self.action() == Action::Repair, left_out(parent, &plan));
+        (!plan.members.is_empty()).then_some(Plan { hold, leavers, ..plan })
+    }
+
+    fn lender(&self, plan: &Plan, joiner: &Holder) -> Option<Holder> {
+        let layout = Layout::of(plan.start);
+        let is_alike =
+            |holder: &&Holder| layout.position(holder.seat) == layout.position(joiner.seat);
+        plan.holders().filter(is_alike).find(|holder| !plan.is_joining(holder.seat)).cloned()
+    }
+}
+
+/// Finds each joiner a donor in its position: one on its node, and else the least burdened.
+struct Donors<'a> {
+    layout: Layout,
+    /// In seat order, so that those of one node lie together.
+    holders: Vec<&'a Holder>,
+    burdens: BTreeMap<Seat, u32>,
+    /// For each position, where the search for the next donor on another node begins.
+    turns: BTreeMap<u32, usize>,
+}
+
+impl<'a> Donors<'a> {
+    fn new(parent: &'a Plan) -> Self {
+        let (layout, holders) = (Layout::of(parent.start), parent.holders().collect());
+        Self { layout, holders, burdens: BTreeMap::new(), turns: BTreeMap::new() }
+    }
+
+    fn take(&mut self, joiner: &Holder) -> Option<Seat> {
+        let position = self.layout.position(joiner.seat);
+        let is_alike = |holder: &Holder| self.layout.position(holder.seat) == position;
+        let (below, above) =
+            self.holders.split_at(self.holders.partition_point(|h| h.seat < joiner.seat));
+        let is_near = |holder: &&&Holder| holder.node == joiner.node;
+        let near = below.iter().rev().take_while(is_near).chain(above.iter().take_while(is_near));
+        let near = near.filter(|holder| is_alike(holder)).map(|holder| holder.seat);
+        let donor = near.min_by_key(|seat| (self.burdens.get(seat), *seat)).or_else(|| {
+            let (turn, count) = (self.turns.entry(position).or_default(), self.holders.len());
+            let at = (*turn..*turn + count).find(|at| is_alike(self.holders[at % count]))? % count;
+            *turn = at + 1;
+            Some(self.holders[at].seat)
+        })?;
+        *self.burdens.entry(donor).or_default() += 1;
+        Some(donor)
+    }
+}
+
+fn has_seat(holders: &[Holder], seat: Seat) -> bool {
+    holders.binary_search_by_key(&seat, |holder| holder.seat).is_ok()
+}
+
+fn has_replica(plan: &Plan, holders: &[Holder]) -> bool {
+    Layout::of(plan.start).whole_replicas(holders).next().is_some()
+}
+
+fn left_out(parent: &Plan, plan: &Plan) -> Vec<Holder> {
+    parent.holders().filter(|holder| !has_seat(&plan.members, holder.seat)).cloned().collect()
+}
+
+fn child(parent: &Plan, holders: &[Holder], begin: Begin) -> Plan {
+    Plan {
+        blocks: parent.blocks.clone(),
+        ..plan_of(parent.epoch.next(), parent.start, holders, begin)
+    }
+}
+
+/// The plan whose members are the whole replicas among `holders`, which are in seat order.
+fn plan_of(epoch: Epoch, start: Start, holders: &[Holder], begin: Begin) -> Plan {
+    let replicas = || Layout::of(start).whole_replicas(holders);
+    Plan {
+        epoch,
+        start,
+        begin,
+        members: replicas().flatten().cloned().collect(),
+        replicas: replicas().map(|replica| replica.iter().map(|h| h.seat).collect()).collect(),
+        ..Plan::default()
     }
 }

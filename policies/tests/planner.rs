@@ -2,26 +2,39 @@
 
 use std::time::Duration;
 
-use reknit_policies::{Flaw, Layout, Policy, PolicyPlanner, check};
+use reknit_policies::{Flaw, Policy, PolicyPlanner, check};
 use reknit_protocol::{
-    Action, Begin, Cause, Commit, Fault, Holder, NodeId, Obstacle, Plan, Planner, Rank, Round,
-    Seat, Signal, Situation, Stage, Transfer, WorkerId,
+    Action, Address, Begin, Block, Cause, Commit, Contact, Fault, Holder, Loss, NodeId, Obstacle,
+    Plan, Planner, Rank, Round, Seat, Signal, Situation, Stage, Start, Tally, Transfer, WorkerId,
 };
 
 const KILLED: Cause = Cause::Killed { signal: Signal::KILL };
 const EXITED: Cause = Cause::Exited { code: 1, raised: None };
 
 /// Two nodes of four seats, and the first plan.
-fn job(on_failure: Action, replica_size: u32) -> (Layout, PolicyPlanner, Plan) {
-    let nodes = ["a", "b"].map(|name| (NodeId(name.into()), 4));
-    let layout = Layout::new(&nodes, replica_size).unwrap();
-    let planner = PolicyPlanner::new(layout.clone(), Policy { on_failure, max_restarts: 0 });
-    let plan = planner.afresh(None, (0..8).map(|seat| holder(seat, seat)).collect(), 0);
-    (layout, planner, plan)
+fn job(on_failure: Action, replica_size: u32) -> (PolicyPlanner, Plan) {
+    let block = |first| {
+        let node = Contact {
+            node: holder(first, 0).node,
+            address: Address::default(),
+            data_port: 0,
+            instance: 0,
+        };
+        Block { first: Seat(first), size: 4, node: Some(node) }
+    };
+    let planner = PolicyPlanner::new(Policy {
+        on_failure,
+        during_reboot: Action::Auto,
+        max_restarts: 0,
+        replica_size,
+    });
+    let members = (0..8).map(|seat| holder(seat, seat)).collect();
+    let plan = planner.afresh(None, Start::default(), vec![block(0), block(4)], members);
+    (planner, plan)
 }
 
 fn holder(seat: u32, worker: u32) -> Holder {
-    let node = NodeId(if seat < 4 { "a" } else { "b" }.into());
+    let node = NodeId::new(if seat < 4 { "a" } else { "b" });
     Holder { seat: Seat(seat), worker: WorkerId(worker.into()), node }
 }
 
@@ -30,7 +43,13 @@ fn without(plan: &Plan, lost: &[u32]) -> Vec<Holder> {
 }
 
 fn commit() -> Commit {
-    Commit { number: 2, next_step: 1, round: Round::Step(0), planned: None, payloads: vec![] }
+    Commit {
+        number: 2,
+        next_step: 1,
+        round: Round::Step(0),
+        planned: None,
+        tally: Tally::default(),
+    }
 }
 
 fn fault(seat: u32, cause: Cause) -> Fault {
@@ -51,22 +70,24 @@ fn decide(
         stage: Stage::Training { step: Some(step) },
         faults: &[fault(lost[0], cause)],
         copies: &without(plan, lost),
+        can_reboot: lost[0] < 4,
+        draining: false,
     });
     (decision.action, decision.obstacles)
 }
 
 #[test]
 fn scale_in_removes_the_whole_replica() {
-    let (layout, planner, first) = job(Action::Auto, 2);
+    let (planner, first) = job(Action::Auto, 2);
     let plan = planner.after_fault(&first, &without(&first, &[0]), commit(), false);
     assert_eq!(plan.members, without(&first, &[0, 1]));
     assert_eq!(plan.rank_of(WorkerId(2)), Some(Rank(0)));
-    assert_eq!(check(&layout, Some(&first), &plan), Ok(()));
+    assert_eq!(check(Some(&first), &plan), Ok(()));
 }
 
 #[test]
 fn growth_waits_for_a_whole_replica_and_takes_donors_from_its_own_node() {
-    let (_, planner, first) = job(Action::Auto, 2);
+    let (planner, first) = job(Action::Auto, 2);
     let small = planner.after_fault(&first, &without(&first, &[7]), commit(), false);
     assert_eq!(planner.grow(&small, &[holder(6, 6)]), None);
     let grown = planner.grow(&small, &[holder(6, 6), holder(7, 70)]).unwrap();
@@ -77,7 +98,7 @@ fn growth_waits_for_a_whole_replica_and_takes_donors_from_its_own_node() {
 
 #[test]
 fn with_no_whole_replica_the_job_is_repaired_if_every_position_has_a_copy() {
-    let (_, mut planner, plan) = job(Action::ScaleIn, 4);
+    let (mut planner, plan) = job(Action::ScaleIn, 4);
     assert_eq!(
         decide(&mut planner, &plan, &[0, 5], KILLED, 1),
         (Action::Repair, vec![Obstacle::NoWholeReplica])
@@ -88,7 +109,7 @@ fn with_no_whole_replica_the_job_is_repaired_if_every_position_has_a_copy() {
 
 #[test]
 fn kills_have_no_limit_while_steps_commit_but_one_step_has() {
-    let (_, mut planner, plan) = job(Action::Auto, 1);
+    let (mut planner, plan) = job(Action::Auto, 1);
     assert!(
         (0..1000).all(|step| decide(&mut planner, &plan, &[0], KILLED, step).0 == Action::Auto)
     );
@@ -99,7 +120,7 @@ fn kills_have_no_limit_while_steps_commit_but_one_step_has() {
 
 #[test]
 fn the_scripts_own_failures_are_limited_by_the_hour() {
-    let (_, mut planner, plan) = job(Action::Auto, 1);
+    let (mut planner, plan) = job(Action::Auto, 1);
     assert!((0..50).all(|n| decide(&mut planner, &plan, &[0], EXITED, 10 * n).0 == Action::Auto));
     let often: Vec<_> =
         (1000..1011).map(|step| decide(&mut planner, &plan, &[0], EXITED, step)).collect();
@@ -109,7 +130,7 @@ fn the_scripts_own_failures_are_limited_by_the_hour() {
 
 #[test]
 fn a_seat_whose_joiners_keep_failing_is_given_up() {
-    let (_, mut planner, first) = job(Action::Repair, 1);
+    let (mut planner, first) = job(Action::Repair, 1);
     let held = planner.after_fault(&first, &without(&first, &[3]), commit(), true);
     let actions = [(); 3].map(|()| planner.decide_joiner(&held, &fault(3, EXITED)).action);
     assert_eq!(actions, [Action::Repair, Action::Repair, Action::ScaleIn]);
@@ -118,22 +139,56 @@ fn a_seat_whose_joiners_keep_failing_is_given_up() {
 
 #[test]
 fn the_checker_refuses_plans_that_would_lose_or_invent_state() {
-    let (layout, planner, first) = job(Action::Auto, 2);
+    let (planner, first) = job(Action::Auto, 2);
     let small = planner.after_fault(&first, &without(&first, &[7]), commit(), false);
     let grown = planner.grow(&small, &[holder(6, 6), holder(7, 70)]).unwrap();
     let with = |pairs: &[(u32, u32)]| {
         let transfers = pairs
             .iter()
             .map(|&(donor, joiner)| Transfer { donor: Seat(donor), joiner: Seat(joiner) });
-        check(
-            &layout,
-            Some(&small),
-            &Plan { begin: Begin::AtEdge(transfers.collect()), ..grown.clone() },
-        )
+        check(Some(&small), &Plan { begin: Begin::AtEdge(transfers.collect()), ..grown.clone() })
     };
     assert_eq!(with(&[(0, 6)]), Err(Flaw::NoState(Seat(7))));
     assert_eq!(with(&[(0, 6), (0, 7)]), Err(Flaw::BadDonor(Seat(7))));
-    assert_eq!(check(&layout, Some(&first), &grown), Err(Flaw::BrokenChain));
+    assert_eq!(check(Some(&first), &grown), Err(Flaw::BrokenChain));
     let broken = Plan { members: without(&small, &[0]), ..small.clone() };
-    assert_eq!(check(&layout, Some(&first), &broken), Err(Flaw::BrokenReplicas));
+    assert_eq!(check(Some(&first), &broken), Err(Flaw::BrokenReplicas));
+}
+
+#[test]
+fn a_node_is_rebooted_only_where_that_can_help_and_only_so_often() {
+    let (mut planner, plan) = job(Action::Reboot, 1);
+    let (a, b) = (NodeId::new("a"), NodeId::new("b"));
+    let mut obstacles =
+        |lost: &[u32], cause, step| decide(&mut planner, &plan, lost, cause, step).1;
+    assert_eq!(obstacles(&[0], EXITED, 1), [Obstacle::ScriptsOwnFault]);
+    assert_eq!(
+        obstacles(&[0], Cause::NodeLost(Loss::Silent), 2),
+        [Obstacle::OutOfReach(a.clone())]
+    );
+    assert_eq!(obstacles(&[4], KILLED, 3), [Obstacle::NoRebootAction(b)]);
+    assert_eq!(obstacles(&[0, 4, 5, 6, 7], KILLED, 4), [Obstacle::LastCopy(a.clone())]);
+    assert!((5..8).all(|step| obstacles(&[0], KILLED, step).is_empty()));
+    assert_eq!(obstacles(&[0], KILLED, 8), [Obstacle::TooManyReboots { node: a, times: 3 }]);
+    assert_eq!(obstacles(&[0], KILLED, 70), []);
+}
+
+#[test]
+fn a_stored_ledger_of_version_1_keeps_its_bytes() {
+    use reknit_protocol::{Ledger, LedgerError};
+    let (planner, first) = job(Action::Auto, 2);
+    let small = planner.after_fault(&first, &without(&first, &[7]), commit(), false);
+    let grown = planner.grow(&small, &[holder(6, 6), holder(7, 70)]).unwrap();
+    let leader = first.blocks[0].node.clone().unwrap();
+    let ledger = Ledger { term: 3, leader, plans: vec![small, grown], ended: None };
+    let bytes = ledger.encode();
+    assert_eq!(
+        bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
+        "01030161000000000002000401016100000000040401016200000000020100000804000001020101\
+         00000000000200000400040402000000010200010302000008040000020204060507000300000400\
+         040403000746010000000102000104"
+    );
+    assert_eq!(Ledger::decode(&bytes), Ok(ledger));
+    assert!((0..bytes.len()).all(|cut| Ledger::decode(&bytes[..cut]) == Err(LedgerError::Damaged)));
+    assert_eq!(Ledger::decode(&[2]), Err(LedgerError::Version(2)));
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Seat;
+use crate::{NodeId, Seat};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
@@ -12,18 +12,22 @@ pub enum Action {
     Auto,
     ScaleIn,
     Repair,
+    /// Reboot the worker's node. Only wishes name it: a decision says what is done meanwhile.
+    Reboot,
     Restart,
     Stop,
 }
 
 impl Action {
-    pub const ALL: [Self; 5] = [Self::Auto, Self::ScaleIn, Self::Repair, Self::Restart, Self::Stop];
+    pub const ALL: [Self; 6] =
+        [Self::Auto, Self::ScaleIn, Self::Repair, Self::Reboot, Self::Restart, Self::Stop];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
             Self::ScaleIn => "scale-in",
             Self::Repair => "repair",
+            Self::Reboot => "reboot",
             Self::Restart => "restart",
             Self::Stop => "stop",
         }
@@ -63,6 +67,18 @@ pub enum Obstacle {
     SameMistake,
     #[error("--max-restarts {0} allows no more")]
     RestartsSpent(u32),
+    #[error("node {0} has no reboot action")]
+    NoRebootAction(NodeId),
+    #[error("a reboot cannot mend the script's own failure")]
+    ScriptsOwnFault,
+    #[error("node {0} is out of reach")]
+    OutOfReach(NodeId),
+    #[error("node {0} has the last copy of the state")]
+    LastCopy(NodeId),
+    #[error("node {node} was rebooted {times} times within an hour")]
+    TooManyReboots { node: NodeId, times: u32 },
+    #[error("the nodes have changed")]
+    NodesChanged,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +90,8 @@ pub struct Decision {
     pub obstacles: Vec<Obstacle>,
     /// Whether a restart counts against `--max-restarts`.
     pub spends_restart: bool,
+    /// The node that is rebooted while `action` is taken.
+    pub reboot: Option<NodeId>,
 }
 
 impl Decision {

@@ -1,15 +1,18 @@
 //! What the leader tells people about a job.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Decision, Epoch, Fault, Holder, Outcome, Plan, Seat, Stage};
+use crate::{Decision, Epoch, Fault, Holder, Loss, NodeId, Outcome, Plan, Seat, Stage};
 
 /// A part of a recovery or of a join, in the order in which they come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Phase {
+    /// From a node's last sign of life until a leader knows that it is lost.
+    Detect,
     /// From the fault until every survivor has said what it committed.
     Halt,
     /// Deciding, and storing the plan.
@@ -29,6 +32,7 @@ pub enum Phase {
 impl Phase {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Detect => "detect",
             Self::Halt => "halt",
             Self::Plan => "plan",
             Self::Switch => "switch",
@@ -43,7 +47,33 @@ impl Phase {
 pub type Phases = BTreeMap<Phase, Duration>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NodeChange {
+    Leads,
+    /// It has come, and holds no seat.
+    Spare,
+    /// It takes seats in a running job.
+    Seated,
+    Draining,
+    Lost(Loss),
+    /// It has come back too often, and gets no seats for this long.
+    CoolingDown(Duration),
+    RebootFailed(String),
+    /// Its seats are no longer kept for it.
+    GivenUp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
+    /// Fewer than the least number of nodes are there to start.
+    Waiting {
+        present: u32,
+        needed: u32,
+    },
+    Node {
+        node: NodeId,
+        change: NodeChange,
+        seats: Vec<Seat>,
+    },
     WorkerStarted {
         holder: Holder,
         pid: u32,
@@ -60,7 +90,7 @@ pub enum Event {
         vacant: Vec<Seat>,
         ranks: u32,
     },
-    Plan(Plan),
+    Plan(Arc<Plan>),
     /// The first step after a fault has committed. The phases add up to the stall.
     Recovered {
         epoch: Epoch,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Holder, Rank};
+use crate::{Holder, Loss, Rank};
 
 /// A signal, by its Linux number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +76,8 @@ pub enum Cause {
     Stranded {
         reason: String,
     },
+    /// It went with its node.
+    NodeLost(Loss),
     /// The job cannot work as it is written or installed, however often it is tried.
     BadInput {
         message: String,
@@ -85,7 +87,10 @@ pub enum Cause {
 impl Cause {
     /// Whether the script did this to itself, so that a new process may well do the same.
     pub fn is_scripts_own(&self) -> bool {
-        !matches!(self, Self::Killed { .. } | Self::OutOfMemory | Self::Unresponsive)
+        !matches!(
+            self,
+            Self::Killed { .. } | Self::OutOfMemory | Self::Unresponsive | Self::NodeLost(_)
+        )
     }
 
     /// The name that event logs use.
@@ -101,6 +106,7 @@ impl Cause {
             Self::JoinTimeout => "join_timeout",
             Self::JoinRefused { .. } => "join_refused",
             Self::Stranded { .. } => "stranded",
+            Self::NodeLost(_) => "node_lost",
             Self::BadInput { .. } => "bad_input",
         }
     }
@@ -123,6 +129,7 @@ impl fmt::Display for Cause {
             Self::JoinTimeout => write!(f, "did not reach the loop within --join-timeout"),
             Self::JoinRefused { reason } => write!(f, "cannot join: {reason}"),
             Self::Stranded { reason } => write!(f, "cannot go on: {reason}"),
+            Self::NodeLost(loss) => write!(f, "was lost with its node, which {loss}"),
             Self::BadInput { message } => write!(f, "cannot run: {message}"),
         }
     }

@@ -1,31 +1,38 @@
-//! The recovery protocol: its words, its messages, and the state machines of worker, runner and
-//! leader.
+//! The recovery protocol: its words, its messages, and the state machines of worker, runner, agent
+//! and leader.
 //!
 //! Nothing here does I/O, reads a clock or starts a thread. `handle` takes an input and the time,
 //! and `poll` hands out what the caller must do. The same code runs in the agent, the shim and
 //! the simulator.
 
+pub mod agent;
 mod decision;
 mod event;
 mod fault;
 pub mod leader;
+mod ledger;
 mod messages;
+mod node;
 mod plan;
 mod planner;
 pub mod runner;
+mod timeouts;
 mod vote;
 pub mod wire;
 mod words;
 pub mod worker;
 
 pub use decision::{Action, Decision, Obstacle};
-pub use event::{Event, Phase, Phases};
+pub use event::{Event, NodeChange, Phase, Phases};
 pub use fault::{Cause, Exit, Fault, Raised, Signal};
+pub use ledger::{Ledger, LedgerError, MAX_SEATS, Revision};
 pub use messages::{
-    FromAgent, Notice, Order, Outcome, Register, Section, Standing, ToAgent, ToRunner, ToWorker,
-    Welcome, Wishes,
+    FromAgent, Hello, Introduction, News, Notice, Order, Outcome, PeerMessage, Register, Section,
+    Standing, ToAgent, ToRunner, ToWorker, Tunnel, Welcome, Wishes,
 };
-pub use plan::{Begin, Holder, Plan, Start, Transfer};
+pub use node::{Address, Backend, Block, Contact, Loss, Meeting, Profile, Terms, Venue};
+pub use plan::{Begin, Holder, Place, Plan, Start, Transfer};
 pub use planner::{Planner, Situation, Stage};
-pub use vote::{Ballot, Commit, Round};
-pub use words::{Epoch, NodeId, Rank, Seat, Time, WorkerId};
+pub use timeouts::Timeouts;
+pub use vote::{Ballot, Commit, Round, Sums, Tally};
+pub use words::{Epoch, LinkId, NodeId, Rank, RunId, Seat, Time, WorkerId};

@@ -1,14 +1,16 @@
-//! What workers, runners and the leader say to one another.
+//! What workers, runners, agents and the leader say to one another.
 //!
 //! Postcard numbers variants and fields by position: a change here needs a new version in
 //! [`crate::wire::VERSIONS`].
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Cause, Commit, Epoch, Event, Exit, Holder, NodeId, Plan, Seat, Signal, Start, WorkerId,
+    Action, Cause, Commit, Epoch, Event, Exit, Holder, Meeting, NodeId, Place, Plan, Profile, Seat,
+    Signal, Start, Venue, WorkerId,
 };
 
 /// News of one worker, on its way to the leader.
@@ -20,6 +22,15 @@ pub enum Notice {
     },
     /// The script has a `reknit.Job`.
     HasJob,
+    /// It holds seat 0, and its node is ready for the workers of the others.
+    Hosting(Venue),
+    /// It is a joiner, and its node has no record of the seat's set-up.
+    NeedsRecord,
+    /// The answer to `Order::Lend`.
+    Lent {
+        to: WorkerId,
+        record: Option<Vec<u8>>,
+    },
     /// It has reached the loop: a founder is about to cast the opening vote, a joiner can enter.
     Ready,
     /// The answer to a halt: the newest commit whose state it has, or will have.
@@ -48,12 +59,26 @@ pub enum Order {
     /// No more votes may pass in this epoch or an earlier one. Every holder must answer.
     Halt(Epoch),
     /// Start a joiner.
-    Join(Holder),
+    Join(Holder, Place),
+    /// The job has gone on without this healthy worker. It is to drop its state, and be a joiner.
+    SetAside(WorkerId),
+    /// Send the record of one worker's seat, for another worker.
+    Lend {
+        from: WorkerId,
+        to: WorkerId,
+    },
+    /// The answer to `Notice::NeedsRecord`.
+    Record(WorkerId, Option<Vec<u8>>),
+    Meet(Venue),
     Kill(WorkerId),
     /// The holder of this seat has ended with success, and will join no more collectives.
     Departed(Seat),
     /// The loop is closed on every member, as of this plan.
     Release(Epoch),
+    /// For the agent: run the reboot action, and come back for this block.
+    Reboot(u32),
+    /// For the agent: run the self-test.
+    Check,
     End(Outcome),
 }
 
@@ -63,6 +88,8 @@ pub enum Outcome {
     Succeeded,
     Failed,
     BadInput(String),
+    /// It failed for this reason, and no worker is to blame.
+    CannotGoOn(String),
     /// It was asked to stop, by this signal.
     Stopped(Signal),
 }
@@ -72,6 +99,14 @@ pub enum Outcome {
 pub struct Section {
     pub name: String,
     pub timeout: Option<Duration>,
+}
+
+/// One group's byte stream between this node and another, in one epoch.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Tunnel {
+    pub epoch: Epoch,
+    pub group: String,
+    pub peer: NodeId,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,6 +124,8 @@ pub enum ToRunner {
         name: String,
         members: u32,
     },
+    /// Asks for a socket to a group's ranks on another node. Answered by `Memory`.
+    Tunnel(Tunnel),
     EnterSection(Section),
     LeaveSection,
 }
@@ -96,7 +133,7 @@ pub enum ToRunner {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Welcome {
     /// It starts together with the other members of this plan.
-    Founder(Plan),
+    Founder(Box<Plan>),
     /// It takes a seat in a running job, and replays this record of set-up if there is one.
     Joiner { seat: Seat, start: Start, record: Option<Vec<u8>> },
 }
@@ -104,8 +141,10 @@ pub enum Welcome {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToWorker {
     Welcome(Welcome),
-    Plan(Plan),
+    Plan(Box<Plan>),
     Halt(Epoch),
+    /// As `Halt`, and no verdict will come: the worker is to wait at the edge as a joiner.
+    SetAside(Epoch),
     Departed(Seat),
     Release,
     /// The job goes on without this worker, or not at all.
@@ -115,12 +154,16 @@ pub enum ToWorker {
     Memory(Result<(), String>),
 }
 
-/// Where a running job stands, as its runner knows it.
+/// Where a running job stands, as one runner knows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Standing {
-    pub plan: Plan,
+    /// These two are of the newest plan that it has.
+    pub start: Start,
+    pub epoch: Epoch,
+    pub halted: bool,
     pub has_job: bool,
     pub released: bool,
+    pub departed: Vec<Seat>,
     pub newest_worker: WorkerId,
     pub live: Vec<Holder>,
     /// The notices that still hold. Those that tell of an end are in the order of the ends.
@@ -131,6 +174,7 @@ pub struct Standing {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wishes {
     pub on_failure: Option<Action>,
+    pub during_reboot: Option<Action>,
     pub max_restarts: Option<u32>,
     pub join_timeout: Option<Duration>,
 }
@@ -139,26 +183,83 @@ pub struct Wishes {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Register {
     pub job: String,
+    /// The name of the host, unless the node `is_named` already.
     pub node: NodeId,
+    pub is_named: bool,
     pub seats: u32,
     pub wishes: Wishes,
-    /// None before the first plan.
-    pub standing: Option<Standing>,
+    /// None where the runner was given no other nodes to meet.
+    pub meeting: Option<Meeting>,
+    /// The newest that it has.
+    pub plan: Option<Plan>,
+}
+
+/// An agent's answer to a runner that it will serve.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Introduction {
+    pub node: NodeId,
+    /// The name by which the nodes meet, and this node's host. None for a job of one node.
+    pub among_nodes: Option<(String, String)>,
+}
+
+/// What a node tells the leader once it has said hello.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum News {
+    Notice(WorkerId, Notice),
+    /// The runner has got this signal, and wants the job to go on without it.
+    Drain(Signal),
+    /// The runner has ended the job by itself.
+    Ended(Outcome),
+    /// A tunnel of this epoch to that node is broken.
+    Cut(Epoch, NodeId),
+    RebootFailed(String),
+    /// The node has passed the self-test that `Order::Check` asked for.
+    Checked,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToAgent {
     Register(Box<Register>),
-    Notice(WorkerId, Notice),
-    /// The runner has ended the job by itself.
-    Ended(Outcome),
+    /// The only message on a connection of its own. A byte with the socket to serve follows it.
+    Tunnel(Tunnel),
+    /// The answer to `FromAgent::Report`; none before the first plan.
+    Standing(Option<Standing>),
+    News(News),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FromAgent {
-    Plan(Plan),
+    Introduction(Introduction),
+    /// There is a new link to a leader, which needs the runner's standing.
+    Report,
+    Plan(Arc<Plan>),
     Order(Order),
     Event(Event),
+    /// A line for the user about the agent's own affairs.
+    Remark(String),
     /// The agent will not serve this runner, for this reason.
     Refused(String),
+}
+
+/// A node's first message to a leader.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    /// The leader that it means, by term and instance.
+    pub leader: (u32, u32),
+    pub profile: Profile,
+    pub standing: Option<Standing>,
+    /// What it has told earlier leaders, and still holds.
+    pub news: Vec<News>,
+    /// The nodes that it has heard are being drained. One may have led, and be gone.
+    pub draining: Vec<NodeId>,
+}
+
+/// Between an agent and the leader's agent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum PeerMessage {
+    Hello(Box<Hello>),
+    /// The leader sends these, and each is answered, so that both directions are tried.
+    Beat,
+    ToLeader(News),
+    ToNode(FromAgent),
 }

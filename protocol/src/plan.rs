@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Commit, Epoch, NodeId, Rank, Seat, WorkerId};
+use crate::{Block, Commit, Contact, Epoch, NodeId, Rank, RunId, Seat, WorkerId};
 
 /// A worker in its seat.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,8 +20,11 @@ pub struct Transfer {
 }
 
 /// What stays the same from one start of all workers to the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Start {
+    pub run: RunId,
+    /// How many times all workers were started before.
+    pub attempt: u32,
     /// The number of seats at full size.
     pub seats: u32,
     /// The number of replicas at full size.
@@ -31,10 +34,28 @@ pub struct Start {
     pub max_restarts: u32,
 }
 
+impl Start {
+    /// Whether workers of the one can train with workers of the other.
+    pub fn is_same_attempt(self, other: Self) -> bool {
+        (self.run, self.attempt) == (other.run, other.attempt)
+    }
+}
+
+/// Where a worker's node stands in the job, as the worker's environment tells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub block: u32,
+    pub first_seat: Seat,
+    /// For a founder those that start, and for a joiner the full size.
+    pub nodes: u32,
+    pub seats: u32,
+}
+
 /// When and how a plan takes over from its parent.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Begin {
     /// Every older worker ends, and the members start from the script's first line.
+    #[default]
     Afresh,
     /// The parent was halted. The survivors go on from this commit, the newest that any had.
     AfterFault(Commit),
@@ -42,17 +63,21 @@ pub enum Begin {
     AtEdge(Vec<Transfer>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub epoch: Epoch,
     pub start: Start,
     pub begin: Begin,
+    /// The full layout, node by node.
+    pub blocks: Vec<Block>,
     /// The workers that train, in seat order, which is also rank order.
     pub members: Vec<Holder>,
     /// The members' seats, one list for each replica. Only whole replicas are members.
     pub replicas: Vec<Vec<Seat>>,
     /// When no replica is whole, the workers that keep the state until one is.
     pub keepers: Vec<Holder>,
+    /// The parent's members that are drained. They train until the edge at which this plan begins.
+    pub leavers: Vec<Holder>,
     /// No step may begin: the members wait at the next edge for a later plan.
     pub hold: bool,
 }
@@ -71,6 +96,10 @@ impl Plan {
         self.holders().find(|h| h.worker == worker)
     }
 
+    pub fn contact(&self, node: &NodeId) -> Option<&Contact> {
+        self.blocks.iter().flat_map(|block| &block.node).find(|contact| contact.node == *node)
+    }
+
     pub fn transfers(&self) -> &[Transfer] {
         match &self.begin {
             Begin::AtEdge(transfers) => transfers,
@@ -81,6 +110,11 @@ impl Plan {
     /// Whether the holder of `seat` gets its state from a donor as this plan begins.
     pub fn is_joining(&self, seat: Seat) -> bool {
         self.transfers().iter().any(|t| t.joiner == seat)
+    }
+
+    /// Until a planned change is entered, its parent's epoch is in use too.
+    pub fn oldest_epoch_in_use(&self) -> Epoch {
+        Epoch(self.epoch.0.saturating_sub(u64::from(self.is_at_edge())))
     }
 
     pub fn is_at_edge(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Commit, Decision, Fault, Holder, NodeId, Plan, Seat, Time};
+use crate::{Block, Commit, Decision, Fault, Holder, Obstacle, Plan, Seat, Start, Time};
 
 /// How far the workers have come since they started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,22 +21,26 @@ pub struct Situation<'a> {
     pub now: Time,
     pub plan: &'a Plan,
     pub stage: Stage,
-    /// Never empty; the first is the root cause.
+    /// The first is the root cause. Empty where a new leader has found the job halted.
     pub faults: &'a [Fault],
     /// The live workers that have the committed state.
     pub copies: &'a [Holder],
+    /// Whether the node of the root cause has a reboot action.
+    pub can_reboot: bool,
+    /// A node with seats is being drained, so a restart is nobody's fault.
+    pub draining: bool,
 }
 
 pub trait Planner {
-    /// Every seat of the full layout, in order, with the node that its holder runs on.
-    fn seats(&self) -> Vec<(Seat, NodeId)>;
-
     /// Chooses the answer to the loss of workers that the plan names.
     fn decide(&mut self, situation: &Situation<'_>) -> Decision;
 
     /// Chooses the answer to the loss of a joiner. `Auto` and `Repair` mean another joiner, and
     /// `ScaleIn` gives the seat up.
     fn decide_joiner(&mut self, plan: &Plan, fault: &Fault) -> Decision;
+
+    /// Chooses between a restart and a stop, for a job that has nobody to train.
+    fn decide_stuck(&mut self, plan: &Plan, obstacle: Obstacle) -> Decision;
 
     /// Whether the seats that `plan` leaves vacant should have joiners.
     fn refills(&self, plan: &Plan) -> bool;
@@ -45,7 +49,14 @@ pub trait Planner {
     fn joined(&mut self, seat: Seat);
 
     /// The plan in which `members`, one for each seat, start from the script's first line.
-    fn afresh(&self, parent: Option<&Plan>, members: Vec<Holder>, restarts: u32) -> Plan;
+    /// Of `start`, the sizes and the limit are filled in here.
+    fn afresh(
+        &self,
+        parent: Option<&Plan>,
+        start: Start,
+        blocks: Vec<Block>,
+        members: Vec<Holder>,
+    ) -> Plan;
 
     /// The plan in which the whole replicas among `copies` go on from `commit`.
     fn after_fault(&self, parent: &Plan, copies: &[Holder], commit: Commit, hold: bool) -> Plan;
@@ -53,4 +64,10 @@ pub trait Planner {
     /// The plan that adds each replica that `ready` makes whole, and lifts a hold. None if it
     /// would change nothing, or leave nobody to train.
     fn grow(&self, parent: &Plan, ready: &[Holder]) -> Option<Plan>;
+
+    /// The plan that goes on with the whole replicas among `staying`. None if there is none.
+    fn shrink(&self, parent: &Plan, staying: &[Holder]) -> Option<Plan>;
+
+    /// The holder whose record of set-up a joiner on a new node replays.
+    fn lender(&self, plan: &Plan, joiner: &Holder) -> Option<Holder>;
 }

@@ -1,10 +1,11 @@
 //! The commit vote: what each worker casts, and what stands once every ballot is seen.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Epoch;
+use crate::{Epoch, Rank};
 
 /// What a vote commits. All members go through the same rounds in the same order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,8 +43,38 @@ pub struct Ballot {
     pub round: Round,
     /// The planned change that the voter knows of.
     pub planned: Option<Epoch>,
-    /// The shim's own, such as the voter's part of `step.means`.
-    pub payload: Vec<u8>,
+    /// The voter's part of `step.means`.
+    pub sums: Sums,
+    /// What must be equal on all voters, in the shim's own form.
+    pub facts: Vec<u8>,
+}
+
+/// For each name, a sum over shards and their number.
+pub type Sums = BTreeMap<String, (f64, u64)>;
+
+/// What the ballots of a vote come to. Its size does not grow with the number of voters.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    /// Added up in rank order.
+    pub sums: Sums,
+    /// Rank 0's, and those of the first rank that differs, if any does.
+    pub facts: Vec<(Rank, Vec<u8>)>,
+}
+
+impl Tally {
+    pub fn of(ballots: Vec<Ballot>) -> Self {
+        let mut tally = Self::default();
+        for (rank, Ballot { sums, facts, .. }) in ballots.into_iter().enumerate() {
+            for (name, (sum, count)) in sums {
+                let total = tally.sums.entry(name).or_default();
+                *total = (total.0 + sum, total.1.saturating_add(count));
+            }
+            if tally.facts.len() < 2 && tally.facts.iter().all(|(_, first)| *first != facts) {
+                tally.facts.push((Rank(rank as u32), facts));
+            }
+        }
+        tally
+    }
 }
 
 /// A vote that passed. It holds all that a worker needs to act as if it had seen the ballots.
@@ -56,6 +87,5 @@ pub struct Commit {
     pub round: Round,
     /// The planned change that every ballot carried.
     pub planned: Option<Epoch>,
-    /// The ballots' payloads, in rank order.
-    pub payloads: Vec<Vec<u8>>,
+    pub tally: Tally,
 }

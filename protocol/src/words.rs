@@ -1,6 +1,7 @@
 //! The identifiers that must never be mistaken for one another.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +41,14 @@ number! {
     /// One training process. A seat has many holders over time, and no id is used twice.
     WorkerId(u64)
 }
+number! {
+    /// One chain of plans. A job that is run again under the same name has another.
+    RunId(u64)
+}
+number! {
+    /// One connection between two agents, as one of them numbers it.
+    LinkId(u64)
+}
 
 impl Epoch {
     pub fn next(self) -> Self {
@@ -50,7 +59,17 @@ impl Epoch {
 /// The name of a node, unique in its job.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct NodeId(pub String);
+pub struct NodeId(Arc<str>);
+
+impl NodeId {
+    pub fn new(name: &str) -> Self {
+        Self(name.into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
 
 impl fmt::Display for NodeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

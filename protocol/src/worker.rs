@@ -8,7 +8,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Ballot, Begin, Commit, Epoch, Notice, Plan, Rank, Round, WorkerId};
+use crate::{Ballot, Begin, Commit, Epoch, Notice, Plan, Rank, Round, Sums, Tally, WorkerId};
 
 /// What to do before a step may begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +51,8 @@ pub struct Worker {
     halted: Option<Epoch>,
     /// The newest commit that the script has acted on; none while it has no state worth having.
     commit: Option<Commit>,
+    /// The job has gone on without it, and its script has yet to come to the edge.
+    aside: bool,
     stepped: bool,
     released: bool,
     notices: VecDeque<Notice>,
@@ -64,6 +66,7 @@ impl Worker {
             later: VecDeque::new(),
             halted: None,
             commit: None,
+            aside: false,
             stepped: false,
             released: false,
             notices: VecDeque::new(),
@@ -77,13 +80,19 @@ impl Worker {
     /// Stops passing votes, and only then says what is committed.
     pub fn handle_halt(&mut self, epoch: Epoch) {
         self.halted = self.halted.max(Some(epoch));
-        let mut commit = self.commit.as_ref();
+        let mut commit = self.commit();
         for plan in &self.later {
             if let Begin::AfterFault(told) = &plan.begin {
                 commit = plan.holder(self.id).map(|_| told);
             }
         }
         self.notices.push_back(Notice::Halted { epoch, commit: commit.cloned() });
+    }
+
+    /// Whatever it has committed since it was cut off counts for nothing.
+    pub fn handle_set_aside(&mut self) {
+        self.later.clear();
+        self.aside = true;
     }
 
     pub fn handle_release(&mut self) {
@@ -99,20 +108,20 @@ impl Worker {
     }
 
     pub fn commit(&self) -> Option<&Commit> {
-        self.commit.as_ref()
+        self.commit.as_ref().filter(|_| !self.aside)
     }
 
     /// Whether the script's epoch is over, so that nothing more can succeed in it.
     pub fn is_halted(&self) -> bool {
-        self.plan.as_ref().is_some_and(|plan| Some(plan.epoch) <= self.halted)
+        self.aside || self.plan.as_ref().is_some_and(|plan| Some(plan.epoch) <= self.halted)
     }
 
     pub fn is_member(&self) -> bool {
-        self.plan.as_ref().is_some_and(|plan| plan.rank_of(self.id).is_some())
+        !self.aside && self.plan.as_ref().is_some_and(|plan| plan.rank_of(self.id).is_some())
     }
 
-    pub fn ballot(&self, round: Round, payload: Vec<u8>) -> Ballot {
-        Ballot { round, planned: self.planned(), payload }
+    pub fn ballot(&self, round: Round, sums: Sums, facts: Vec<u8>) -> Ballot {
+        Ballot { round, planned: self.planned(), sums, facts }
     }
 
     /// Passes a vote, given every member's ballot in rank order.
@@ -136,7 +145,7 @@ impl Worker {
             },
             round: first.round.clone(),
             planned: first.planned.filter(|_| ballots.iter().all(|b| b.planned == first.planned)),
-            payloads: ballots.into_iter().map(|b| b.payload).collect(),
+            tally: Tally::of(ballots),
         };
         self.act_on(commit.clone());
         Ok(commit)
@@ -153,6 +162,9 @@ impl Worker {
 
     /// What became of the round that a halt cut short; none until the leader has said.
     pub fn verdict(&mut self) -> Option<Verdict> {
+        if self.aside {
+            return Some(Verdict::Failed);
+        }
         let (at, told) =
             self.later.iter().enumerate().find_map(|(at, plan)| match &plan.begin {
                 Begin::AfterFault(told) => Some((at, told)),
@@ -172,6 +184,10 @@ impl Worker {
     }
 
     pub fn edge(&mut self) -> Edge {
+        if std::mem::take(&mut self.aside) {
+            (self.plan, self.commit) = (None, None);
+            self.notices.push_back(Notice::Ready);
+        }
         let next_is_planned = self.later.front().map(Plan::is_at_edge);
         if !self.is_member() {
             if next_is_planned.is_none() {
@@ -186,7 +202,7 @@ impl Worker {
         match (agreed.map(|commit| &commit.round), next_is_planned) {
             (Some(Round::Edge), _) => {
                 self.switch();
-                Edge::Enter
+                if self.is_member() { Edge::Enter } else { self.edge() }
             }
             (Some(_), _) => Edge::Vote,
             _ if !hold => Edge::Go,

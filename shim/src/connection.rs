@@ -12,7 +12,7 @@ use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use reknit_comm::Communicator;
 use reknit_protocol::worker::Worker;
-use reknit_protocol::{Epoch, Seat, ToRunner, ToWorker, Welcome, WorkerId};
+use reknit_protocol::{Epoch, Plan, Seat, ToRunner, ToWorker, Welcome, WorkerId};
 
 use crate::socket;
 
@@ -59,7 +59,8 @@ impl Connection {
     pub fn open(name: &str, id: WorkerId) -> io::Result<Option<(Arc<Self>, Welcome)>> {
         let stream = socket::connect(name, id)?;
         let (ToWorker::Welcome(welcome), _) = socket::receive(&stream)? else { return Ok(None) };
-        let plan = if let Welcome::Founder(plan) = &welcome { Some(plan.clone()) } else { None };
+        let plan =
+            if let Welcome::Founder(plan) = &welcome { Some(Plan::clone(plan)) } else { None };
         let state = State {
             worker: Worker::new(id, plan),
             halted: None,
@@ -168,10 +169,14 @@ impl Connection {
 impl State {
     fn handle(&mut self, message: ToWorker, fd: Option<OwnedFd>) {
         match message {
-            ToWorker::Plan(plan) => self.worker.handle_plan(plan),
+            ToWorker::Plan(plan) => self.worker.handle_plan(*plan),
             ToWorker::Halt(epoch) => {
                 self.halted = self.halted.max(Some(epoch));
                 self.worker.handle_halt(epoch);
+            }
+            ToWorker::SetAside(epoch) => {
+                self.halted = self.halted.max(Some(epoch));
+                self.worker.handle_set_aside();
             }
             ToWorker::Departed(seat) => self.departed.push(seat),
             ToWorker::Release => self.worker.handle_release(),

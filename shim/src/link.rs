@@ -1,14 +1,16 @@
 //! The link to the runner, as Python sees it.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use reknit_comm::Kind;
+use reknit_comm::{Kind, Topology};
 use reknit_protocol::worker::{Edge, Verdict, VoteError};
 use reknit_protocol::{
-    Cause, Epoch, Notice, Plan, Round, Seat, Section, ToRunner, Welcome, WorkerId, wire,
+    Cause, Commit, Epoch, NodeId, Notice, Plan, Round, Seat, Section, Sums, ToRunner, Tunnel,
+    Welcome, WorkerId, wire,
 };
 
 use crate::UsageError;
@@ -17,6 +19,9 @@ use crate::connection::{Connection, dismissal, interruption};
 
 /// The most characters of a reason or a name that are sent to the runner.
 const MAX_TEXT: usize = 4096;
+
+/// What a vote came to: the sums, and the facts of rank 0 and of the first rank that differs.
+type Tally = (Sums, Vec<(u32, Vec<u8>)>);
 
 /// The part of a plan that the shim acts on.
 #[pyclass(frozen, get_all, module = "reknit._native", name = "Plan")]
@@ -116,36 +121,34 @@ impl Link {
         seats: Vec<u32>,
         timeout: Duration,
     ) -> PyResult<Communicator> {
-        let (epoch, size) = (Epoch(epoch), seats.len());
+        let epoch = Epoch(epoch);
         let rank = seats.iter().position(|&seat| seat == self.seat);
         let rank = rank.ok_or_else(|| PyValueError::new_err("this worker is not in the group"))?;
-        let memory = match self
-            .connection
-            .ask(py, &ToRunner::Memory { epoch, name, members: size as u32 })?
-        {
-            Ok(Some(memory)) => memory,
-            _ if self.is_halted(epoch.0) => return Err(interruption()),
-            Ok(None) => {
-                return Err(PyRuntimeError::new_err("this worker has no free file descriptor"));
-            }
-            Err(reason) => {
-                return Err(PyRuntimeError::new_err(format!("a group has no memory: {reason}")));
-            }
-        };
-        let inner = Arc::new(reknit_comm::Communicator::open(memory, rank, size, timeout)?);
+        let nodes = self.nodes_of(epoch, &seats).ok_or_else(interruption)?;
+        let topology = Topology::new(rank, &nodes);
+        let members = topology.neighbours().len() as u32;
+        let memory =
+            self.ask_for_fd(py, epoch, &ToRunner::Memory { epoch, name: name.clone(), members })?;
+        let sockets = topology.peers().map(|peer| {
+            let tunnel = Tunnel { epoch, group: name.clone(), peer: nodes[peer].clone() };
+            self.ask_for_fd(py, epoch, &ToRunner::Tunnel(tunnel))
+        });
+        let sockets = sockets.collect::<PyResult<_>>()?;
+        let inner = Arc::new(reknit_comm::Communicator::open(memory, topology, sockets, timeout)?);
         self.connection.enrol(epoch, seats.into_iter().map(Seat).collect(), &inner);
         Ok(Communicator::new(inner, Arc::clone(&self.connection), epoch, timeout))
     }
 
-    /// Casts a ballot, and gives every member's payload once the vote has passed.
+    /// Casts a ballot, and gives the tally once the vote has passed.
     fn vote(
         &self,
         py: Python<'_>,
         world: &Communicator,
         round: &str,
         detail: &Bound<'_, PyAny>,
-        payload: &[u8],
-    ) -> PyResult<Vec<Vec<u8>>> {
+        sums: Sums,
+        facts: &[u8],
+    ) -> PyResult<Tally> {
         let round = match round {
             "open" => Round::Open(detail.extract()?),
             "step" => Round::Step(detail.extract()?),
@@ -156,20 +159,20 @@ impl Link {
             _ => return Err(PyValueError::new_err(format!("no such round: {round}"))),
         };
         let kind = if matches!(round, Round::Close { .. }) { Kind::Close } else { Kind::Vote };
-        let ballot = self.connection.with(|state| state.worker.ballot(round, payload.to_vec()));
+        let ballot = self.connection.with(|state| state.worker.ballot(round, sums, facts.to_vec()));
         let ballots = world.vote(py, kind, &wire::encode(&ballot).map_err(malformed)?)?;
         let ballots = ballots
             .iter()
             .map(|ballot| wire::decode(ballot))
             .collect::<Result<_, _>>()
             .map_err(malformed)?;
-        Ok(self.connection.with(|state| state.worker.pass(ballots)).map_err(refusal)?.payloads)
+        self.connection.with(|state| state.worker.pass(ballots)).map(tally).map_err(refusal)
     }
 
-    /// Waits to learn what became of the round that was cut short: its payloads if it committed.
-    fn verdict(&self, py: Python<'_>) -> PyResult<Option<Vec<Vec<u8>>>> {
+    /// Waits to learn what became of the round that was cut short: its tally if it committed.
+    fn verdict(&self, py: Python<'_>) -> PyResult<Option<Tally>> {
         Ok(match self.connection.wait(py, |state| state.worker.verdict())? {
-            Verdict::Committed(commit) => Some(commit.payloads),
+            Verdict::Committed(commit) => Some(tally(commit)),
             Verdict::Failed => None,
         })
     }
@@ -192,8 +195,8 @@ impl Link {
     /// A donor's newest commit, for its joiner's `load`.
     fn export_commit(&self) -> PyResult<Vec<u8>> {
         let commit = self.connection.with(|state| state.worker.commit().cloned());
-        wire::encode(&commit.ok_or_else(|| PyRuntimeError::new_err("a donor has no commit"))?)
-            .map_err(malformed)
+        // A donor has none only if it has just been set aside.
+        wire::encode(&commit.ok_or_else(interruption)?).map_err(malformed)
     }
 
     fn load(&self, commit: &[u8]) -> PyResult<()> {
@@ -238,11 +241,35 @@ impl Link {
 }
 
 impl Link {
+    /// The node of each seat. None if the script's plan is no longer that of `epoch`.
+    fn nodes_of(&self, epoch: Epoch, seats: &[u32]) -> Option<Vec<NodeId>> {
+        self.connection.with(|state| {
+            let members = &state.worker.plan().filter(|plan| plan.epoch == epoch)?.members;
+            let rank = |seat: &u32| members.binary_search_by_key(seat, |holder| holder.seat.0).ok();
+            seats.iter().map(|seat| Some(members[rank(seat)?].node.clone())).collect()
+        })
+    }
+
+    fn ask_for_fd(&self, py: Python<'_>, epoch: Epoch, request: &ToRunner) -> PyResult<OwnedFd> {
+        match self.connection.ask(py, request)? {
+            Ok(Some(fd)) => Ok(fd),
+            _ if self.is_halted(epoch.0) => Err(interruption()),
+            Ok(None) => Err(PyRuntimeError::new_err("this worker has no free file descriptor")),
+            Err(reason) => {
+                Err(PyRuntimeError::new_err(format!("a group cannot be made: {reason}")))
+            }
+        }
+    }
+
     /// An exit is seen on a pidfd, and would overtake a notice that is still in the socket.
     fn tell_for_sure(&self, py: Python<'_>, notice: Notice) -> PyResult<()> {
         self.connection.tell(&ToRunner::Notice(notice));
         self.connection.ask(py, &ToRunner::Flush).map(drop)
     }
+}
+
+fn tally(Commit { tally, .. }: Commit) -> Tally {
+    (tally.sums, tally.facts.into_iter().map(|(rank, facts)| (rank.0, facts)).collect())
 }
 
 fn clipped(text: &str) -> String {

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import sys
+import time
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +35,8 @@ class Settings:
     kills: list = field(default_factory=list)
     # Below full size, run one step and then wait for the next plan, however slow the joiners are.
     await_growth: bool = False
+    # Seconds between steps, so that a test which takes long does not run up thousands of them.
+    pause: float = 0
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -113,7 +116,8 @@ def evaluate():
 
 
 def there_is_a_later_plan():
-    events = [json.loads(line) for line in Path("events.jsonl").read_text().split("\n")[:-1]]
+    log = Path(os.environ.get("REKNIT_EVENTS", "events.jsonl"))
+    events = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
     return any(e["event"] == "plan" and e["epoch"] > job.epoch for e in events)
 
 
@@ -170,7 +174,7 @@ with open(f"diary-{os.getpid()}.jsonl", "w", buffering=1) as diary:
                 scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             # With BatchNorm, a vote begins with the broadcast of rank 0's buffers.
-            kills.inside("vote", "_submit" if settings.rich else "commit")
+            kills.inside("vote", "_submit" if settings.rich else "_vote")
             scale = scaler.get_scale()
             scaler.step(optimizer)
             kills.at("after the vote")
@@ -184,6 +188,7 @@ with open(f"diary-{os.getpid()}.jsonl", "w", buffering=1) as diary:
             file=diary,
         )
         kills.at("between steps")
+        time.sleep(settings.pause)
         if step.ends_pass:
             print(
                 json.dumps({"step": step.index, "evaluated": job.run("eval", evaluate)}), file=diary

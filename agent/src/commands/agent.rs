@@ -1,21 +1,24 @@
 //! `reknit agent`: serve runners at a socket, one job at a time, until signalled.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use clap::ArgMatches;
 use reknit_config::AgentConfig;
-use reknit_protocol::{Event, FromAgent};
+use reknit_protocol::{Event, FromAgent, Register, ToAgent, Tunnel};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::{self, UnboundedSender};
 
+use crate::agent::{self, Defaults, Host};
 use crate::console::Console;
 use crate::error::{Doing, Error, exit_code};
 use crate::events::EventLog;
-use crate::{agent, link};
+use crate::link;
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let config = AgentConfig::load(flags, &super::variable)?;
@@ -28,62 +31,93 @@ async fn serve(config: Rc<AgentConfig>) -> Result<u8, Error> {
     let mut interrupt = signal(SignalKind::interrupt()).doing("handle signals")?;
     // Opened once now, so that a bad path is refused before any job depends on this agent.
     EventLog::open(config.events.as_deref(), "", &console)?;
+    config.remarks.iter().for_each(|remark| console.say(remark));
     let socket = Socket::bind(&config.socket)?;
     console.say(format!("the agent listens at {}", config.socket.display()));
-    let busy = Rc::new(Cell::new(false));
+    let serving = Rc::new(Serving::default());
     loop {
         tokio::select! {
             stream = link::accept(&socket.listener) => {
-                let client = attend(stream, Rc::clone(&config), Rc::clone(&busy), console.clone());
+                let client = attend(stream, Rc::clone(&config), Rc::clone(&serving), console.clone());
                 tokio::task::spawn_local(client);
             }
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }
     }
-    if busy.get() {
-        console.say("the agent detaches; workers go on, and their runner waits for the next agent");
+    if serving.borrow().is_some() {
+        console.say(
+            "the agent detaches; the workers live on, and their runner waits for the next agent",
+        );
     }
     console.flush();
     Ok(0)
 }
 
+/// Where the job that is being served takes its tunnels.
+type Serving = RefCell<Option<UnboundedSender<(Tunnel, OwnedFd)>>>;
+
 async fn attend(
     mut stream: UnixStream,
     config: Rc<AgentConfig>,
-    busy: Rc<Cell<bool>>,
+    serving: Rc<Serving>,
     console: Console,
 ) {
-    let register = match agent::register(&mut stream).await {
-        Ok(register) => register,
-        Err(error) => return console.say(format!("a client was turned away: {error}")),
+    match link::first_message(&mut stream).await {
+        Ok(ToAgent::Register(register)) if register.seats as usize <= reknit_comm::MAX_MEMBERS => {
+            serve_job(stream, *register, &config, &serving, &console).await;
+        }
+        Ok(ToAgent::Tunnel(tunnel)) => {
+            if let (Ok(socket), Some(tunnels)) =
+                (link::receive_fd(&stream).await, &*serving.borrow())
+            {
+                let _ = tunnels.send((tunnel, socket));
+            }
+        }
+        Ok(_) => console.say("a client was turned away: it did not register"),
+        Err(error) => console.say(format!("a client was turned away: {error}")),
+    }
+}
+
+async fn serve_job(
+    mut stream: UnixStream,
+    register: Register,
+    config: &AgentConfig,
+    serving: &Serving,
+    console: &Console,
+) {
+    let meeting = register.meeting.as_ref().or(config.meeting.as_ref());
+    let job = meeting.map_or(&register.job, |meeting| &meeting.job).clone();
+    let log = match EventLog::open(config.events.as_deref(), &job, console) {
+        _ if serving.borrow().is_some() => {
+            Err("it serves another job; give each job an agent of its own".into())
+        }
+        log => log.map_err(|error| error.to_string()),
     };
-    let log = EventLog::open(config.events.as_deref(), &register.job, &console)
-        .map_err(|e| e.to_string());
-    let taken = || "it serves another job; give each job an agent of its own".to_owned();
-    let mut log = match log.and_then(|log| if busy.replace(true) { Err(taken()) } else { Ok(log) })
-    {
+    let mut log = match log {
         Ok(log) => log,
         Err(reason) => return drop(link::write(&mut stream, &FromAgent::Refused(reason)).await),
     };
-    let job = register.job.clone();
-    let found =
-        if register.standing.is_some() { "is running, and is taken over" } else { "starts" };
+    let (sender, tunnels) = mpsc::unbounded_channel();
+    serving.replace(Some(sender));
+    let found = if register.plan.is_some() { "is running, and is taken over" } else { "starts" };
     console.say(format!("job {job} {found} with {} seats", register.seats));
-    let tell = |event: &Event| match event {
+    let tell = &mut |event: &Event| match event {
         Event::Ended(outcome) => {
             console.say(format!("job {job} ends with exit code {}", exit_code(outcome)));
             log.ended(outcome, None);
         }
         event => log.tell(event),
     };
-    match agent::lead(stream, register, config.wishes, tell).await {
-        Ok(()) | Err(agent::Error::Link(_)) => {
-            console.say(format!("the runner of job {job} has left"))
-        }
-        Err(error) => console.say(format!("job {job} cannot be led: {error}")),
-    }
-    busy.set(false);
+    let defaults = &Defaults {
+        wishes: config.wishes,
+        meeting: config.meeting.clone(),
+        node: config.node.clone(),
+    };
+    agent::serve(stream, register, tunnels, Host { defaults, console, is_standalone: true, tell })
+        .await;
+    console.say(format!("the runner of job {job} has left"));
+    serving.replace(None);
 }
 
 /// A listening socket whose file is removed with it.

@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod run;
 pub mod stacks;
+pub mod store;
 
 use tokio::time::Instant;
 
@@ -15,6 +16,28 @@ fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error>
     let result = tokio::task::LocalSet::new().block_on(&runtime, work);
     runtime.shutdown_background();
     result
+}
+
+/// Runs what `work` gives on a thread with an event loop of its own.
+pub fn on_a_thread<F: Future<Output = Result<(), Error>>>(
+    name: &str,
+    work: impl FnOnce() -> F + Send + 'static,
+) -> std::io::Result<()> {
+    let run = move || {
+        block_on(work())
+            .unwrap_or_else(|error| crate::console::write_now(&format!("error: {error}")))
+    };
+    std::thread::Builder::new().name(name.into()).spawn(run).map(drop)
+}
+
+/// A leader has a socket for each node, and each group has one for each other node.
+pub fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit { current: maximum.map(|most| most.min(1 << 20)), maximum },
+    );
 }
 
 /// Sleeps for ever if there is no deadline.

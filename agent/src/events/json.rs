@@ -2,13 +2,29 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Begin, Cause, Event, Fault, Holder, Outcome, Phases, Stage};
+use reknit_protocol::{Begin, Cause, Event, Fault, Holder, NodeChange, Outcome, Phases, Stage};
 use serde_json::{Map, Value, json};
 
 use crate::error::exit_code;
 
 pub(super) fn fields(event: &Event) -> Option<(&'static str, Value)> {
     Some(match event {
+        Event::Waiting { present, needed } => {
+            ("waiting", json!({ "present": present, "needed": needed }))
+        }
+        Event::Node { node, change, seats } => {
+            let (kind, message) = match change {
+                NodeChange::Leads => ("node_leads", None),
+                NodeChange::Spare => ("node_spare", None),
+                NodeChange::Seated => ("node_seated", None),
+                NodeChange::Draining => ("node_draining", None),
+                NodeChange::Lost(loss) => ("node_lost", Some(loss.to_string())),
+                NodeChange::CoolingDown(_) => ("node_cooling_down", None),
+                NodeChange::RebootFailed(reason) => ("reboot_failed", Some(reason.clone())),
+                NodeChange::GivenUp => ("node_given_up", None),
+            };
+            (kind, json!({ "node": node, "seats": seats, "message": message }))
+        }
         Event::WorkerStarted { holder, pid, warm, joiner } => (
             "worker_started",
             json!({
@@ -30,7 +46,9 @@ pub(super) fn fields(event: &Event) -> Option<(&'static str, Value)> {
         Event::Decision { decision, vacant, ranks } => (
             "decision",
             json!({
-                "action": decision.action.name(), "wanted": decision.wanted.name(),
+                "action": if decision.reboot.is_some() { "reboot" } else { decision.action.name() },
+                "node": decision.reboot, "meanwhile": decision.reboot.as_ref().map(|_| decision.action.name()),
+                "wanted": decision.wanted.name(),
                 "reason": decision.reason(), "spends_restart": decision.spends_restart,
                 "vacant": vacant, "ranks": ranks,
             }),
@@ -58,6 +76,7 @@ pub(super) fn fields(event: &Event) -> Option<(&'static str, Value)> {
                     "epoch": plan.epoch, "begins": begins, "step": step, "hold": plan.hold,
                     "restarts": plan.start.restarts, "members": holders(&plan.members),
                     "replicas": plan.replicas, "keepers": holders(&plan.keepers), "transfers": transfers,
+                    "leavers": holders(&plan.leavers),
                 }),
             )
         }
@@ -84,6 +103,7 @@ pub(super) fn ended(outcome: &Outcome, root_cause: Option<&Fault>) -> Value {
     let (name, message) = match outcome {
         Outcome::Succeeded => ("succeeded", None),
         Outcome::Failed => ("failed", None),
+        Outcome::CannotGoOn(message) => ("failed", Some(message.clone())),
         Outcome::BadInput(message) => ("bad_input", Some(message.clone())),
         Outcome::Stopped(signal) => ("stopped", Some(format!("stopped by {signal}"))),
     };

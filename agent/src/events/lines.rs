@@ -2,10 +2,16 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Action, Event, Fault, Phase, Stage};
+use reknit_protocol::{Action, Cause, Event, Fault, NodeChange, NodeId, Phase, Seat, Stage};
 
 pub(super) fn line(event: &Event) -> Option<String> {
     Some(match event {
+        Event::Waiting { present, needed } => {
+            format!("waiting for nodes: {present} of {needed} are here")
+        }
+        Event::Node { node, change, seats } => node_line(node, change, seats),
+        // The node's own line stands for all of its workers.
+        Event::Fault { fault: Fault { cause: Cause::NodeLost(_), .. }, .. } => return None,
         Event::Fault { fault, stage } => {
             let when = match stage {
                 Stage::SetUp => " in set-up".into(),
@@ -19,7 +25,7 @@ pub(super) fn line(event: &Event) -> Option<String> {
             }
         }
         Event::Decision { decision, vacant, ranks } => {
-            let seats = numbers("seat", &vacant.iter().map(|seat| seat.0).collect::<Vec<_>>());
+            let seats = seat_list(vacant);
             let is = if vacant.len() == 1 { "is" } else { "are" };
             let size = count(*ranks, "rank");
             let what = match decision.action {
@@ -29,12 +35,17 @@ pub(super) fn line(event: &Event) -> Option<String> {
                 Action::Repair if !vacant.is_empty() => {
                     format!("waiting while {seats} {is} repaired")
                 }
-                Action::Auto | Action::Repair | Action::ScaleIn => format!("scaling in to {size}"),
+                Action::Auto | Action::Repair | Action::ScaleIn | Action::Reboot => {
+                    format!("scaling in to {size}")
+                }
+                Action::Restart if *ranks == 0 => "restarting once there are nodes for it".into(),
                 Action::Restart if decision.spends_restart => format!("restarting {size}"),
                 Action::Restart => format!("starting {size} again, which spends no restart"),
                 Action::Stop => "stopping".into(),
             };
-            format!("{what} ({})", decision.reason())
+            let reboot =
+                decision.reboot.as_ref().map(|node| format!("rebooting node {node}, and "));
+            format!("{}{what} ({})", reboot.unwrap_or_default(), decision.reason())
         }
         Event::Recovered { step, phases, .. } => {
             format!("step {step} committed after a stall of {}", time(phases.values().sum()))
@@ -50,6 +61,30 @@ pub(super) fn line(event: &Event) -> Option<String> {
             return None;
         }
     })
+}
+
+fn node_line(node: &NodeId, change: &NodeChange, seats: &[Seat]) -> String {
+    let list = seat_list(seats);
+    let who =
+        if seats.is_empty() { format!("node {node}") } else { format!("node {node} ({list})") };
+    match change {
+        NodeChange::Leads => format!("node {node} leads the job now"),
+        NodeChange::Spare => format!("node {node} waits as a spare"),
+        NodeChange::Seated => format!("node {node} takes {list}"),
+        NodeChange::Draining => format!("{who} is leaving"),
+        NodeChange::Lost(loss) => format!("{who} {loss}"),
+        NodeChange::CoolingDown(wait) => {
+            format!("node {node} keeps being lost, and gets no seats for {}", time(*wait))
+        }
+        NodeChange::RebootFailed(reason) => {
+            format!("node {node} was not rebooted: {reason}; its seats are repaired in place")
+        }
+        NodeChange::GivenUp => format!("{who} has not returned in time, and is given up"),
+    }
+}
+
+fn seat_list(seats: &[Seat]) -> String {
+    numbers("seat", &seats.iter().map(|seat| seat.0).collect::<Vec<_>>())
 }
 
 /// As in "rank 2 (gpu-07, pid 4121)".

@@ -44,6 +44,10 @@ impl EventLog {
         Ok(Self { file, job: job.to_owned(), console: console.clone(), failing: false })
     }
 
+    pub fn rename(&mut self, job: &str) {
+        job.clone_into(&mut self.job);
+    }
+
     /// Tells of any event but the end, which has `ended`.
     pub fn tell(&mut self, event: &Event) {
         if let Some(line) = lines::line(event) {

@@ -1,14 +1,19 @@
-//! The runner's link to its agent: a task in this process, or another process that may come and go.
+//! The runner's link to its agent: a thread in this process, or another process that may come and go.
 
-use std::path::PathBuf;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use reknit_protocol::{ToAgent, Wishes, wire};
+use reknit_protocol::{ToAgent, Tunnel, Wishes, wire};
+use tokio::io::Interest;
 use tokio::net::UnixStream;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
-use super::{Wake, Waker};
-use crate::{agent, link};
+use super::{Job, Wake, Waker};
+use crate::agent::{self, Defaults, Host};
+use crate::console::Console;
+use crate::error::Doing;
+use crate::{commands, link};
 
 const RETRY_EVERY: Duration = Duration::from_millis(50);
 
@@ -21,40 +26,86 @@ pub enum News {
     Hopeless(String),
 }
 
-/// Runs an agent in this process, over the same messages as any other.
-pub fn embed(waker: Waker) -> std::io::Result<()> {
-    let (ours, mut theirs) = UnixStream::pair()?;
-    let failure = waker.clone();
-    tokio::task::spawn_local(async move {
-        let lead = async {
-            let register = agent::register(&mut theirs).await?;
-            agent::lead(theirs, register, Wishes::default(), |_| {}).await
-        };
-        if let Err(error) = lead.await {
-            failure
-                .wake(Wake::Agent(News::Hopeless(format!("the agent has failed: {error}"))))
-                .await;
+/// For the sockets of workers that the agent is to join to other nodes.
+pub type Tunnels = mpsc::UnboundedSender<(Tunnel, OwnedFd)>;
+
+/// Resolves once an agent in this process has nothing left to do.
+pub type Done = oneshot::Receiver<()>;
+
+pub fn start(job: &Job, console: Console, waker: Waker) -> std::io::Result<(Tunnels, Done)> {
+    let ((tunnels, sockets), (busy, done)) = (mpsc::unbounded_channel(), oneshot::channel());
+    match job.config.agent.clone() {
+        Some(socket) => {
+            tokio::spawn(follow(socket.clone(), waker));
+            tokio::spawn(hand_over(socket, sockets));
         }
+        None => embed(job, console, waker, sockets, busy)?,
+    }
+    Ok((tunnels, done))
+}
+
+/// Runs an agent in this process, over the same messages as any other.
+fn embed(
+    job: &Job,
+    console: Console,
+    waker: Waker,
+    tunnels: agent::Tunnels,
+    busy: oneshot::Sender<()>,
+) -> std::io::Result<()> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let theirs = theirs.into_std()?;
+    let defaults =
+        Defaults { wishes: Wishes::default(), meeting: None, node: job.config.node.clone() };
+    commands::on_a_thread("agent", move || async move {
+        let mut stream = UnixStream::from_std(theirs).doing("start the agent")?;
+        if let Ok(ToAgent::Register(register)) = link::first_message(&mut stream).await {
+            let host = Host {
+                defaults: &defaults,
+                console: &console,
+                is_standalone: false,
+                tell: &mut |_| {},
+            };
+            agent::serve(stream, *register, tunnels, host).await;
+        }
+        drop(busy);
+        Ok(())
+    })?;
+    tokio::spawn(async move {
+        let _ = converse(ours, &waker).await;
+        waker.wake(Wake::Agent(News::Hopeless("the agent has failed".into()))).await;
     });
-    tokio::spawn(async move { converse(ours, &waker).await });
     Ok(())
 }
 
 /// Keeps a link to the agent at `socket`, for as long as the runner lives.
-pub fn follow(socket: PathBuf, waker: Waker) {
-    tokio::spawn(async move {
-        loop {
-            if let Ok(stream) = UnixStream::connect(&socket).await
-                && let Err(error @ (link::Error::Wire(_) | link::Error::Stranger(_))) =
-                    converse(stream, &waker).await
-            {
-                let problem =
-                    format!("the agent at {} cannot serve this runner: {error}", socket.display());
-                waker.wake(Wake::Agent(News::Hopeless(problem))).await;
-            }
-            tokio::time::sleep(RETRY_EVERY).await;
+async fn follow(socket: PathBuf, waker: Waker) {
+    loop {
+        if let Ok(stream) = UnixStream::connect(&socket).await
+            && let Err(error @ (link::Error::Wire(_) | link::Error::Stranger(_))) =
+                converse(stream, &waker).await
+        {
+            let problem =
+                format!("the agent at {} cannot serve this runner: {error}", socket.display());
+            waker.wake(Wake::Agent(News::Hopeless(problem))).await;
         }
-    });
+        tokio::time::sleep(RETRY_EVERY).await;
+    }
+}
+
+/// A socket that finds no agent is closed, and its worker waits for the halt that must follow.
+async fn hand_over(socket: PathBuf, mut tunnels: agent::Tunnels) {
+    async fn send(socket: &Path, tunnel: Tunnel, fd: OwnedFd) -> Result<(), link::Error> {
+        let mut stream = UnixStream::connect(socket).await?;
+        link::greet(&mut stream).await?;
+        link::write(&mut stream, &ToAgent::Tunnel(tunnel)).await?;
+        stream
+            .async_io(Interest::WRITABLE, || link::send_with_fds(&stream, &[0], &[fd.as_fd()]))
+            .await?;
+        Ok(())
+    }
+    while let Some((tunnel, fd)) = tunnels.recv().await {
+        let _ = send(&socket, tunnel, fd).await;
+    }
 }
 
 async fn converse(mut stream: UnixStream, waker: &Waker) -> Result<(), link::Error> {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use reknit_protocol::runner::Launch;
 use reknit_protocol::wire::{SOCKET_VARIABLE, WORKER_VARIABLE};
+use reknit_protocol::{Place, Seat, Venue};
 
 use super::{Job, SOCKET_PREFIX};
 
@@ -13,22 +14,40 @@ pub type Variables = Vec<(&'static str, String)>;
 /// The folder in which a worker's `multiprocessing` keeps its sockets.
 const SCRATCH_VARIABLE: &str = "REKNIT_WORKER_SCRATCH";
 
+/// The names of `about_the_job`'s values. Among nodes, they are known only when a worker starts.
+const ABOUT_THE_JOB: [&str; 6] = [
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "WORLD_SIZE",
+    "ROLE_WORLD_SIZE",
+    "MASTER_ADDR",
+    "TORCHELASTIC_RUN_ID",
+];
+/// Gloo would listen where the host's name points, which may be nowhere, or loopback.
+const INTERFACE_VARIABLE: &str = "GLOO_SOCKET_IFNAME";
+
+fn about_the_job(job: &Job, place: Place, master: &str) -> Variables {
+    let numbers =
+        [place.block, place.nodes, place.seats, place.seats].map(|number| number.to_string());
+    ABOUT_THE_JOB
+        .into_iter()
+        .zip(numbers.into_iter().chain([master.into(), job.name().into()]))
+        .collect()
+}
+
 /// The variables that are equal for all workers, and so can be set before any import.
 pub fn shared(job: &Job) -> Variables {
-    let seats = job.seats.to_string();
     let signals: Vec<String> = job.config.signals.iter().map(ToString::to_string).collect();
     let mut variables = vec![
-        ("GROUP_RANK", "0".into()),
-        ("GROUP_WORLD_SIZE", "1".into()),
         ("ROLE_NAME", job.config.role.clone()),
-        ("WORLD_SIZE", seats.clone()),
-        ("LOCAL_WORLD_SIZE", seats.clone()),
-        ("ROLE_WORLD_SIZE", seats),
-        ("MASTER_ADDR", job.config.master_addr.clone()),
-        ("TORCHELASTIC_RUN_ID", job.name.clone()),
+        ("LOCAL_WORLD_SIZE", job.seats.to_string()),
         ("TORCHELASTIC_SIGNALS_TO_HANDLE", signals.join(",")),
         (SOCKET_VARIABLE, format!("{SOCKET_PREFIX}{}", job.token)),
     ];
+    if job.is_alone() {
+        let place = Place { block: 0, first_seat: Seat(0), nodes: 1, seats: job.seats };
+        variables.extend(about_the_job(job, place, &job.config.master_addr));
+    }
     let defaults = [("TORCH_NCCL_ASYNC_ERROR_HANDLING", true), ("OMP_NUM_THREADS", job.seats > 1)];
     let unset =
         defaults.into_iter().filter(|&(name, wanted)| wanted && std::env::var_os(name).is_none());
@@ -37,57 +56,66 @@ pub fn shared(job: &Job) -> Variables {
 }
 
 /// What `own` needs to know beyond the launch itself.
-pub struct Place<'a> {
-    pub port: u16,
-    pub hosted_store: bool,
+pub struct Surroundings<'a> {
+    pub venue: &'a Venue,
+    pub interface: Option<&'a str>,
     pub error_file: &'a Path,
     pub scratch: &'a Path,
 }
 
+const ABOUT_THE_WORKER: [&str; 11] = [
+    "RANK",
+    "ROLE_RANK",
+    "LOCAL_RANK",
+    "MASTER_PORT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_MAX_RESTARTS",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "TORCHELASTIC_ERROR_FILE",
+    WORKER_VARIABLE,
+    SCRATCH_VARIABLE,
+    "REKNIT_JOINER",
+];
+const DEVICES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
+
 /// The names of all the variables that `own` may set.
 pub fn own_names(job: &Job) -> Vec<&'static str> {
-    let mut names = vec![
-        "RANK",
-        "ROLE_RANK",
-        "LOCAL_RANK",
-        "MASTER_PORT",
-        "TORCHELASTIC_RESTART_COUNT",
-        "TORCHELASTIC_MAX_RESTARTS",
-        "TORCHELASTIC_USE_AGENT_STORE",
-        "TORCHELASTIC_ERROR_FILE",
-        WORKER_VARIABLE,
-        SCRATCH_VARIABLE,
-        "REKNIT_JOINER",
-    ];
-    if job.config.virtual_local_rank {
-        names.extend(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]);
-    }
-    names
+    let devices = DEVICES.into_iter().filter(|_| job.config.virtual_local_rank);
+    let of_nodes =
+        ABOUT_THE_JOB.into_iter().chain([INTERFACE_VARIABLE]).filter(|_| !job.is_alone());
+    ABOUT_THE_WORKER.into_iter().chain(devices).chain(of_nodes).collect()
 }
 
 /// The variables that differ from one worker or attempt to the next.
-pub fn own(job: &Job, launch: &Launch, place: &Place<'_>) -> Variables {
-    let seat = launch.holder.seat.0;
-    let local_rank = if job.config.virtual_local_rank { 0 } else { seat };
-    let mut values = vec![
+pub fn own(job: &Job, launch: &Launch, around: &Surroundings<'_>) -> Variables {
+    let (seat, local_rank) = (launch.holder.seat, launch.local_rank());
+    let values = [
         seat.to_string(),
         seat.to_string(),
-        local_rank.to_string(),
-        place.port.to_string(),
+        if job.config.virtual_local_rank { 0 } else { local_rank }.to_string(),
+        around.venue.address.port.to_string(),
         launch.start.restarts.to_string(),
         launch.start.max_restarts.to_string(),
-        if place.hosted_store { "True" } else { "False" }.to_owned(),
-        place.error_file.display().to_string(),
+        if around.venue.hosted { "True" } else { "False" }.to_owned(),
+        around.error_file.display().to_string(),
         launch.holder.worker.to_string(),
-        place.scratch.display().to_string(),
+        around.scratch.display().to_string(),
         u8::from(launch.joiner).to_string(),
     ];
+    let mut variables: Variables = ABOUT_THE_WORKER.into_iter().zip(values).collect();
     if job.config.virtual_local_rank {
-        let device = visible_devices().and_then(|devices| devices.get(seat as usize).cloned());
-        let times = if hip_devices().is_some() { 2 } else { 1 };
-        values.extend(std::iter::repeat_n(device.unwrap_or_else(|| seat.to_string()), times));
+        let device =
+            visible_devices().and_then(|devices| devices.get(local_rank as usize).cloned());
+        let names = DEVICES.into_iter().take(if hip_devices().is_some() { 2 } else { 1 });
+        variables
+            .extend(names.zip(std::iter::repeat(device.unwrap_or_else(|| local_rank.to_string()))));
     }
-    own_names(job).into_iter().zip(values).collect()
+    if !job.is_alone() {
+        variables.extend(about_the_job(job, launch.place, &around.venue.address.host));
+    }
+    let interface = around.interface.filter(|_| std::env::var_os(INTERFACE_VARIABLE).is_none());
+    variables.extend(interface.map(|name| (INTERFACE_VARIABLE, name.to_owned())));
+    variables
 }
 
 fn hip_devices() -> Option<String> {

@@ -1,19 +1,21 @@
 //! A call of `reknit run`, checked against this machine: the interpreter, the program, the size.
 
+use std::cell::OnceCell;
 use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use reknit_config::{ProgramKind, RunConfig, WorkerCount};
-use reknit_protocol::NodeId;
+use reknit_protocol::{Introduction, NodeId};
 
 use crate::error::Error;
 
 pub struct Job {
     pub config: RunConfig,
-    pub name: String,
-    pub node: NodeId,
+    name: String,
+    /// The first that an agent gave. The names in it last as long as the runner does.
+    pub introduction: OnceCell<Introduction>,
     pub seats: u32,
     /// None for a program that is not Python's.
     pub python: Option<PathBuf>,
@@ -50,12 +52,35 @@ impl Job {
         let id = uuid::Uuid::new_v4();
         Ok(Self {
             name: config.job.clone().unwrap_or_else(|| id.to_string()),
-            node: NodeId(rustix::system::uname().nodename().to_string_lossy().into_owned()),
+            introduction: OnceCell::new(),
             seats: seats(&config)?,
             python,
             token: uuid::Uuid::new_v4().simple().to_string()[..12].to_owned(),
             config,
         })
+    }
+
+    pub fn name(&self) -> &str {
+        self.among_nodes().map_or(&self.name, |(name, _)| name)
+    }
+
+    pub fn node(&self) -> NodeId {
+        let named = self.introduction.get().map(|introduction| introduction.node.clone());
+        named.unwrap_or_else(|| NodeId::new(&crate::peers::host_name()))
+    }
+
+    /// How other nodes reach this one, once it is known that there are any.
+    pub fn host(&self) -> Option<&str> {
+        self.among_nodes().map(|(_, host)| host.as_str())
+    }
+
+    /// Whether it is certain from the start that the job has no other node.
+    pub fn is_alone(&self) -> bool {
+        self.config.meeting.is_none() && self.config.agent.is_none()
+    }
+
+    fn among_nodes(&self) -> Option<&(String, String)> {
+        self.introduction.get()?.among_nodes.as_ref()
     }
 
     /// The folder for files that must not outlive the job.

@@ -35,7 +35,7 @@ impl LogFolder {
         };
         let create = || {
             std::fs::create_dir_all(&base)?;
-            let name: String = job.name.replace('/', "_").chars().take(48).collect();
+            let name: String = job.name().replace('/', "_").chars().take(48).collect();
             tempfile::Builder::new()
                 .prefix(&format!("{name}_"))
                 .rand_bytes(8)
@@ -58,16 +58,16 @@ impl LogFolder {
 
     /// A joiner appends to the files of its seat.
     pub fn open(&self, job: &Job, launch: &Launch) -> io::Result<WorkerLogs> {
-        let (logs, rank) = (&job.config.logs, launch.holder.seat.0);
-        let attempt = self.root.join(format!("attempt_{}", launch.attempt));
+        let (logs, rank) = (&job.config.logs, launch.local_rank());
+        let attempt = self.root.join(format!("attempt_{}", launch.start.attempt));
         let folder = attempt.join(rank.to_string());
         std::fs::create_dir_all(&folder)?;
         let append = |path: PathBuf| File::options().append(true).create(true).open(path);
         let values = [
             ("role_name", job.config.role.clone()),
-            ("rank", rank.to_string()),
+            ("rank", launch.holder.seat.to_string()),
             ("local_rank", rank.to_string()),
-            ("hostname", job.node.to_string()),
+            ("hostname", crate::peers::host_name()),
         ];
         let prefix = environment::substitute(
             logs.prefix.as_deref().unwrap_or("[${role_name}${local_rank}]:"),

@@ -20,9 +20,11 @@ pub mod stacks;
 mod template;
 mod traceback;
 mod tree;
+mod venue;
 mod workers;
 
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use reknit_protocol::{Signal, ToRunner, WorkerId};
 use tokio::signal::unix::{SignalKind, signal};
@@ -36,9 +38,13 @@ pub use self::shims::SOCKET_PREFIX;
 use crate::console::Console;
 use crate::error::{Doing, Error};
 
+const ECHO: Duration = Duration::from_millis(500);
+
 /// Something that the dispatcher must look at.
 enum Wake {
     Signal(Signal),
+    /// The same signal again at once, as when a supervisor signals both keeper and runner.
+    Echo(Signal),
     KeeperDied,
     /// Some child has ended, which may be an orphan.
     Child,
@@ -71,7 +77,7 @@ impl Waker {
     fn on_signal(
         &self,
         number: i32,
-        wake: impl Fn() -> Wake + Send + 'static,
+        mut wake: impl FnMut() -> Wake + Send + 'static,
     ) -> std::io::Result<()> {
         let (mut signals, waker) = (signal(SignalKind::from_raw(number))?, self.clone());
         tokio::spawn(async move {
@@ -85,10 +91,17 @@ impl Waker {
 
 /// Runs the job, and gives its exit code. No process or file of the job outlives this call.
 pub async fn run(job: Job, lifeline: Lifeline) -> Result<u8, Error> {
-    let (job, (sender, wakes)) = (Rc::new(job), mpsc::channel(1024));
+    let (job, (sender, mut wakes)) = (Rc::new(job), mpsc::channel(1024));
     let waker = Waker(sender);
     for &signal in &job.config.signals {
-        waker.on_signal(signal.0, move || Wake::Signal(signal)).doing("handle signals")?;
+        let mut last = None::<Instant>;
+        let wake = move || match last.replace(Instant::now()) {
+            Some(last) if last.elapsed() < ECHO && signal.0 != nix::libc::SIGINT => {
+                Wake::Echo(signal)
+            }
+            _ => Wake::Signal(signal),
+        };
+        waker.on_signal(signal.0, wake).doing("handle signals")?;
     }
     waker.on_signal(nix::libc::SIGCHLD, || Wake::Child).doing("handle signals")?;
     lifeline.unblock_signals().doing("handle signals")?;
@@ -101,13 +114,23 @@ pub async fn run(job: Job, lifeline: Lifeline) -> Result<u8, Error> {
 
     let console = Console::start().doing("start a thread")?;
     job.config.remarks.iter().for_each(|remark| console.say(remark));
-    let span = tracing::debug_span!("runner", job = job.name, node = job.node.0);
-    let result = match Dispatcher::start(Rc::clone(&job), console.clone(), waker) {
-        Ok(dispatcher) => dispatcher.run(wakes).instrument(span).await,
-        Err(error) => Err(error),
+    let span = tracing::debug_span!("runner", job = job.name(), node = job.node().as_str());
+    let (result, agent) = match Dispatcher::start(Rc::clone(&job), console.clone(), waker) {
+        Ok((dispatcher, agent)) => (dispatcher.run(&mut wakes).instrument(span).await, Some(agent)),
+        Err(error) => (Err(error), None),
     };
     tree::kill_all(&[], tree::AT_THE_END);
     let _ = std::fs::remove_dir_all(job.scratch());
+    // The other nodes may still need this agent's last words, or its store.
+    if let Some(agent) = agent.filter(|_| result.is_ok() && job.host().is_some()) {
+        let impatient = async {
+            while !matches!(wakes.recv().await, None | Some(Wake::KeeperDied | Wake::Signal(_))) {}
+        };
+        tokio::select! {
+            _ = agent => {}
+            () = impatient => {}
+        }
+    }
     console.flush();
     result
 }

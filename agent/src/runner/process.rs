@@ -29,6 +29,8 @@ pub fn spawn(mut command: Command) -> io::Result<Pid> {
 
 /// Gives a command a session of its own, and ends it with this thread.
 pub fn tie(command: &mut Command) -> &mut Command {
+    // Trackers record a script's whole environment.
+    command.env_remove(reknit_config::SECRET_VARIABLE);
     let parent = rustix::process::getpid();
     let prepare = move || {
         rustix::process::setsid()?;

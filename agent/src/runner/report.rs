@@ -16,6 +16,8 @@ const LINE_CHARS: usize = 240;
 
 pub struct Report<'a> {
     pub root: &'a Fault,
+    /// The root cause is on another node.
+    pub is_elsewhere: bool,
     pub tails: Option<[Tail; 2]>,
     pub decision: Option<&'a Decision>,
     pub inquest: &'a Inquest,
@@ -96,12 +98,16 @@ impl Report<'_> {
             }
             Cause::Killed { .. } => "Native code crashed; set PYTHONFAULTHANDLER=1 to see where.".into(),
             Cause::Exited { raised: Some(raised), .. } => format!("Fix the error that was raised at {}.", raised.place),
+            Cause::NodeLost(_) => "Find out what happened to that node or its network.".into(),
             Cause::LeftEarly => "Make every rank take part in every collective before it exits.".into(),
             Cause::Unresponsive | Cause::SectionTimeout { .. } | Cause::JoinTimeout | Cause::Abandoned => {
                 "Run `reknit stacks` while the job is stuck, to see where it waits.".into()
             }
             _ => "Look at that rank's output for the reason.".to_owned(),
         }];
+        if self.is_elsewhere && !matches!(self.root.cause, Cause::NodeLost(_)) {
+            advice.push(format!("Node {} shows its last output.", self.root.holder.node));
+        }
         let Some(decision) = self.decision else { return advice };
         let met = |obstacle: &Obstacle| decision.obstacles.contains(obstacle);
         if met(&Obstacle::SameMistake) {

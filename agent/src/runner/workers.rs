@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
@@ -11,16 +10,17 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use reknit_protocol::runner::Launch;
-use reknit_protocol::{Action, Holder, Signal, WorkerId};
+use reknit_protocol::{Action, Holder, Signal, Start, Venue, WorkerId};
 use rustix::process::Pid;
 use tokio::time::Instant;
 
-use super::environment::{self, Place};
+use super::environment::{self, Surroundings};
 use super::logs::LogFolder;
 use super::output::{self, Tail};
 use super::process::{self, Process, Status};
 use super::stacks::Subject;
 use super::template::{self, Template};
+use super::venue::Venues;
 use super::{Job, Waker, tree};
 use crate::console::Console;
 use crate::error::{Doing, Error};
@@ -44,11 +44,13 @@ pub struct Remains {
 
 pub enum Change {
     Started {
-        worker: WorkerId,
+        launch: Launch,
         pid: u32,
         warm: bool,
         has_job: bool,
     },
+    /// The holder of seat 0 is starting, and the others can meet it there.
+    Hosting(WorkerId, Venue),
     Ended(Remains),
     /// The job cannot run, for this reason.
     Refused(String),
@@ -83,10 +85,11 @@ pub struct Workers {
     workers: BTreeMap<WorkerId, Worker>,
     queued: VecDeque<WorkerId>,
     forking: Vec<(WorkerId, Instant)>,
-    /// The attempt that the port is for, the port, and whether the template's store serves it.
-    meeting: Option<(u32, u16, bool)>,
-    /// Held from the first attempt on, so that workers never find the port closed or taken.
-    listener: Option<TcpListener>,
+    /// Of the newest worker that was started.
+    attempt: Option<Start>,
+    venues: Venues,
+    /// The network interface that leads to the other nodes.
+    pub interface: Option<String>,
     changes: VecDeque<Change>,
 }
 
@@ -101,7 +104,7 @@ impl Workers {
                 "--virtual-local-rank: {seats} workers need more than {devices} visible devices"
             )));
         }
-        let listener = bind(&job).map_err(|error| Error::WrongCall(error.to_string()))?;
+        let venues = Venues::new(&job).map_err(|error| Error::WrongCall(error.to_string()))?;
         let scratch = job.scratch();
         std::fs::DirBuilder::new()
             .mode(0o700)
@@ -118,8 +121,9 @@ impl Workers {
             workers: BTreeMap::new(),
             queued: VecDeque::new(),
             forking: Vec::new(),
-            meeting: None,
-            listener: Some(listener),
+            attempt: None,
+            venues,
+            interface: None,
             changes: VecDeque::new(),
         };
         workers.start_template();
@@ -149,6 +153,11 @@ impl Workers {
             launch.holder.worker,
             Worker { launch, process: None, tails: None, signal: None },
         );
+        self.start_queued();
+    }
+
+    pub fn meet(&mut self, venue: Venue) {
+        self.venues.learn(venue);
         self.start_queued();
     }
 
@@ -204,10 +213,8 @@ impl Workers {
                     self.console.say(format!("--on-failure {action} needs a reknit.Job, and none was found in the script; without one, a fault means a restart"));
                 }
                 remark.into_iter().for_each(|remark| self.console.say(remark));
-                if let Some(listener) =
-                    self.listener.as_ref().filter(|_| has_torch && self.meeting.is_some())
-                {
-                    let _ = template.host_store(listener.as_fd());
+                if has_torch {
+                    self.venues.serve_again(&template);
                 }
                 if warm {
                     self.mode = Mode::Warm { template, has_torch };
@@ -224,7 +231,7 @@ impl Workers {
             (template::News::Gone, Mode::Warm { .. }) => {
                 // Its store has died with it, and the port must not go unanswered.
                 self.mode = Mode::Unknown;
-                if self.meeting.is_some_and(|(_, _, hosted)| hosted) {
+                if self.venues.is_served_here() {
                     self.start_template();
                 }
                 self.queued.extend(self.forking.drain(..).map(|(worker, _)| worker));
@@ -286,7 +293,9 @@ impl Workers {
         }
         while matches!(self.mode, Mode::Warm { .. } | Mode::Cold)
             && self.forking.len() < MAX_FORKS
-            && let Some(id) = self.queued.pop_front()
+            && let Some(id) = self.queued.pop_front_if(|id| {
+                self.workers.get(id).is_none_or(|worker| self.venues.can_start(&worker.launch))
+            })
         {
             if let Err(error) = self.start(id) {
                 self.fail_to_start(id, &error);
@@ -316,11 +325,21 @@ impl Workers {
         let (job, scratch) = (Rc::clone(&self.job), self.scratch(id));
         tracing::debug!(seat = launch.holder.seat.0, phase = "start", "starting a worker");
         std::fs::create_dir_all(&scratch)?;
-        let (port, hosted_store) = self.meet(launch.attempt)?;
+        self.sweep_before(launch.start);
+        let server = if let Mode::Warm { template, has_torch: true } = &self.mode {
+            Some(template)
+        } else {
+            None
+        };
+        let venue = self.venues.provide(&job, &launch, server)?;
+        if job.host().is_some() && launch.holder.seat.0 == 0 && !launch.joiner {
+            self.changes.push_back(Change::Hosting(id, venue.clone()));
+        }
         let logs = self.logs.open(&job, &launch)?;
-        let place = Place { port, hosted_store, error_file: &logs.error_file, scratch: &scratch };
-        let variables = environment::own(&job, &launch, &place);
-        let args = environment::arguments(&job, launch.holder.seat.0);
+        let (interface, error_file) = (self.interface.as_deref(), &logs.error_file);
+        let around = Surroundings { venue: &venue, interface, error_file, scratch: &scratch };
+        let variables = environment::own(&job, &launch, &around);
+        let args = environment::arguments(&job, launch.local_rank());
         let ((stdout, stdout_tail), (stderr, stderr_tail)) =
             (output::open(logs.stdout)?, output::open(logs.stderr)?);
         self.workers.entry(id).and_modify(|worker| worker.tails = Some([stdout_tail, stderr_tail]));
@@ -359,7 +378,7 @@ impl Workers {
         })?;
         worker.signal.into_iter().for_each(|signal| process.signal(signal));
         self.changes.push_back(Change::Started {
-            worker: id,
+            launch: worker.launch.clone(),
             pid: process.id(),
             warm,
             has_job: self.has_job,
@@ -368,13 +387,9 @@ impl Workers {
         Ok(())
     }
 
-    /// Each attempt gets a store without the last one's keys: the template's, or else rank 0's.
-    fn meet(&mut self, attempt: u32) -> io::Result<(u16, bool)> {
-        if let Some((_, port, hosted)) = self.meeting.filter(|meeting| meeting.0 == attempt) {
-            return Ok((port, hosted));
-        }
-        if self.meeting.is_some() {
-            // What the last attempt left in sessions of its own would hold ports and memory.
+    /// What the last attempt left in sessions of its own would hold ports and memory.
+    fn sweep_before(&mut self, start: Start) {
+        if self.attempt.replace(start).is_some_and(|last| !last.is_same_attempt(start)) {
             let template = if let Mode::Warm { template, .. } = &self.mode {
                 Some(template.pid)
             } else {
@@ -382,24 +397,5 @@ impl Workers {
             };
             tree::kill_all(template.as_slice(), tree::IN_PASSING);
         }
-        let listener = self.listener.take().map_or_else(|| bind(&self.job), Ok)?;
-        let port = listener.local_addr()?.port();
-        if let Mode::Warm { template, has_torch: true } = &self.mode
-            && template.host_store(listener.as_fd()).is_ok()
-        {
-            self.listener = Some(listener);
-        }
-        self.meeting = Some((attempt, port, self.listener.is_some()));
-        Ok((port, self.listener.is_some()))
     }
-}
-
-fn bind(job: &Job) -> io::Result<TcpListener> {
-    let (addr, port) = (job.config.master_addr.as_str(), job.config.master_port);
-    let listener = TcpListener::bind((addr, port)).map_err(|error| {
-        let advice = "give an address of this node and a free port, or neither --master-addr nor --master-port";
-        io::Error::other(format!("cannot listen on {addr}, port {port}: {error}; {advice}"))
-    })?;
-    rustix::net::listen(&listener, reknit_comm::MAX_MEMBERS as i32)?;
-    Ok(listener)
 }

@@ -1,72 +1,84 @@
-//! The store of a job on one node. It needs no journal: the runner has the newest plan too.
+//! A store in this process. A job of one node needs no more, since its runner has the newest plan
+//! too. With a journal, it is what the embedded store serves.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use reknit_protocol::Revision;
+use tokio::sync::Notify;
 
-use super::{Entry, Error, Revision, Store};
+use super::journal::Journal;
+use super::{Entry, Error, Store, WATCH_FOR, check_size};
+
+/// Each job takes two keys.
+const MAX_KEYS: usize = 4096;
+const MAX_KEY: usize = 1024;
+const MAX_BYTES: usize = 256 << 20;
 
 #[derive(Default)]
-pub struct MemoryStore(RefCell<Contents>);
+pub struct MemoryStore {
+    entries: RefCell<BTreeMap<String, Entry>>,
+    journal: RefCell<Option<Journal>>,
+    changed: Notify,
+}
 
-#[derive(Default)]
-struct Contents {
-    writes: u64,
-    entries: HashMap<String, Entry>,
-    watchers: Vec<(String, UnboundedSender<Entry>)>,
+impl MemoryStore {
+    pub(super) fn with_journal(journal: Journal, entries: BTreeMap<String, Entry>) -> Self {
+        Self { entries: entries.into(), journal: Some(journal).into(), changed: Notify::new() }
+    }
+
+    fn revision(&self, key: &str) -> Option<Revision> {
+        self.entries.borrow().get(key).map(|entry| entry.revision)
+    }
 }
 
 impl Store for MemoryStore {
     async fn get(&self, key: &str) -> Result<Option<Entry>, Error> {
-        Ok(self.0.borrow().entries.get(key).cloned())
+        Ok(self.entries.borrow().get(key).cloned())
     }
 
-    async fn watch(&self, key: &str) -> Result<UnboundedReceiver<Entry>, Error> {
-        let (sender, receiver) = unbounded_channel();
-        self.0.borrow_mut().watchers.push((key.to_owned(), sender));
-        Ok(receiver)
+    async fn watch(&self, key: &str, known: Option<Revision>) -> Result<Option<Revision>, Error> {
+        let change = async {
+            while self.revision(key) == known {
+                self.changed.notified().await;
+            }
+        };
+        let _ = tokio::time::timeout(WATCH_FOR, change).await;
+        Ok(self.revision(key))
     }
 
     async fn compare_and_swap(
         &self,
         key: &str,
         expected: Option<Revision>,
-        value: Vec<u8>,
+        value: &[u8],
     ) -> Result<Revision, Error> {
-        let mut contents = self.0.borrow_mut();
-        if contents.entries.get(key).map(|entry| entry.revision) != expected {
-            return Err(Error::Conflict(key.to_owned()));
+        check_size(value)?;
+        if self.revision(key) != expected {
+            return Err(Error::Conflict);
         }
-        contents.writes += 1;
-        let revision = Revision(contents.writes);
-        let entry = Entry { value, revision };
-        contents
-            .watchers
-            .retain(|(watched, sender)| watched != key || sender.send(entry.clone()).is_ok());
-        contents.entries.insert(key.to_owned(), entry);
+        let mut entries = self.entries.borrow_mut();
+        let others = entries.iter().filter(|(other, _)| *other != key);
+        let (keys, bytes) =
+            others.fold((1, value.len()), |(n, bytes), (_, e)| (n + 1, bytes + e.value.len()));
+        if keys > MAX_KEYS || bytes > MAX_BYTES || key.len() > MAX_KEY {
+            return Err(Error::Refused(format!(
+                "the store holds {MAX_KEYS} keys and {MAX_BYTES} bytes at most; \
+                 stop it when no job uses it, and delete its journal"
+            )));
+        }
+        // A key starts from the time, so that one in a store that has lost its journal is not taken
+        // for an older state of itself.
+        let now = || jiff::Timestamp::now().as_microsecond().max(1) as u64;
+        let revision = Revision(expected.map_or_else(now, |last| last.0.saturating_add(1)));
+        let entry = Entry { value: value.to_vec(), revision };
+        if let Some(journal) = &mut *self.journal.borrow_mut() {
+            let problem =
+                |error| Error::Away(format!("the store cannot write its journal: {error}"));
+            journal.append(key, &entry, &entries).map_err(problem)?;
+        }
+        entries.insert(key.to_owned(), entry);
+        self.changed.notify_waiters();
         Ok(revision)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn of_two_writers_on_one_parent_only_the_first_is_seen() {
-        let store = MemoryStore::default();
-        let mut watch = store.watch("plan").await.unwrap();
-        let parent = store.compare_and_swap("plan", None, vec![0]).await.unwrap();
-        store.compare_and_swap("other", None, vec![9]).await.unwrap();
-        store.compare_and_swap("plan", Some(parent), vec![1]).await.unwrap();
-        for stale in [Some(parent), None] {
-            let second = store.compare_and_swap("plan", stale, vec![2]).await;
-            assert_eq!(second, Err(Error::Conflict("plan".into())));
-        }
-        let seen: Vec<_> =
-            std::iter::from_fn(|| watch.try_recv().ok()).map(|entry| entry.value).collect();
-        assert_eq!(seen, [[0], [1]]);
-        assert_eq!(store.get("plan").await.unwrap().unwrap().value, [1]);
     }
 }

@@ -1,7 +1,9 @@
 //! The leader's care of joiners: start them, plan their entry, and replace those that fail.
 
-use super::{Leader, State, Stopwatch, new_holder};
-use crate::{Action, Cause, Event, Fault, Holder, Order, Phase, Planner, Seat, Time};
+use super::{Leader, State, Stopwatch};
+use crate::{
+    Action, Cause, Event, Fault, Holder, Order, Phase, Place, Planner, Seat, Time, WorkerId,
+};
 
 /// A live worker that has a seat in view and no state yet.
 #[derive(Debug)]
@@ -9,37 +11,74 @@ pub(super) struct Joiner {
     pub(super) holder: Holder,
     /// When it must have reached the loop; none once it has.
     pub(super) deadline: Option<Time>,
+    needs_record: bool,
     watch: Stopwatch,
 }
 
 impl<P: Planner> Leader<P> {
     pub(super) fn start_joiner(&mut self, seat: Seat, now: Time) {
-        let place = self.planner.seats().into_iter().find(|place| place.0 == seat);
-        let Some(place) = place.filter(|_| !self.attempt.joiners.contains_key(&seat)) else {
+        let node = self.roster.node_of(seat).filter(|_| !self.attempt.joiners.contains_key(&seat));
+        let Some((node, block)) = node.and_then(|node| Some((node.id().clone(), node.block?)))
+        else {
             return;
         };
-        let holder = new_holder(place, &mut self.next_worker);
-        self.order(&holder.node, Order::Join(holder.clone()));
+        let place = Place {
+            block: block as u32,
+            first_seat: self.roster.blocks[block].first,
+            nodes: self.roster.blocks.len() as u32,
+            seats: self.plan.start.seats,
+        };
+        let holder = self.new_holder(seat, node);
+        self.order(&holder.node, Order::Join(holder.clone(), place));
         self.await_joiner(holder, now);
     }
 
     pub(super) fn await_joiner(&mut self, holder: Holder, now: Time) {
-        let (seat, deadline) = (holder.seat, Some(now + self.timeouts.join));
-        self.attempt
-            .joiners
-            .insert(seat, Joiner { holder, deadline, watch: Stopwatch::start(now) });
+        let (seat, deadline) = (holder.seat, Some(now + self.office.timeouts.join));
+        let joiner = Joiner { holder, deadline, needs_record: false, watch: Stopwatch::start(now) };
+        self.attempt.joiners.insert(seat, joiner);
     }
 
     /// Keeps a healthy worker that the new plan leaves out, to be used again.
     pub(super) fn set_aside(&mut self, holder: Holder, now: Time) {
         let (seat, watch) = (holder.seat, Stopwatch::start(now));
-        self.attempt.joiners.entry(seat).or_insert(Joiner { holder, deadline: None, watch });
+        self.attempt.joiners.entry(seat).or_insert(Joiner {
+            holder,
+            deadline: None,
+            needs_record: false,
+            watch,
+        });
     }
 
     pub(super) fn on_joiner_ready(&mut self, seat: Seat, now: Time) {
         if let Some(joiner) = self.attempt.joiners.get_mut(&seat) {
-            joiner.deadline = None;
+            (joiner.deadline, self.changed) = (None, true);
             joiner.watch.mark(Phase::Start, now);
+        }
+    }
+
+    pub(super) fn on_needs_record(&mut self, holder: &Holder) {
+        let Some(joiner) = self.attempt.joiners.get_mut(&holder.seat) else { return };
+        joiner.needs_record = true;
+        if let Some(lender) = self.planner.lender(&self.plan, holder) {
+            self.order(&lender.node, Order::Lend { from: lender.worker, to: holder.worker });
+        }
+    }
+
+    /// Asks again after each plan, since a lender may have died.
+    pub(super) fn borrow_records(&mut self) {
+        let waiting = self.attempt.joiners.values().filter(|joiner| joiner.needs_record);
+        for holder in waiting.map(|joiner| joiner.holder.clone()).collect::<Vec<_>>() {
+            self.on_needs_record(&holder);
+        }
+    }
+
+    pub(super) fn on_lent(&mut self, to: WorkerId, record: Option<Vec<u8>>) {
+        let mut joiners = self.attempt.joiners.values_mut();
+        if let Some(joiner) = joiners.find(|j| j.holder.worker == to && j.needs_record) {
+            joiner.needs_record = false;
+            let node = joiner.holder.node.clone();
+            self.order(&node, Order::Record(to, record));
         }
     }
 
@@ -56,11 +95,12 @@ impl<P: Planner> Leader<P> {
     pub(super) fn on_joiner_lost(&mut self, fault: Fault, now: Time) {
         let seat = fault.holder.seat;
         self.attempt.joiners.remove(&seat);
+        self.changed = true;
         let decision = self.planner.decide_joiner(&self.plan, &fault);
         self.emit(Event::Fault { fault, stage: self.stage(None) });
         match decision.action {
-            Action::Restart | Action::Stop => return self.restart_or_stop(decision),
-            Action::Auto | Action::Repair => self.start_joiner(seat, now),
+            Action::Restart | Action::Stop => return self.restart_or_stop(decision, now),
+            Action::Auto | Action::Repair | Action::Reboot => self.start_joiner(seat, now),
             Action::ScaleIn => drop(self.attempt.given_up.insert(seat)),
         }
         let ranks = self.plan.members.len() as u32;
@@ -73,11 +113,14 @@ impl<P: Planner> Leader<P> {
         if !matches!(self.state, State::Running) || attempt.entering || !attempt.closed.is_empty() {
             return;
         }
-        let ready = attempt.joiners.values().filter(|joiner| joiner.deadline.is_none());
+        let ready = attempt.joiners.values().filter(|joiner| {
+            joiner.deadline.is_none() && self.roster.node_of(joiner.holder.seat).is_some()
+        });
         let ready: Vec<Holder> = ready.map(|joiner| joiner.holder.clone()).collect();
         // A repair promises the full size, so it waits for the last of its joiners.
         let wanted = if self.plan.hold { attempt.joiners.len() } else { 1 };
         if ready.len() >= wanted
+            && !(self.plan.hold && self.roster.is_waiting_for_a_node())
             && let Some(plan) = self.planner.grow(&self.plan, &ready)
         {
             self.store(plan);
@@ -98,7 +141,9 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn on_entered(&mut self, now: Time) {
         if std::mem::take(&mut self.attempt.entering) {
+            self.changed = true;
             self.mark(Phase::Transfer, now);
+            self.let_leavers_go(now);
             for transfer in self.plan.transfers().to_vec() {
                 self.confirm(transfer.joiner, self.plan.members.len(), now);
             }

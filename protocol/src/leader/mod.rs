@@ -1,39 +1,45 @@
-//! The leader: it turns news of workers into plans and orders.
+//! The leader: it turns news of nodes and workers into plans and orders.
 //!
-//! This file routes news and follows a healthy job. `recovery` answers faults, `growth` brings
-//! joiners in, and `takeover` goes on from an earlier leader.
+//! This file routes news and follows a healthy job. `meeting` starts all workers, `recovery`
+//! answers faults, `growth` brings joiners in, `nodes` follows nodes that come and go, `drain` lets
+//! them leave, and `takeover` goes on from an earlier leader.
+//!
+//! One recovery brings a notice from every worker, so no notice may cost a walk of the plan.
 
+mod drain;
 mod growth;
+mod meeting;
+mod nodes;
 mod recovery;
+mod roster;
 mod stopwatch;
 mod takeover;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
 
 use self::growth::Joiner;
+use self::meeting::Wait;
+use self::nodes::{Arrival, Cuts};
 use self::recovery::Halt;
+use self::roster::Roster;
 use self::stopwatch::Stopwatch;
+use self::takeover::Gathering;
 use crate::{
-    Begin, Cause, Epoch, Event, Exit, Holder, NodeId, Notice, Order, Outcome, Phase, Plan, Planner,
-    Seat, Stage, Time, WorkerId,
+    Begin, Cause, Epoch, Event, Exit, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange,
+    NodeId, Notice, Order, Outcome, Phase, Plan, Planner, RunId, Seat, Stage, Terms, Time,
+    Timeouts, WorkerId,
 };
-
-#[derive(Clone, Copy, Debug)]
-pub struct Timeouts {
-    /// How long a worker may take to answer a halt. The answer does not wait for its script.
-    pub halt: Duration,
-    /// How long a joiner may take to reach the loop.
-    pub join: Duration,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
-    Notice(WorkerId, Notice),
+    /// A node has said hello. If it was linked before, `Lost` came first.
+    Arrived(LinkId, Box<Hello>),
+    /// With the time since which it may have held the job up.
+    Lost(NodeId, Loss, Time),
+    News(NodeId, News),
     /// The plan that `Output::Store` gave is in the store.
     Stored,
-    /// A runner has ended the job, as it does when it is signalled.
-    End(Outcome),
     /// The time that `deadline` gave has come.
     Tick,
 }
@@ -41,9 +47,26 @@ pub enum Input {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
     /// Write this plan, by compare-and-swap on the one before it.
-    Store(Plan),
-    Order(NodeId, Order),
-    Event(Event),
+    Store(Arc<Plan>),
+    Send(LinkId, FromAgent),
+    HangUp(LinkId),
+    /// Record the end, and tell every node of it.
+    End(Outcome),
+}
+
+/// What a leader starts from.
+#[derive(Clone, Debug)]
+pub struct Office {
+    pub node: NodeId,
+    pub term: u32,
+    pub terms: Terms,
+    pub timeouts: Timeouts,
+    /// The name of the run, should this leader begin one.
+    pub run: RunId,
+    /// The ledger's plans, the node that led until now, and when it was last known to live.
+    pub plans: Vec<Plan>,
+    pub predecessor: Option<NodeId>,
+    pub leaderless_since: Time,
 }
 
 /// What the leader knows of the workers since they last started together.
@@ -59,6 +82,8 @@ struct Attempt {
     opened: bool,
     /// The newest plan is a planned change that the members have yet to enter.
     entering: bool,
+    /// The plan's leavers, while they still train.
+    leaving: Vec<Holder>,
     closed: BTreeSet<WorkerId>,
     released: bool,
     /// Workers that the plan names, and that have ended without a fault.
@@ -67,6 +92,9 @@ struct Attempt {
 
 #[derive(Debug)]
 enum State {
+    Gathering(Gathering),
+    /// All workers are to start, once enough nodes are there.
+    Meeting(Wait),
     Running,
     Halting(Halt),
     /// News waits until the plan is stored, so that each piece is judged against one plan.
@@ -83,61 +111,81 @@ struct Stall {
 
 pub struct Leader<P> {
     planner: P,
-    timeouts: Timeouts,
-    plan: Plan,
+    office: Office,
+    /// Has no blocks before the first plan.
+    plan: Arc<Plan>,
+    /// The plan's holders, and its leavers while they train.
+    named: HashMap<WorkerId, Holder>,
     state: State,
+    roster: Roster,
+    /// Nodes that have said hello, and cannot be taken in yet.
+    arrivals: BTreeMap<NodeId, Arrival>,
+    cuts: Option<Cuts>,
+    /// The node to reboot, once the plan that does without it is stored.
+    reboot: Option<(NodeId, u32)>,
     attempt: Attempt,
     has_job: bool,
+    /// Something has happened that may call for a planned change.
+    changed: bool,
     stall: Option<Stall>,
+    /// While a node's loss is being handled: when the stall really began.
+    trouble_since: Option<Time>,
     next_worker: u64,
     outputs: VecDeque<Output>,
 }
 
 impl<P: Planner> Leader<P> {
-    pub fn new(planner: P, timeouts: Timeouts) -> Self {
-        let mut next_worker = 0;
-        let plan = planner.afresh(None, founders(&planner, &mut next_worker), 0);
-        let mut leader = Self::with_plan(planner, timeouts, plan.clone(), next_worker);
-        leader.store(plan);
-        leader
-    }
-
-    fn with_plan(planner: P, timeouts: Timeouts, plan: Plan, next_worker: u64) -> Self {
+    pub fn new(planner: P, office: Office, now: Time) -> Self {
+        let state = match office.plans.last() {
+            Some(plan) => State::Gathering(Gathering::new(plan, &office, now)),
+            None => State::Meeting(Wait::first(now + office.timeouts.meeting)),
+        };
         Self {
             planner,
-            timeouts,
-            outputs: VecDeque::new(),
-            plan,
-            state: State::Storing(VecDeque::new()),
+            plan: Arc::default(),
+            named: HashMap::new(),
+            state,
+            roster: Roster::default(),
+            arrivals: BTreeMap::new(),
+            cuts: None,
+            reboot: None,
             attempt: Attempt::default(),
             has_job: false,
+            changed: false,
             stall: None,
-            next_worker,
+            trouble_since: None,
+            // An earlier leader may have started joiners on nodes that this one never hears from.
+            next_worker: u64::from(office.term) << 32,
+            outputs: VecDeque::new(),
+            office,
         }
     }
 
     pub fn handle(&mut self, input: Input, now: Time) {
+        self.changed |= !matches!(input, Input::News(_, News::Notice(..)));
         match (&mut self.state, input) {
             (State::Ended, _) => {}
-            (_, Input::End(outcome)) => self.end(outcome),
             (State::Storing(backlog), Input::Stored) => {
                 let backlog = std::mem::take(backlog);
-                self.state = State::Running;
-                self.mark(if self.plan.is_at_edge() { Phase::Start } else { Phase::Plan }, now);
-                self.emit(Event::Plan(self.plan.clone()));
+                self.on_stored(now);
                 backlog.into_iter().for_each(|input| self.handle(input, now));
             }
             (State::Storing(backlog), input) => backlog.push_back(input),
-            (_, Input::Notice(worker, notice)) => self.on_notice(worker, notice, now),
+            (_, Input::Arrived(link, hello)) => self.on_arrived(link, *hello, now),
+            (_, Input::Lost(node, loss, since)) => {
+                self.trouble_since = Some(since);
+                self.on_lost(&node, loss, now);
+                self.trouble_since = None;
+            }
+            (_, Input::News(node, news)) => self.on_news(node, news, now),
             (_, Input::Tick) => {
                 self.expire_halt(now);
                 self.expire_joiners(now);
+                self.expire_nodes(now);
             }
             (_, Input::Stored) => {}
         }
-        self.conclude_halt(now);
-        self.release();
-        self.grow();
+        self.settle(now);
     }
 
     pub fn poll(&mut self) -> Option<Output> {
@@ -145,33 +193,96 @@ impl<P: Planner> Leader<P> {
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        let joiners = self.attempt.joiners.values().filter_map(|joiner| joiner.deadline);
         match &self.state {
-            State::Running => joiners.min(),
+            State::Gathering(gathering) => Some(gathering.deadline(&self.office)),
+            State::Meeting(wait) => {
+                self.roster.next_check().into_iter().chain([wait.deadline(&self.office)]).min()
+            }
+            State::Running => {
+                let joiners = self.attempt.joiners.values().filter_map(|joiner| joiner.deadline);
+                let cuts = self.cuts.as_ref().map(|cuts| cuts.deadline);
+                joiners.chain(self.roster.deadline()).chain(cuts).min()
+            }
             State::Halting(halt) => Some(halt.deadline),
             State::Storing(_) | State::Ended => None,
         }
     }
 
+    /// How many nodes it is waiting to hear from, while it takes over.
+    pub fn expected_nodes(&self) -> Option<usize> {
+        if let State::Gathering(gathering) = &self.state { Some(gathering.expected) } else { None }
+    }
+
+    /// Takes every step that the news so far allows. Each looks at the state for itself.
+    fn settle(&mut self, now: Time) {
+        self.take_over(now);
+        self.conclude_halt(now);
+        self.release();
+        self.finish();
+        while matches!(self.state, State::Running | State::Meeting(_))
+            && std::mem::take(&mut self.changed)
+        {
+            self.admit_arrivals(now);
+            self.drain(now);
+            self.seat_spares(now);
+            self.grow();
+            self.start(now);
+        }
+    }
+
+    fn on_stored(&mut self, now: Time) {
+        self.state = State::Running;
+        self.mark(if self.plan.is_at_edge() { Phase::Start } else { Phase::Plan }, now);
+        self.tell_all(&FromAgent::Plan(Arc::clone(&self.plan)));
+        self.order_reboot();
+        self.borrow_records();
+    }
+
+    fn on_news(&mut self, node: NodeId, news: News, now: Time) {
+        if let Some(arrival) = self.arrivals.get_mut(&node) {
+            return arrival.keep(news);
+        }
+        if self.roster.get(&node).is_none() {
+            return;
+        }
+        self.changed |= !matches!(news, News::Notice(..));
+        match news {
+            News::Notice(worker, notice) => self.on_notice(worker, notice, now),
+            News::Drain(signal) => self.on_drain(&node, signal),
+            News::Ended(outcome) => self.on_runner_ended(&node, outcome, now),
+            News::Cut(epoch, peer) => self.on_cut(epoch, node, peer, now),
+            News::RebootFailed(reason) => self.on_reboot_failed(&node, reason),
+            News::Checked => self.roster.pass_check(&node),
+        }
+    }
+
     fn on_notice(&mut self, worker: WorkerId, notice: Notice, now: Time) {
         let Some(holder) = self.live(worker).cloned() else { return };
-        let in_plan = self.plan.holder(worker).is_some();
+        let in_plan = self.named.contains_key(&worker);
         match notice {
             Notice::Started { pid, warm } => {
+                self.changed |= self.attempt.pids.is_empty();
                 self.attempt.pids.insert(worker, pid);
-                self.emit(Event::WorkerStarted { holder, pid, warm, joiner: !in_plan });
+                let node = holder.node.clone();
+                let event = Event::WorkerStarted { holder, pid, warm, joiner: !in_plan };
+                self.tell(&node, FromAgent::Event(event));
             }
             Notice::HasJob => self.has_job = true,
+            Notice::Hosting(venue) => self.order_all(Order::Meet(venue)),
+            Notice::NeedsRecord => self.on_needs_record(&holder),
+            Notice::Lent { to, record } => self.on_lent(to, record),
             Notice::Ready if in_plan => self.attempt.opening = true,
             Notice::Ready => self.on_joiner_ready(holder.seat, now),
             Notice::Halted { epoch, commit } => self.on_halted(worker, epoch, commit),
             Notice::Switched(epoch) if epoch != self.plan.epoch => {}
             Notice::Switched(_) if self.plan.is_at_edge() => self.on_edge_reached(now),
             Notice::Switched(_) => self.mark(Phase::Switch, now),
-            Notice::Entered(epoch) if epoch != self.plan.epoch => self.attempt.opened = true,
-            Notice::Entered(_) if self.plan.is_at_edge() => self.on_entered(now),
+            Notice::Entered(epoch) if epoch == self.plan.epoch && self.plan.is_at_edge() => {
+                self.on_entered(now);
+            }
             Notice::Entered(_) => {
                 if !std::mem::replace(&mut self.attempt.opened, true) {
+                    self.changed = true;
                     self.mark(Phase::Start, now);
                 }
             }
@@ -181,9 +292,8 @@ impl<P: Planner> Leader<P> {
                     self.emit(Event::Recovered { epoch, step, phases: stall.watch.phases });
                 }
             }
-            Notice::Closed => {
-                self.attempt.closed.insert(worker);
-            }
+            Notice::Closed if in_plan => drop(self.attempt.closed.insert(worker)),
+            Notice::Closed => self.on_fault(holder, Cause::LeftEarly, now),
             Notice::Failed(Cause::BadInput { message })
                 if in_plan && !self.is_entering(holder.seat) =>
             {
@@ -195,18 +305,31 @@ impl<P: Planner> Leader<P> {
             Notice::Exited(Exit::Success) if self.attempt.opening && !self.attempt.released => {
                 self.on_fault(holder, Cause::LeftEarly, now);
             }
-            Notice::Exited(Exit::Success) => self.on_finished(&holder),
+            Notice::Exited(Exit::Success) => {
+                self.attempt.finished.insert(worker);
+                self.excuse(worker);
+                self.order_all(Order::Departed(holder.seat));
+            }
         }
     }
 
     /// The seat of a worker whose news still counts.
     fn live(&self, worker: WorkerId) -> Option<&Holder> {
-        let lost = matches!(&self.state, State::Halting(halt) if halt.has_lost(worker));
-        if lost || self.attempt.finished.contains(&worker) {
+        let counts = match &self.state {
+            State::Halting(halt) => !halt.has_lost(worker),
+            State::Meeting(_) | State::Gathering(_) => false,
+            _ => true,
+        };
+        if !counts || self.attempt.finished.contains(&worker) {
             return None;
         }
         let mut joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
-        self.plan.holder(worker).or_else(|| joiners.find(|holder| holder.worker == worker))
+        self.named.get(&worker).or_else(|| joiners.find(|holder| holder.worker == worker))
+    }
+
+    /// The workers that the job cannot end without.
+    fn needed(&self) -> impl Iterator<Item = &Holder> {
+        self.plan.holders().chain(&self.attempt.leaving)
     }
 
     /// Whether the newest plan gives this seat to a joiner that has yet to confirm.
@@ -214,27 +337,31 @@ impl<P: Planner> Leader<P> {
         self.attempt.entering && self.plan.is_joining(seat)
     }
 
-    fn on_finished(&mut self, holder: &Holder) {
-        self.attempt.finished.insert(holder.worker);
-        let all = self.plan.holders().all(|h| self.attempt.finished.contains(&h.worker));
-        if all && matches!(self.state, State::Running) {
+    fn is_running(&self) -> bool {
+        matches!(self.state, State::Running)
+    }
+
+    fn finish(&mut self) {
+        let finished = &self.attempt.finished;
+        if self.is_running()
+            && finished.len() >= self.named.len()
+            && self.needed().all(|h| finished.contains(&h.worker))
+        {
             self.end(Outcome::Succeeded);
-        } else {
-            self.order_all(&Order::Departed(holder.seat));
         }
     }
 
     /// Lets the scripts past their loop once all have closed it. Until then a death is an ordinary
     /// fault, since nobody has yet acted as the last rank 0.
     fn release(&mut self) {
-        let Attempt { closed, released, .. } = &self.attempt;
-        let all_closed = !self.plan.members.is_empty()
-            && self
-                .plan
-                .members
-                .iter()
-                .all(|h| self.is_entering(h.seat) || closed.contains(&h.worker));
-        if *released || !all_closed || !matches!(self.state, State::Running) {
+        let Attempt { closed, released, joiners, .. } = &self.attempt;
+        if *released
+            || !self.is_running()
+            || self.plan.members.is_empty()
+            || closed.is_empty()
+            || closed.len() + joiners.len() < self.named.len()
+            || !self.needed().all(|h| self.is_entering(h.seat) || closed.contains(&h.worker))
+        {
             return;
         }
         for joiner in std::mem::take(&mut self.attempt.joiners).into_values() {
@@ -244,7 +371,7 @@ impl<P: Planner> Leader<P> {
         self.attempt.released = true;
         self.stall = None;
         self.emit(Event::LoopClosed);
-        self.order_all(&Order::Release(self.plan.epoch));
+        self.order_all(Order::Release(self.plan.epoch));
     }
 
     fn stage(&self, step: Option<u64>) -> Stage {
@@ -259,20 +386,27 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    fn store(&mut self, plan: Plan) {
+    fn store(&mut self, mut plan: Plan) {
         if plan.begin == Begin::Afresh {
-            self.attempt = Attempt::default();
+            (self.attempt, self.cuts) = (Attempt::default(), None);
         }
-        self.attempt.entering = plan.is_at_edge();
-        self.outputs.push_back(Output::Store(plan.clone()));
-        self.plan = plan;
+        plan.blocks.clone_from(&self.roster.blocks);
+        let entering = plan.is_at_edge();
+        self.adopt(plan, entering);
+        self.outputs.push_back(Output::Store(Arc::clone(&self.plan)));
         self.state = State::Storing(VecDeque::new());
+    }
+
+    fn adopt(&mut self, plan: Plan, entering: bool) {
+        self.attempt.entering = entering;
+        self.attempt.leaving = if entering { plan.leavers.clone() } else { Vec::new() };
+        self.plan = Arc::new(plan);
+        self.named = self.needed().map(|holder| (holder.worker, holder.clone())).collect();
     }
 
     fn end(&mut self, outcome: Outcome) {
         self.state = State::Ended;
-        self.order_all(&Order::End(outcome.clone()));
-        self.emit(Event::Ended(outcome));
+        self.outputs.push_back(Output::End(outcome));
     }
 
     fn mark(&mut self, phase: Phase, now: Time) {
@@ -281,25 +415,41 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    fn order(&mut self, node: &NodeId, order: Order) {
-        self.outputs.push_back(Output::Order(node.clone(), order));
+    fn new_holder(&mut self, seat: Seat, node: NodeId) -> Holder {
+        self.next_worker += 1;
+        Holder { seat, node, worker: WorkerId(self.next_worker) }
     }
 
-    fn order_all(&mut self, order: &Order) {
-        let nodes: BTreeSet<NodeId> = self.planner.seats().into_iter().map(|s| s.1).collect();
-        nodes.iter().for_each(|node| self.order(node, order.clone()));
+    fn tell(&mut self, node: &NodeId, message: FromAgent) {
+        self.outputs.extend(self.roster.get(node).map(|node| Output::Send(node.link, message)));
+    }
+
+    fn tell_all(&mut self, message: &FromAgent) {
+        self.outputs
+            .extend(self.roster.nodes().map(|node| Output::Send(node.link, message.clone())));
+    }
+
+    fn order(&mut self, node: &NodeId, order: Order) {
+        self.tell(node, FromAgent::Order(order));
+    }
+
+    fn order_all(&mut self, order: Order) {
+        self.tell_all(&FromAgent::Order(order));
     }
 
     fn emit(&mut self, event: Event) {
-        self.outputs.push_back(Output::Event(event));
+        let message = FromAgent::Event(event);
+        self.outputs
+            .extend(self.arrivals.values().map(|node| Output::Send(node.link, message.clone())));
+        self.tell_all(&message);
     }
-}
 
-fn new_holder((seat, node): (Seat, NodeId), next_worker: &mut u64) -> Holder {
-    *next_worker += 1;
-    Holder { seat, node, worker: WorkerId(*next_worker) }
-}
+    fn node_event(&self, node: &NodeId, change: NodeChange) -> Event {
+        let block = self.roster.blocks.iter().filter(|block| block.belongs_to(node));
+        Event::Node { node: node.clone(), change, seats: block.flat_map(|b| b.seats()).collect() }
+    }
 
-fn founders(planner: &impl Planner, next_worker: &mut u64) -> Vec<Holder> {
-    planner.seats().into_iter().map(|seat| new_holder(seat, next_worker)).collect()
+    fn emit_node(&mut self, node: &NodeId, change: NodeChange) {
+        self.emit(self.node_event(node, change));
+    }
 }

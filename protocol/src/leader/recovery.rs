@@ -1,103 +1,149 @@
 //! The leader's answer to a fault: halt the survivors, learn what is committed, decide, plan.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::{Leader, Stall, State, Stopwatch, founders};
+use super::{Leader, Stall, State, Stopwatch};
 use crate::{
-    Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Order, Outcome, Phase,
-    Planner, Round, Seat, Situation, Stage, Time, WorkerId,
+    Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Order, Phase,
+    Planner, Rank, Round, Seat, Situation, Stage, Time, WorkerId,
 };
 
 #[derive(Debug)]
 pub(super) struct Halt {
     pub(super) deadline: Time,
     faults: Vec<Fault>,
-    answers: BTreeMap<WorkerId, Option<Commit>>,
+    lost: HashSet<WorkerId>,
+    silent: HashSet<WorkerId>,
+    /// For each survivor that has answered, whether it has state.
+    answers: HashMap<WorkerId, bool>,
+    /// Once any worker has passed a vote, all have cast it. So this stands even if that one dies.
+    newest: Option<Commit>,
 }
 
 impl Halt {
     pub(super) fn has_lost(&self, worker: WorkerId) -> bool {
-        self.faults.iter().any(|fault| fault.holder.worker == worker)
+        self.lost.contains(&worker)
     }
 }
 
 impl<P: Planner> Leader<P> {
     pub(super) fn on_fault(&mut self, holder: Holder, cause: Cause, now: Time) {
         let worker = holder.worker;
-        self.order(&holder.node, Order::Kill(worker));
+        // The workers of a node that is cut off may live to be used again.
+        if !matches!(cause, Cause::NodeLost(_)) {
+            self.order(&holder.node, Order::Kill(worker));
+        }
         let joining = self.is_entering(holder.seat);
-        let rank = self.plan.rank_of(worker).filter(|_| !joining);
+        let rank = self.plan.members.binary_search_by_key(&holder.seat, |h| h.seat).ok();
+        let is_named = self.named.contains_key(&worker);
+        let rank = rank.filter(|_| is_named && !joining).map(|rank| Rank(rank as u32));
         let fault = Fault { holder, rank, pid: self.attempt.pids.remove(&worker), cause };
-        if self.plan.holder(worker).is_none() {
+        if !is_named {
             return self.on_joiner_lost(fault, now);
         }
-        self.attempt.joiners.remove(&fault.holder.seat);
+        // An earlier leader may have started the seat's next holder already.
+        if self.attempt.joiners.get(&fault.holder.seat).is_some_and(|j| j.holder.worker == worker) {
+            self.attempt.joiners.remove(&fault.holder.seat);
+        }
+        self.attempt.leaving.retain(|leaver| leaver.worker != worker);
+        if self.is_running() {
+            self.halt(now);
+        }
         if let State::Halting(halt) = &mut self.state {
             halt.answers.remove(&worker);
+            halt.silent.remove(&worker);
+            halt.lost.insert(worker);
             halt.faults.push(fault);
-            return;
         }
-        self.order_all(&Order::Halt(self.plan.epoch));
-        let watch = self.stall.take().map_or_else(|| Stopwatch::start(now), |stall| stall.watch);
+    }
+
+    pub(super) fn halt(&mut self, now: Time) {
+        self.order_all(Order::Halt(self.plan.epoch));
+        let mut watch = Stopwatch::start(self.trouble_since.unwrap_or(now));
+        if self.trouble_since.is_some() {
+            watch.mark(Phase::Detect, now);
+        }
+        let watch = self.stall.take().map_or(watch, |stall| stall.watch);
         self.stall = Some(Stall { epoch: self.plan.epoch.next(), watch });
         self.mark(if self.plan.hold { Phase::Start } else { Phase::Step }, now);
-        let deadline = now + self.timeouts.halt;
-        self.state =
-            State::Halting(Halt { deadline, faults: vec![fault], answers: BTreeMap::new() });
+        let workers = self.plan.holders().map(|holder| holder.worker);
+        self.state = State::Halting(Halt {
+            deadline: now + self.office.timeouts.halt,
+            faults: Vec::new(),
+            lost: HashSet::new(),
+            silent: workers.filter(|worker| !self.attempt.finished.contains(worker)).collect(),
+            answers: HashMap::with_capacity(self.named.len()),
+            newest: None,
+        });
     }
 
     pub(super) fn on_halted(&mut self, worker: WorkerId, epoch: Epoch, commit: Option<Commit>) {
         if let State::Halting(halt) = &mut self.state
             && epoch == self.plan.epoch
-            && self.plan.holder(worker).is_some()
+            && halt.silent.remove(&worker)
         {
-            halt.answers.insert(worker, commit);
+            halt.answers.insert(worker, commit.is_some());
+            let number = |commit: &Option<Commit>| commit.as_ref().map(|commit| commit.number);
+            if number(&commit) > number(&halt.newest) {
+                halt.newest = commit;
+            }
+        }
+    }
+
+    /// A worker that ends with success while the others are halted has nothing left to answer.
+    pub(super) fn excuse(&mut self, worker: WorkerId) {
+        if let State::Halting(halt) = &mut self.state {
+            halt.silent.remove(&worker);
         }
     }
 
     pub(super) fn expire_halt(&mut self, now: Time) {
-        if matches!(&self.state, State::Halting(halt) if halt.deadline <= now) {
-            for holder in self.silent() {
+        let State::Halting(halt) = &self.state else { return };
+        if halt.deadline <= now {
+            let silent = self.plan.holders().filter(|h| halt.silent.contains(&h.worker));
+            for holder in silent.cloned().collect::<Vec<_>>() {
                 self.on_fault(holder, Cause::Unresponsive, now);
             }
         }
     }
 
-    /// The survivors that have yet to answer the halt.
-    fn silent(&self) -> Vec<Holder> {
-        let State::Halting(halt) = &self.state else { return Vec::new() };
-        let unanswered = self.plan.holders().filter(|h| !halt.answers.contains_key(&h.worker));
-        unanswered.filter(|h| self.live(h.worker).is_some()).cloned().collect()
-    }
-
     pub(super) fn conclude_halt(&mut self, now: Time) {
-        if !matches!(self.state, State::Halting(_)) || !self.silent().is_empty() {
+        if !matches!(&self.state, State::Halting(halt) if halt.silent.is_empty()) {
             return;
         }
-        let State::Halting(halt) = std::mem::replace(&mut self.state, State::Running) else {
+        self.let_leavers_go(now);
+        let State::Halting(mut halt) = std::mem::replace(&mut self.state, State::Running) else {
             return;
         };
         self.mark(Phase::Halt, now);
-        let newest = halt.answers.values().flatten().max_by_key(|commit| commit.number).cloned();
-        let has_state = |h: &&Holder| matches!(halt.answers.get(&h.worker), Some(Some(_)));
-        let founding = !self.plan.is_at_edge() && newest.is_some();
         // Once one founder has passed the opening vote, all have cast it, and so have the state.
-        let answered = |h: &&Holder| halt.answers.contains_key(&h.worker);
-        let copies: Vec<Holder> = self
-            .plan
-            .holders()
-            .filter(|h| has_state(h) || founding && answered(h))
-            .cloned()
-            .collect();
+        let founding = !self.plan.is_at_edge() && halt.newest.is_some();
+        let is_copy = |h: &&Holder| halt.answers.get(&h.worker).is_some_and(|&has| has || founding);
+        let mut copies: Vec<Holder> = self.plan.holders().filter(is_copy).cloned().collect();
 
-        let stage = match &newest {
+        let stage = self.stage_at(&halt, &copies);
+        self.attempt.opened |= halt.newest.is_some();
+        let decision = self.decide(&halt.faults, &copies, stage, now);
+        if let Some(node) = &decision.reboot {
+            copies.retain(|holder| holder.node != *node);
+            for holder in self.plan.holders().filter(|holder| holder.node == *node) {
+                halt.answers.remove(&holder.worker);
+            }
+            self.prepare_reboot(node, now);
+        }
+        match (decision.action, halt.newest.take()) {
+            (Action::Auto | Action::ScaleIn | Action::Repair, Some(commit)) => {
+                self.go_on_from(commit, &copies, &halt, decision, now);
+            }
+            _ => self.restart_or_stop(decision, now),
+        }
+    }
+
+    fn stage_at(&self, halt: &Halt, copies: &[Holder]) -> Stage {
+        match &halt.newest {
             // Joiners could restore a replica, but it is too late for them to enter the loop.
-            Some(commit @ Commit { round: Round::Close { .. }, .. })
-                if self
-                    .planner
-                    .after_fault(&self.plan, &copies, commit.clone(), false)
-                    .members
-                    .is_empty() =>
+            Some(Commit { round: Round::Close { .. }, .. })
+                if self.planner.shrink(&self.plan, copies).is_none() =>
             {
                 Stage::Closed
             }
@@ -108,32 +154,38 @@ impl<P: Planner> Leader<P> {
             {
                 Stage::SetUp
             }
-            _ => self.stage(newest.as_ref().map(|commit| commit.next_step)),
-        };
-        self.attempt.opened |= newest.is_some();
-        let situation =
-            Situation { now, plan: &self.plan, stage, faults: &halt.faults, copies: &copies };
-        let mut decision = self.planner.decide(&situation);
-        for fault in &halt.faults {
+            newest => self.stage(newest.as_ref().map(|commit| commit.next_step)),
+        }
+    }
+
+    fn decide(&mut self, faults: &[Fault], copies: &[Holder], stage: Stage, now: Time) -> Decision {
+        for fault in faults {
             self.emit(Event::Fault { fault: fault.clone(), stage });
         }
+        let culprit = faults.first().and_then(|fault| self.roster.node_of(fault.holder.seat));
+        let can_reboot = culprit.is_some_and(|node| node.profile.can_reboot);
+        let draining = faults.iter().any(|fault| fault.cause == Cause::NodeLost(Loss::Drained))
+            || self.roster.nodes().any(|node| node.block.is_some() && self.is_leaving(node.id()));
+        let plan = &self.plan;
+        self.planner.decide(&Situation { now, plan, stage, faults, copies, can_reboot, draining })
+    }
 
-        let (Action::Auto | Action::ScaleIn | Action::Repair, Some(commit)) =
-            (decision.action, newest)
-        else {
-            return self.restart_or_stop(decision);
-        };
+    fn go_on_from(
+        &mut self,
+        commit: Commit,
+        copies: &[Holder],
+        halt: &Halt,
+        mut decision: Decision,
+        now: Time,
+    ) {
         let hold = decision.action == Action::Repair;
-        let plan = self.planner.after_fault(&self.plan, &copies, commit, hold);
-        for holder in &copies {
+        let (parent, plan) =
+            (self.plan.clone(), self.planner.after_fault(&self.plan, copies, commit, hold));
+        let with_state: BTreeSet<Seat> = parent.transfers().iter().map(|t| t.joiner).collect();
+        for holder in copies.iter().filter(|holder| with_state.contains(&holder.seat)) {
             self.confirm(holder.seat, copies.len(), now);
         }
-        let set_aside =
-            self.plan.holders().filter(answered).filter(|h| plan.holder(h.worker).is_none());
-        for holder in set_aside.cloned().collect::<Vec<_>>() {
-            self.set_aside(holder, now);
-        }
-        for fault in &halt.faults {
+        for fault in halt.faults.iter().filter(|f| !matches!(f.cause, Cause::NodeLost(_))) {
             if self.is_entering(fault.holder.seat) && !plan.members.is_empty() {
                 let about_joiner = self.planner.decide_joiner(&plan, fault);
                 if about_joiner.action == Action::ScaleIn {
@@ -147,6 +199,12 @@ impl<P: Planner> Leader<P> {
             self.attempt.given_up.clear();
         }
         self.store(plan);
+        for holder in parent.holders() {
+            if !self.named.contains_key(&holder.worker) && halt.answers.contains_key(&holder.worker)
+            {
+                self.set_aside(holder.clone(), now);
+            }
+        }
         let mut vacant = self.vacant();
         vacant.retain(|seat| !self.attempt.given_up.contains(seat));
         if decision.action != Action::ScaleIn {
@@ -155,26 +213,20 @@ impl<P: Planner> Leader<P> {
         if vacant.is_empty() {
             decision.action = Action::ScaleIn;
         }
-        let ranks = self.plan.members.len() as u32;
-        self.emit(Event::Decision { decision, vacant, ranks });
-    }
-
-    /// The seats that the plan does not fill.
-    pub(super) fn vacant(&self) -> Vec<Seat> {
-        let seats = self.planner.seats().into_iter().map(|(seat, _)| seat);
-        seats.filter(|&seat| self.plan.holders().all(|h| h.seat != seat)).collect()
-    }
-
-    pub(super) fn restart_or_stop(&mut self, decision: Decision) {
-        let restart = decision.action == Action::Restart;
-        let restarts = self.plan.start.restarts + u32::from(decision.spends_restart);
-        let ranks = if restart { self.plan.start.seats } else { 0 };
-        self.emit(Event::Decision { decision, vacant: Vec::new(), ranks });
-        if restart {
-            let members = founders(&self.planner, &mut self.next_worker);
-            self.store(self.planner.afresh(Some(&self.plan), members, restarts));
-        } else {
-            self.end(Outcome::Failed);
+        if !halt.faults.is_empty() {
+            let ranks = self.plan.members.len() as u32;
+            self.emit(Event::Decision { decision, vacant, ranks });
         }
+    }
+
+    /// The seats that the plan does not fill, and that a node has or is expected back for.
+    pub(super) fn vacant(&self) -> Vec<Seat> {
+        let mut held = vec![false; self.plan.start.seats as usize];
+        self.needed().for_each(|holder| {
+            held.get_mut(holder.seat.0 as usize).into_iter().for_each(|is| *is = true)
+        });
+        let blocks = self.roster.blocks.iter().filter(|block| block.node.is_some());
+        let seats = blocks.flat_map(|block| block.seats());
+        seats.filter(|seat| held.get(seat.0 as usize) == Some(&false)).collect()
     }
 }

@@ -1,49 +1,253 @@
-//! A leader that finds the job already running, as an agent does when it starts again.
+//! A leader that finds the job already running: it hears what each node knows, and goes on from
+//! there. Where nothing was lost, healthy workers notice nothing.
 
-use super::{Leader, Output, State, Timeouts};
-use crate::{Begin, Event, Notice, Planner, Standing, Time};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::meeting::Wait;
+use super::nodes::Arrival;
+use super::{Leader, Office, State};
+use crate::{
+    Begin, Block, Cause, Exit, FromAgent, Hello, Holder, Loss, News, NodeChange, NodeId, Notice,
+    Order, Plan, Planner, RunId, Seat, Standing, Time, WorkerId,
+};
+
+/// The wait for the nodes that the newest plan names.
+#[derive(Debug)]
+pub(super) struct Gathering {
+    began: Time,
+    run: RunId,
+    pub(super) expected: usize,
+    missing: BTreeSet<NodeId>,
+    drained: BTreeSet<NodeId>,
+    arrived: u32,
+    /// When the first node came that is part of the run.
+    alive_since: Option<Time>,
+}
+
+impl Gathering {
+    pub(super) fn new(plan: &Plan, office: &Office, now: Time) -> Self {
+        let named = plan.holders().chain(&plan.leavers);
+        let mut missing: BTreeSet<NodeId> = named.map(|holder| holder.node.clone()).collect();
+        // The old leader was seen to be gone, and is worth a wait only if it has the last copy.
+        if missing.len() > 1 {
+            missing.retain(|node| Some(node) != office.predecessor.as_ref());
+        }
+        missing.insert(office.node.clone());
+        let (run, expected) = (plan.start.run, missing.len());
+        Self {
+            began: now,
+            run,
+            expected,
+            missing,
+            drained: BTreeSet::new(),
+            arrived: 0,
+            alive_since: None,
+        }
+    }
+
+    /// Gives the number of nodes so far, while none of them is part of the run.
+    pub(super) fn on_arrived(&mut self, hello: &Hello, now: Time) -> Option<u32> {
+        self.missing.remove(&hello.profile.contact.node);
+        self.drained.extend(hello.draining.iter().cloned());
+        self.arrived = self.arrived.saturating_add(1);
+        if hello.standing.as_ref().is_some_and(|standing| standing.start.run == self.run) {
+            self.alive_since.get_or_insert(now);
+        }
+        self.alive_since.is_none().then_some(self.arrived)
+    }
+
+    pub(super) fn deadline(&self, office: &Office) -> Time {
+        // If most nodes are missing, this one may be the one that is cut off. They get the time to
+        // take over in their turn.
+        let patience =
+            office.timeouts.node * if self.missing.len() * 2 > self.expected { 3 } else { 1 };
+        match self.alive_since {
+            None if self.arrived < office.terms.min_nodes => self.began + office.timeouts.meeting,
+            _ if self.missing.is_empty() => self.began,
+            since => since.unwrap_or(self.began) + patience,
+        }
+    }
+}
 
 impl<P: Planner> Leader<P> {
-    /// Goes on from what the runner knows. Healthy workers notice nothing.
-    pub fn take_over(planner: P, timeouts: Timeouts, standing: Standing, now: Time) -> Self {
-        let Standing { plan, has_job, released, newest_worker, live, notices } = standing;
-        let mut leader = Self::with_plan(planner, timeouts, plan.clone(), newest_worker.0);
-        leader.state = State::Running;
-        leader.has_job = has_job;
-        leader.attempt.opened = plan.begin != Begin::Afresh;
-        leader.attempt.opening = leader.attempt.opened;
-        leader.attempt.released = released;
-        leader.attempt.entering = plan.is_at_edge()
-            && !notices.iter().any(|(_, notice)| *notice == Notice::Entered(plan.epoch));
+    pub(super) fn take_over(&mut self, now: Time) {
+        let State::Gathering(gathering) = &self.state else { return };
+        if now < gathering.deadline(&self.office) {
+            return;
+        }
+        self.changed = true;
+        let plans: Vec<_> =
+            std::mem::take(&mut self.office.plans).into_iter().map(Arc::new).collect();
+        let Some(plan) = plans.last().filter(|_| gathering.alive_since.is_some()) else {
+            // The ledger is what an earlier run left behind.
+            self.state =
+                State::Meeting(Wait::first(gathering.began + self.office.timeouts.meeting));
+            return;
+        };
+        let drained = gathering.drained.clone();
+        self.inherit(plan, now);
 
-        let entering = leader.attempt.entering;
-        if released {
-            // Its joiners were cancelled, and whoever else is gone had passed the closing vote.
-            let killed = notices.iter().filter(|(_, notice)| matches!(notice, Notice::Failed(_)));
-            leader.attempt.finished.extend(killed.map(|(worker, _)| *worker));
-        } else {
-            let pending = plan.members.iter().filter(|h| entering && plan.is_joining(h.seat));
-            pending.for_each(|holder| leader.set_aside(holder.clone(), now));
-            for holder in live.into_iter().filter(|h| plan.holder(h.worker).is_none()) {
-                leader.await_joiner(holder, now);
+        let mut holders: BTreeMap<NodeId, Vec<Holder>> = BTreeMap::new();
+        self.needed().for_each(|h| holders.entry(h.node.clone()).or_default().push(h.clone()));
+        let mut found = Findings::default();
+        for (id, holders) in holders {
+            let block = Block::find(&plan.blocks, holders[0].seat);
+            let missed = self.arrivals.get(&id).and_then(|arrival| missed(&plans, block, arrival));
+            match missed.and_then(|missed| Some((missed, self.arrivals.remove(&id)?))) {
+                Some((missed, arrival)) => {
+                    self.resume(block, &holders, missed, arrival, &mut found, now)
+                }
+                None if drained.contains(&id) => found.lost.insert(0, (id, Loss::Drained)),
+                None if self.office.predecessor.as_ref() == Some(&id) => {
+                    found.lost.push((id, Loss::Deposed))
+                }
+                None => found.lost.push((id, Loss::Missing)),
             }
         }
+        self.trouble_since = Some(self.office.leaderless_since);
+        self.go_on(found, now);
+        self.trouble_since = None;
+    }
 
-        let (ends, news): (Vec<_>, Vec<_>) = notices
-            .into_iter()
-            .partition(|(_, notice)| matches!(notice, Notice::Failed(_) | Notice::Exited(_)));
-        news.into_iter().for_each(|(worker, notice)| leader.on_notice(worker, notice, now));
-        // The leader before this one has told of these.
-        leader
-            .outputs
-            .retain(|output| !matches!(output, Output::Event(Event::WorkerStarted { .. })));
-        if !released && leader.planner.refills(&plan) {
-            leader.vacant().into_iter().for_each(|seat| leader.start_joiner(seat, now));
+    /// Takes up the plan, and what any node knows of the attempt as a whole.
+    fn inherit(&mut self, plan: &Plan, now: Time) {
+        let standings = self.arrivals.values().flat_map(|arrival| &arrival.standing);
+        let (mut entered, mut departed) = (false, BTreeSet::<Seat>::new());
+        for standing in standings {
+            self.next_worker = self.next_worker.max(standing.newest_worker.0);
+            self.has_job |= standing.has_job;
+            if standing.start.is_same_attempt(plan.start) {
+                self.attempt.released |= standing.released;
+                entered |= standing.notices.iter().any(|(_, n)| *n == Notice::Entered(plan.epoch));
+                departed.extend(&standing.departed);
+            }
         }
-        for (worker, notice) in ends {
-            leader.handle(super::Input::Notice(worker, notice), now);
+        self.adopt(plan.clone(), plan.is_at_edge() && !entered);
+        self.state = State::Running;
+        self.attempt.opened = entered || plan.begin != Begin::Afresh;
+        self.attempt.opening = self.attempt.opened;
+        let wait = self.office.timeouts.join.max(self.office.timeouts.reboot);
+        self.roster.inherit(plan.blocks.clone(), now + wait);
+        for holder in self.needed().cloned().collect::<Vec<_>>() {
+            let is_joiner = self.is_entering(holder.seat);
+            // The release has cancelled the joiners.
+            if departed.contains(&holder.seat) || is_joiner && self.attempt.released {
+                self.attempt.finished.insert(holder.worker);
+            } else if is_joiner {
+                self.set_aside(holder, now);
+            }
         }
-        leader.handle(super::Input::Tick, now);
-        leader
+    }
+
+    /// Takes in a node whose workers are still what the plan says they are.
+    fn resume(
+        &mut self,
+        block: usize,
+        holders: &[Holder],
+        missed: &[Arc<Plan>],
+        Arrival { link, profile, standing, news }: Arrival,
+        found: &mut Findings,
+        now: Time,
+    ) {
+        let id = profile.contact.node.clone();
+        // Its tunnels have died with the agent that the plan names.
+        found.must_halt |= self.plan.blocks[block].node.as_ref() != Some(&profile.contact);
+        self.roster.insert(link, profile);
+        self.roster.seat(&id, Some(block));
+        missed.iter().for_each(|plan| self.tell(&id, FromAgent::Plan(Arc::clone(plan))));
+        if let Some(standing) = standing.filter(|s| s.start.is_same_attempt(self.plan.start)) {
+            found.must_halt |= standing.halted && missed.is_empty();
+            let mut ends = Vec::new();
+            for (worker, notice) in standing.notices {
+                match notice {
+                    Notice::Failed(_) | Notice::Exited(_) => ends.push((worker, notice)),
+                    Notice::Started { pid, .. } => drop(self.attempt.pids.insert(worker, pid)),
+                    notice => found.notices.push((worker, notice)),
+                }
+            }
+            let vanished = holders.iter().filter(|holder| !standing.live.contains(holder));
+            ends.extend(vanished.map(|h| (h.worker, Notice::Failed(Cause::Unresponsive))));
+            found.ends.extend(ends);
+            let mut others = standing.live;
+            others.retain(|holder| !self.named.contains_key(&holder.worker));
+            for holder in others {
+                if self.attempt.released || !self.attempt.opened {
+                    self.order(&id, Order::Kill(holder.worker));
+                } else {
+                    // It may be a leaver that the old leader never got to set aside.
+                    self.order(&id, Order::SetAside(holder.worker));
+                    self.await_joiner(holder, now);
+                }
+            }
+        }
+        found.news.extend(news.into_iter().map(|news| (id.clone(), news)));
+    }
+
+    fn go_on(
+        &mut self,
+        Findings { notices, ends, mut news, lost, must_halt }: Findings,
+        now: Time,
+    ) {
+        if self.office.terms.max_nodes > 1 {
+            self.emit_node(&self.office.node.clone(), NodeChange::Leads);
+        }
+        // A worker's end is judged by whether its node is leaving.
+        for (node, news) in news.extract_if(.., |(_, news)| matches!(news, News::Drain(_))) {
+            self.on_news(node, news, now);
+        }
+        notices.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice, now));
+        if self.attempt.released {
+            self.order_all(Order::Release(self.plan.epoch));
+            let gone = self.needed().filter(|h| self.attempt.finished.contains(&h.worker));
+            for seat in gone.map(|holder| holder.seat).collect::<Vec<_>>() {
+                self.order_all(Order::Departed(seat));
+            }
+        }
+        let (successes, failures): (Vec<_>, Vec<_>) =
+            ends.into_iter().partition(|(_, notice)| *notice == Notice::Exited(Exit::Success));
+        successes.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice, now));
+        for (node, loss) in lost {
+            self.emit_node(&node, NodeChange::Lost(loss.clone()));
+            self.lose_workers(&node, &loss, now);
+        }
+        failures.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice, now));
+        if must_halt && self.is_running() {
+            self.halt(now);
+        }
+        if self.is_running()
+            && self.attempt.opened
+            && !self.attempt.released
+            && self.planner.refills(&self.plan)
+        {
+            self.vacant().into_iter().for_each(|seat| self.start_joiner(seat, now));
+        }
+        news.into_iter().for_each(|(node, news)| self.on_news(node, news, now));
+    }
+}
+
+/// What the nodes' standings come to.
+#[derive(Default)]
+struct Findings {
+    notices: Vec<(WorkerId, Notice)>,
+    ends: Vec<(WorkerId, Notice)>,
+    news: Vec<(NodeId, News)>,
+    lost: Vec<(NodeId, Loss)>,
+    must_halt: bool,
+}
+
+/// The plans that a node must still be sent. None if its workers cannot be brought up to date.
+fn missed<'a>(plans: &'a [Arc<Plan>], block: usize, arrival: &Arrival) -> Option<&'a [Arc<Plan>]> {
+    let (oldest, newest) = (plans.first()?, plans.last()?);
+    let contact = newest.blocks.get(block)?.node.as_ref();
+    match &arrival.standing {
+        Some(Standing { start, epoch, .. }) if start.is_same_attempt(newest.start) => {
+            plans.get(epoch.next().0.checked_sub(oldest.epoch.0)? as usize..)
+        }
+        // A node that has started again would take its dead founders' names.
+        _ if oldest.begin == Begin::Afresh && plans.len() == 1 => {
+            (contact == Some(&arrival.profile.contact)).then_some(plans)
+        }
+        _ => None,
     }
 }

@@ -12,6 +12,8 @@ pub(super) struct Local {
     pub(super) holder: Holder,
     pub(super) joiner: bool,
     pub(super) connected: bool,
+    /// It has connected, and gets its welcome when a record comes from another node.
+    pub(super) needs_record: bool,
     /// It was signalled to end, so its news no longer counts.
     pub(super) ending: bool,
     /// The newest of each kind of notice that stays true.
@@ -27,6 +29,7 @@ impl Local {
             holder,
             joiner,
             connected: false,
+            needs_record: false,
             ending: false,
             told: Vec::new(),
             barriers: 0,
@@ -36,11 +39,16 @@ impl Local {
     }
 
     pub(super) fn note(&mut self, notice: &Notice) {
-        use Notice::{Closed, Entered, Ready, Started};
-        if matches!(notice, Started { .. } | Ready | Entered(_) | Closed) {
+        use Notice::{Closed, Entered, Hosting, Ready, Started};
+        if matches!(notice, Started { .. } | Hosting(_) | Ready | Entered(_) | Closed) {
             self.told.retain(|older| discriminant(older) != discriminant(notice));
             self.told.push(notice.clone());
         }
+    }
+
+    pub(super) fn set_aside(&mut self) {
+        self.told.retain(|notice| !matches!(notice, Notice::Entered(_)));
+        self.sections.clear();
     }
 
     /// For a joiner in set-up, how many barriers it has reached.

@@ -11,8 +11,8 @@ use std::time::Duration;
 use self::local::Local;
 pub use self::local::MAX_SECTION_DEPTH;
 use crate::{
-    Begin, Cause, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Plan, Seat, Signal,
-    Standing, Start, Time, ToRunner, ToWorker, Welcome, WorkerId,
+    Begin, Cause, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Place, Plan, Seat, Signal,
+    Standing, Start, Time, ToRunner, ToWorker, Tunnel, Venue, Welcome, WorkerId,
 };
 
 /// How long a killed worker may take to end before the runner goes on without it.
@@ -23,14 +23,19 @@ const CORPSE_WAIT: Duration = Duration::from_secs(2);
 pub struct Launch {
     pub holder: Holder,
     pub start: Start,
-    /// How many times all workers were started before.
-    pub attempt: u32,
+    pub place: Place,
     pub joiner: bool,
+}
+
+impl Launch {
+    pub fn local_rank(&self) -> u32 {
+        self.holder.seat.0.saturating_sub(self.place.first_seat.0)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
-    /// The store holds a new plan. Plans come in order, and none is left out.
+    /// The store holds a new plan. While one names a worker here, the next is not left out.
     Plan(Plan),
     Order(Order),
     Connected(WorkerId),
@@ -55,6 +60,10 @@ pub enum Output {
         name: String,
         members: u32,
     },
+    /// Answer a worker's request for a socket to another node.
+    GiveTunnel(WorkerId, Tunnel),
+    /// The workers of the attempt may start, and meet there.
+    Meet(Venue),
     /// Nobody will ask again for the memory of any epoch so far.
     DropMemory,
     /// The job is over, and its workers on this node have ended or are beyond reach.
@@ -73,7 +82,6 @@ pub struct Runner {
     node: NodeId,
     grace: Duration,
     plan: Option<Plan>,
-    attempts: u32,
     halted: Option<Epoch>,
     has_job: bool,
     released: bool,
@@ -97,7 +105,6 @@ impl Runner {
             node,
             grace,
             plan: None,
-            attempts: 0,
             halted: None,
             has_job: false,
             released: false,
@@ -137,6 +144,15 @@ impl Runner {
         sections.chain(self.clearing.as_ref().map(|clearing| clearing.deadline)).min()
     }
 
+    /// Takes the name that the agent has chosen, before the first plan.
+    pub fn rename(&mut self, node: NodeId) {
+        self.node = node;
+    }
+
+    pub fn plan(&self) -> Option<&Plan> {
+        self.plan.as_ref()
+    }
+
     /// How the job ends, once that is settled.
     pub fn outcome(&self) -> Option<&Outcome> {
         self.outcome.as_ref()
@@ -151,15 +167,24 @@ impl Runner {
     /// What a new leader must know to go on. The old one's waiting orders are void from here.
     pub fn hand_over(&mut self) -> Option<Standing> {
         self.orders.clear();
+        let plan = self.plan.as_ref()?;
         let live = || self.workers.iter().filter(|(_, local)| !local.ending);
-        let told =
-            live().flat_map(|(&worker, local)| local.told.iter().map(move |n| (worker, n.clone())));
+        let told = live().flat_map(|(&worker, local)| {
+            let needs = local.needs_record.then_some(Notice::NeedsRecord);
+            local.told.iter().cloned().chain(needs).map(move |notice| (worker, notice))
+        });
+        // Founders that wait for the last attempt's workers to end count as live.
+        let waiting =
+            plan.members.iter().filter(|h| self.clearing.is_some() && h.node == self.node);
         Some(Standing {
-            plan: self.plan.clone()?,
+            start: plan.start,
+            epoch: plan.epoch,
+            halted: self.halted == Some(plan.epoch),
+            departed: self.departed.clone(),
             has_job: self.has_job,
             released: self.released,
             newest_worker: self.newest_worker,
-            live: live().map(|(_, local)| local.holder.clone()).collect(),
+            live: live().map(|(_, local)| &local.holder).chain(waiting).cloned().collect(),
             notices: told.chain(self.ends.iter().cloned()).collect(),
         })
     }
@@ -169,17 +194,21 @@ impl Runner {
             return;
         }
         self.newest_worker = plan.holders().map(|h| h.worker).fold(self.newest_worker, Ord::max);
-        if plan.begin == Begin::Afresh {
-            self.attempts += 1;
+        let before = self.plan.as_ref();
+        if before.is_some_and(|before| before.start.run != plan.start.run) {
+            (self.halted, self.ends) = (None, Vec::new());
+        }
+        if before.is_none_or(|before| !before.start.is_same_attempt(plan.start)) {
             self.released = false;
             self.records.clear();
             self.departed.clear();
             self.end_all(Signal::TERM, now);
             self.dismiss_all();
         } else {
-            self.tell_all(&ToWorker::Plan(plan.clone()));
+            self.tell_all(&ToWorker::Plan(Box::new(plan.clone())));
         }
-        self.ends.retain(|(worker, _)| plan.holder(*worker).is_some());
+        let named = || plan.holders().chain(&plan.leavers);
+        self.ends.retain(|(worker, _)| named().any(|holder| holder.worker == *worker));
         if plan.is_at_edge() {
             // A joiner may have died while the plan that names it was on its way.
             for holder in &plan.members {
@@ -209,11 +238,21 @@ impl Runner {
         let epoch = self.plan.as_ref().map(|plan| plan.epoch).filter(|_| self.outcome.is_none());
         while let Some(order) = self.orders.pop_front_if(|order| match order {
             Order::Halt(needed) | Order::Release(needed) => Some(*needed) <= epoch,
+            Order::Join(..) => epoch.is_some() && self.clearing.is_none(),
             _ => epoch.is_some(),
         }) {
             match order {
                 Order::Halt(epoch) => self.halt(epoch),
-                Order::Join(holder) => self.launch(holder, true),
+                Order::Join(holder, place) => self.launch(holder, place, true),
+                Order::SetAside(worker) => self.set_aside(worker),
+                Order::Lend { from, to } => {
+                    let seat = self.workers.get(&from).map(|local| local.holder.seat);
+                    if let Some(record) = seat.map(|seat| self.records.get(&seat).cloned()) {
+                        self.tell_leader(from, Notice::Lent { to, record });
+                    }
+                }
+                Order::Record(worker, record) => self.on_record(worker, record),
+                Order::Meet(venue) => self.outputs.push_back(Output::Meet(venue)),
                 Order::Kill(worker) => {
                     if let Some(local) = self.workers.get_mut(&worker).filter(|l| !l.ending) {
                         local.ending = true;
@@ -229,7 +268,7 @@ impl Runner {
                     self.released = true;
                     self.tell_all(&ToWorker::Release);
                 }
-                Order::End(_) => {}
+                Order::Reboot(_) | Order::Check | Order::End(_) => {}
             }
         }
     }
@@ -247,11 +286,19 @@ impl Runner {
         }
     }
 
-    fn launch(&mut self, holder: Holder, joiner: bool) {
+    fn set_aside(&mut self, worker: WorkerId) {
+        let (Some(local), Some(plan)) = (self.workers.get_mut(&worker), &self.plan) else { return };
+        local.set_aside();
+        if local.connected {
+            self.outputs.push_back(Output::ToWorker(worker, ToWorker::SetAside(plan.epoch)));
+        }
+    }
+
+    fn launch(&mut self, holder: Holder, place: Place, joiner: bool) {
         let Some(plan) = &self.plan else { return };
         self.newest_worker = self.newest_worker.max(holder.worker);
         self.workers.insert(holder.worker, Local::new(holder.clone(), joiner));
-        let launch = Launch { holder, start: plan.start, attempt: self.attempts - 1, joiner };
+        let launch = Launch { holder, start: plan.start, place, joiner };
         self.outputs.push_back(Output::Launch(launch));
     }
 
@@ -288,24 +335,48 @@ impl Runner {
             self.outputs.push_back(Output::Exit(outcome.clone()));
             return;
         }
-        let members = self.plan.iter().flat_map(|plan| &plan.members);
-        let mine: Vec<Holder> = members.filter(|h| h.node == self.node).cloned().collect();
+        let Some(plan) = self.plan.as_ref().filter(|plan| plan.begin == Begin::Afresh) else {
+            return;
+        };
+        let Some(block) = plan.blocks.iter().position(|block| block.belongs_to(&self.node)) else {
+            return;
+        };
+        let place = Place {
+            block: block as u32,
+            first_seat: plan.blocks[block].first,
+            nodes: plan.blocks.iter().filter(|block| block.node.is_some()).count() as u32,
+            seats: plan.members.len() as u32,
+        };
+        let mine: Vec<Holder> =
+            plan.members.iter().filter(|h| h.node == self.node).cloned().collect();
         for holder in mine {
-            self.launch(holder, false);
+            self.launch(holder, place, false);
         }
+    }
+
+    fn on_record(&mut self, worker: WorkerId, record: Option<Vec<u8>>) {
+        let waiting = self.workers.get_mut(&worker).filter(|local| local.needs_record);
+        let (Some(local), Some(plan)) = (waiting, &self.plan) else { return };
+        (local.needs_record, local.connected) = (false, true);
+        let (seat, start) = (local.holder.seat, plan.start);
+        self.records.extend(record.clone().map(|record| (seat, record)));
+        let welcome = Welcome::Joiner { seat, start, record };
+        self.outputs.push_back(Output::ToWorker(worker, ToWorker::Welcome(welcome)));
     }
 
     fn on_connected(&mut self, worker: WorkerId) {
         let mut tell = |message| self.outputs.push_back(Output::ToWorker(worker, message));
         let local = self.workers.get_mut(&worker).filter(|local| !local.ending);
         let (Some(local), Some(plan)) = (local, &self.plan) else { return tell(ToWorker::Dismiss) };
-        local.connected = true;
         if local.joiner {
-            let seat = local.holder.seat;
-            let record = self.records.get(&seat).cloned();
-            return tell(ToWorker::Welcome(Welcome::Joiner { seat, start: plan.start, record }));
+            local.needs_record = true;
+            return match self.records.get(&local.holder.seat).cloned() {
+                None => self.tell_leader(worker, Notice::NeedsRecord),
+                record => self.on_record(worker, record),
+            };
         }
-        tell(ToWorker::Welcome(Welcome::Founder(plan.clone())));
+        local.connected = true;
+        tell(ToWorker::Welcome(Welcome::Founder(Box::new(plan.clone()))));
         self.departed.iter().for_each(|&seat| tell(ToWorker::Departed(seat)));
         if self.halted == Some(plan.epoch) {
             tell(ToWorker::Halt(plan.epoch));
@@ -328,13 +399,16 @@ impl Runner {
         };
         match message {
             ToRunner::Flush => self.outputs.push_back(reply(ToWorker::Done)),
-            ToRunner::Memory { epoch, .. } if Some(epoch) <= self.halted => {
+            ToRunner::Memory { epoch, .. } | ToRunner::Tunnel(Tunnel { epoch, .. })
+                if Some(epoch) <= self.halted =>
+            {
                 self.outputs
                     .push_back(reply(ToWorker::Memory(Err(format!("epoch {epoch} is over")))));
             }
             ToRunner::Memory { epoch, name, members } => {
                 self.outputs.push_back(Output::GiveMemory { worker, epoch, name, members });
             }
+            ToRunner::Tunnel(tunnel) => self.outputs.push_back(Output::GiveTunnel(worker, tunnel)),
             // A script that leaves its loop when told to stop has no leader left to release it.
             ToRunner::Notice(Notice::Closed) if local.ending => {
                 self.outputs.push_back(reply(ToWorker::Release));

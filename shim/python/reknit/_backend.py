@@ -70,6 +70,10 @@ def _create_group(options: Any, _backend_options: object) -> Any:
         session.world = session.world._replace(timeout=options.timeout)
         return Group(session, session.world)
     seats = tuple(session.seats[rank] for rank in options.global_ranks_in_group)
+    if list(seats) == session.seats:
+        # It takes in the seats of nodes that come later.
+        name = f"{options.group_id[:8]} of all seats"
+        return Group(session, Members(name, session.world.seats, options.timeout))
     return Group(
         session, Members(f"{options.group_id[:8]} of seats {list(seats)}", seats, options.timeout)
     )
@@ -86,12 +90,13 @@ def _choose_backend(ranks: list[int], backend: str, all_ranks_call: bool) -> str
             "call it before the loop"
         )
     if all_ranks_call:
-        text = f"new_group({ranks})"
+        is_all = list(ranks) == list(range(len(session.seats)))
+        text = "new_group(all ranks)" if is_all else f"new_group({ranks})"
         if len(text) > _GROUP_TEXT_BYTES:
             text = f"{text[:200]}... #{hash(tuple(ranks))})"
         mine = _memory.from_bytes(text.ljust(_GROUP_TEXT_BYTES).encode())
         asked = [torch.empty_like(mine) for _ in session.seats]
-        session.collective(session.world, "all_gather", [mine], asked)
+        session.collective(session.world, "all_gather", [mine], asked, is_check=True)
         for rank, theirs in enumerate(_memory.read(tensor).decode().rstrip() for tensor in asked):
             if theirs != text:
                 raise UsageError(

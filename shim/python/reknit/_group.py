@@ -33,7 +33,8 @@ def _root(options: Any) -> int:
 
 class Group(_torch.NamedGroup):
     def __init__(self, session: Session, members: Members) -> None:
-        super().__init__(members.seats.index(session.seat), len(members.seats))
+        seats = session.present(members)
+        super().__init__(seats.index(session.seat), len(seats))
         self._session, self._members = session, members
         self._follow_plan()
         session.on_switch.append(self._follow_plan)
@@ -41,7 +42,8 @@ class Group(_torch.NamedGroup):
     def _follow_plan(self) -> None:
         seats = self._session.present(self._members)
         self._rank, self._size = seats.index(self._session.seat), len(seats)
-        _torch.set_members(self, [self._session.seats.index(seat) for seat in seats])
+        ranks = {seat: rank for rank, seat in enumerate(self._session.seats)}
+        _torch.set_members(self, [ranks[seat] for seat in seats])
 
     def rank(self) -> int:
         return self._rank

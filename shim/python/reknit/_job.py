@@ -173,10 +173,9 @@ class Job:
                 f"the state of {name!r}": checksum
                 for name, checksum in self._state.fingerprints().items()
             }
-        everyone = [
-            json.loads(payload) for payload in self._rounds.open(start, json.dumps(facts).encode())
-        ]
-        for rank, theirs in enumerate(everyone):
+        told = self._rounds.open(start, json.dumps(facts).encode())
+        everyone = {rank: json.loads(theirs) for rank, theirs in told}
+        for rank, theirs in everyone.items():
             for fact in everyone[0] | theirs:
                 if theirs.get(fact) != everyone[0].get(fact):
                     raise UsageError(
@@ -234,6 +233,7 @@ class Job:
                     if not self._rounds.was_interrupted(error):
                         raise
                 self._rounds.undo()
+                self._rounds.require_seat(f"job.run({name!r})")
         finally:
             self._place = "loop"
             self._rounds.refuse_collectives(refusal)

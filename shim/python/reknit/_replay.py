@@ -1,7 +1,8 @@
-"""The record of a founder's set-up, and its replay by a later holder of the same seat.
+"""The record of a founder's set-up, and its replay by a joiner.
 
 A joiner runs the script from its first line while its peers are in the middle of training. Its
-collectives reach nobody: each gives the result that it gave when the job began.
+collectives reach nobody: each gives the result that it gave when the job began. A joiner
+on a new node replays another seat's record, which serves for results that all ranks get alike.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from ._errors import JoinRefused
 
 MAX_BYTES = 16 << 20
 MAX_CALLS = 20_000
+_OWN_RESULTS = ("gather(", "scatter(", "reduce_scatter(")
 _OVERWRITTEN, _TOO_LARGE = -1, -2
 
 
@@ -49,7 +51,8 @@ def _site() -> int:
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, seat: int) -> None:
+        self._seat = seat
         self._entries: list[_Entry] = []
         self._bytes = 0
         # Each is held, so that no other tensor gets its storage's id before the state is known.
@@ -76,14 +79,17 @@ class Recorder:
             if all(_torch.storage_id(tensor) in storages for tensor in outputs):
                 entry.length = _OVERWRITTEN
         index = json.dumps([[e.call, e.sizes, e.site, e.length] for e in self._entries]).encode()
-        return b"".join([struct.pack("<Q", len(index)), index, *(e.result for e in self._entries)])
+        return b"".join(
+            [struct.pack("<II", self._seat, len(index)), index, *(e.result for e in self._entries)]
+        )
 
 
 class Replayer:
-    def __init__(self, record: bytes | None) -> None:
+    def __init__(self, record: bytes | None, seat: int) -> None:
         if record is None:
-            raise JoinRefused("this node has no record of the seat's set-up")
-        (length,) = struct.unpack_from("<Q", record)
+            raise JoinRefused("no node has a record of the set-up")
+        self._source, length = struct.unpack_from("<II", record)
+        self._seat = seat
         self._entries = [_Entry(*fields) for fields in json.loads(record[8 : 8 + length])]
         at = 8 + length
         for entry in self._entries:
@@ -92,8 +98,17 @@ class Replayer:
         self._next = 0
         self._object_sizes: list[int] | None = None
 
-    def replay(self, call: str, outputs: list[Tensor], is_root: bool) -> None:
+    def replay(self, call: str, outputs: list[Tensor], is_root: bool, is_check: bool) -> None:
         entry = self._find(call)
+        if self._source != self._seat and outputs and call.startswith(_OWN_RESULTS):
+            raise JoinRefused(
+                f"{call} in set-up gives each seat its own result, and this node has only seat "
+                f"{self._source}'s; use all_gather or broadcast, or skip it if reknit.is_joiner()"
+            )
+        if is_check and entry.length > 0:
+            # The job may have begun with fewer ranks than a joiner sees.
+            entry.result = entry.result[: entry.sizes[0]] * len(outputs)
+            entry.sizes = entry.sizes[:1] * len(outputs)
         if entry.length == _TOO_LARGE:
             raise JoinRefused(
                 f"the result of {call} in set-up has {sum(entry.sizes)} bytes, "
@@ -107,7 +122,7 @@ class Replayer:
         if sizes != entry.sizes:
             raise JoinRefused(
                 f"{call} in set-up gave {entry.sizes} bytes at the start, "
-                f"but is now asked for {sizes}"
+                f"but is now asked for {sizes}; skip it if reknit.is_joiner()"
             )
         at = 0
         for tensor in outputs if entry.length != _OVERWRITTEN else ():

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import BroadcastOptions
 
 from . import _ddp, _torch, _transfer
+from ._group import BACKEND
 from ._native import Interrupted, UsageError
 from ._session import Session
 from ._snapshot import Snapshot
 from ._state import State
 
 if TYPE_CHECKING:
-    from ._native import Round
+    from ._native import Round, Sums, Tally
+
+T = TypeVar("T")
+_last_collectives: list[dist.Work] = []
 
 
 class Rounds:
@@ -30,10 +36,10 @@ class Rounds:
         self.seat = self.replica = self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.full_replicas = self.replicas = dist.get_world_size() if dist.is_initialized() else 1
 
-    def open(self, start: int, payload: bytes) -> list[bytes]:
-        """Ends set-up. Gives every founder's payload, and none to a joiner."""
+    def open(self, start: int, facts: bytes) -> list[tuple[int, bytes]]:
+        """Ends set-up. Gives rank 0's facts and any that differ, and none to a joiner."""
         self.next_step = start
-        return self._gather(payload)
+        return list(enumerate(self._gather(facts)))
 
     def reach_edge(self, end: int | None) -> int | None:
         """Does what must be done between two steps, and gives the next one; None at the end."""
@@ -46,13 +52,18 @@ class Rounds:
     def check(self) -> None:
         """Raises `Interrupted` if the round can no longer commit."""
 
-    def commit(self, round: Round, detail: object, payload: bytes = b"") -> list[bytes]:
-        """Gives every member's payload, or raises `Interrupted` if the round commits nowhere."""
+    def commit(self, round: Round, detail: object, sums: Sums | None = None) -> Sums:
+        """Adds up the members' sums, or raises `Interrupted` if the round commits nowhere."""
         self.share_buffers()
         if round == "step":
             assert isinstance(detail, int)
             self.next_step = detail + 1
-        return self._gather(payload)
+        totals: Sums = {}
+        for theirs in self._gather(sums or {}):
+            for name, (part, count) in theirs.items():
+                total, counted = totals.get(name, (0.0, 0))
+                totals[name] = (total + part, counted + count)
+        return totals
 
     def was_interrupted(self, error: BaseException) -> bool:
         return False
@@ -60,8 +71,16 @@ class Rounds:
     def undo(self) -> None:
         """Goes back to the round's entry, and on to the epoch that follows the fault."""
 
+    def require_seat(self, what: str) -> None:
+        """Ends a worker that was set aside in a place from which it cannot get to the edge."""
+
     def close(self, early: bool) -> None:
         """Ends the loop."""
+        # A Gloo thread that frees a collective's tensors takes the GIL, and aborts the process if
+        # the interpreter is shutting down by then. So the last collective has no tensors.
+        if self.replicas > 1 and dist.get_backend() in ("gloo", BACKEND) and dist.group.WORLD:
+            _last_collectives.append(dist.group.WORLD.barrier())
+            _last_collectives[-1].wait()
 
     def refuse_collectives(self, reason: str | None) -> str | None:
         """Gives the reason that held before."""
@@ -80,11 +99,11 @@ class Rounds:
         for buffer in buffers:
             group.broadcast(buffer.detach(), 0).wait()
 
-    def _gather(self, payload: bytes) -> list[bytes]:
-        payloads = [payload] * self.replicas
+    def _gather(self, mine: T) -> list[T]:
+        everyone = [mine] * self.replicas
         if self.replicas > 1:
-            dist.all_gather_object(payloads, payload)
-        return payloads
+            dist.all_gather_object(everyone, mine)
+        return everyone
 
 
 class ResilientRounds(Rounds):
@@ -109,9 +128,9 @@ class ResilientRounds(Rounds):
         )
         self.replica, self.replicas = session.replica, session.replicas
 
-    def open(self, start: int, payload: bytes) -> list[bytes]:
+    def open(self, start: int, facts: bytes) -> list[tuple[int, bytes]]:
         self._session.end_set_up(self.state.tensors)
-        return [] if self._link.is_joiner else self.commit("open", start, payload)
+        return [] if self._link.is_joiner else self._vote("open", start, {}, facts)[1]
 
     def reach_edge(self, end: int | None) -> int | None:
         while True:
@@ -142,7 +161,10 @@ class ResilientRounds(Rounds):
         if self._session.is_halted:
             raise Interrupted("a worker was lost, so this step cannot commit")
 
-    def commit(self, round: Round, detail: object, payload: bytes = b"") -> list[bytes]:
+    def commit(self, round: Round, detail: object, sums: Sums | None = None) -> Sums:
+        return self._vote(round, detail, sums or {}, b"")[0]
+
+    def _vote(self, round: Round, detail: object, sums: Sums, facts: bytes) -> Tally:
         session = self._session
         try:
             self.check()
@@ -155,15 +177,15 @@ class ResilientRounds(Rounds):
                         "accumulate within a step, with Job(shards=...)"
                     )
                 self.share_buffers()
-            payloads = self._link.vote(session.communicator(session.world), round, detail, payload)
+            tally = self._link.vote(session.communicator(session.world), round, detail, sums, facts)
         except Interrupted:
             told = None if self._failed else self._link.verdict()
             if told is None:
                 self._failed = True
                 raise
-            payloads = told
+            tally = told
         self._snapshot, self.next_step = None, self._link.next_step
-        return payloads
+        return tally
 
     def was_interrupted(self, error: BaseException) -> bool:
         cause: BaseException | None = error
@@ -191,6 +213,15 @@ class ResilientRounds(Rounds):
             snapshot.restore()
         if self._session.switch():
             self._take_up_epoch()
+        elif self._link.plan is None:
+            self.rank = -1  # It is set aside, and must not act as rank 0 on its way to the edge.
+
+    def require_seat(self, what: str) -> None:
+        if self._link.plan is None:
+            # An exception would not get out of a loop that `break` is closing.
+            with contextlib.suppress(SystemExit):
+                self._link.give_up("stranded", f"the job went on without it in {what}")
+            os._exit(1)
 
     def close(self, early: bool) -> None:
         self._snapshot = None
@@ -200,6 +231,7 @@ class ResilientRounds(Rounds):
                 break
             except Interrupted:
                 self.undo()
+                self.require_seat("the end of its loop")
         self._link.leave()
         self._session.in_loop = False
         if self._session.switch():

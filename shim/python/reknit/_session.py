@@ -29,14 +29,12 @@ class Members(NamedTuple):
 class Session:
     def __init__(self, link: Link) -> None:
         self.link, self.seat, self.pid = link, link.seat, os.getpid()
-        # Until a joiner enters a plan, the job looks to it as it did at the start.
-        self.seats = list(range(link.full_seats))
-        self.replica, self.replicas = (
-            link.seat * link.full_replicas // link.full_seats,
-            link.full_replicas,
-        )
-        self.epoch = link.plan.epoch if link.plan else 0
-        self.world = Members("world", tuple(self.seats), timedelta(minutes=30))
+        self.world = Members("world", tuple(range(link.full_seats)), timedelta(minutes=30))
+        # Until a joiner enters a plan, the job looks to it as if it were at full size.
+        plan = link.plan
+        self.epoch, self.seats = (plan.epoch, plan.seats) if plan else (0, list(self.world.seats))
+        self.replica = link.seat * link.full_replicas // link.full_seats
+        self.replicas = len(plan.replicas) if plan else link.full_replicas
         self.on_switch: list[Callable[[], None]] = []
         # Why no collective may be called at present.
         self.refusal: str | None = None
@@ -51,7 +49,9 @@ class Session:
         self._in_flight: list[Work] = []
 
     def begin_set_up(self) -> None:
-        self._set_up = Replayer(self.link.record) if self.link.is_joiner else Recorder()
+        self._set_up = (
+            Replayer(self.link.record, self.seat) if self.link.is_joiner else Recorder(self.seat)
+        )
 
     def end_set_up(self, state: Callable[[], list[Tensor]]) -> None:
         """Only a founder asks for the state's tensors, so that a joiner keeps nobody waiting."""
@@ -65,7 +65,8 @@ class Session:
 
     def present(self, members: Members) -> list[int]:
         """The seats of a group that are held in this epoch."""
-        return [seat for seat in members.seats if seat in self.seats]
+        held = set(self.seats)
+        return [seat for seat in members.seats if seat in held]
 
     def switch(self) -> bool:
         """Takes up the plan that the link has moved to, if that is a new one."""
@@ -97,8 +98,9 @@ class Session:
         op: str = "SUM",
         root: int = 0,
         background: bool = False,
+        is_check: bool = False,
     ) -> Work:
-        """Every collective of the script comes through here."""
+        """Every collective of the script comes through here. A check gathers equal values."""
         if self.refusal:
             raise UsageError(f"{kind} {self.refusal}")
         dtypes = {tensor.dtype for tensor in inputs + outputs}
@@ -130,9 +132,9 @@ class Session:
             if members.name == self.world.name:
                 self.link.joiner_barrier()
         elif not overwritten:
-            self._set_up.replay(
-                call, outputs, kind == "broadcast" and members.seats[root] == self.seat
-            )
+            is_root = kind == "broadcast" and members.seats[root] == self.seat
+            is_check = is_check or (self.syncing_state and kind == "all_gather")
+            self._set_up.replay(call, outputs, is_root, is_check)
         return Work(outputs)
 
     def _check_shares(self, kind: str) -> None:

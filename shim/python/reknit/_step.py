@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator
@@ -240,24 +239,18 @@ class Step:
             # The script may have caught the `Interrupted` that ended its shards.
             self._rounds.check()
         self._check_shards_are_done(what)
-        payloads = self._rounds.commit("step", self.index, self._encode_means())
+        sums = self._rounds.commit("step", self.index, self._sums())
         self.committed = True
-        parts: dict[str, list[list[float]]] = defaultdict(list)
-        for payload in filter(None, payloads):
-            for name, part in json.loads(payload).items():
-                parts[name].append(part)
-        self._means = {
-            name: sum(p[0] for p in part) / sum(p[1] for p in part) for name, part in parts.items()
-        }
+        self._means = {name: total / count for name, (total, count) in sums.items()}
 
-    def _encode_means(self) -> bytes:
+    def _sums(self) -> dict[str, tuple[float, int]]:
         """For each name, this replica's sum over shards, and the number of shards."""
         sums = {}
         for name, by_shard in self._values.items():
             counts = [len(self.share) if shard is None else 1 for shard in by_shard]
             means = [sum(map(float, values)) / len(values) for values in by_shard.values()]
-            sums[name] = [sum(map(math.prod, zip(counts, means, strict=True))), sum(counts)]
-        return json.dumps(sums).encode() if sums else b""
+            sums[str(name)] = (sum(map(math.prod, zip(counts, means, strict=True))), sum(counts))
+        return sums
 
     def _check_shards_are_done(self, what: str) -> None:
         if self._use:

@@ -1,18 +1,37 @@
 //! A stand-in for a training script and its shim. It drives the real worker state machine in the
-//! order that the shim does, one move at a time.
+//! order that the shim does, one move at a time, and checks each commit that it acts on.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use reknit_protocol::worker::{Edge, Verdict, VoteError, Worker};
-use reknit_protocol::{Ballot, Commit, Epoch, Notice, Plan, Round, Seat, WorkerId};
+use reknit_protocol::{
+    Ballot, Commit, Epoch, Holder, Notice, Plan, Round, RunId, Seat, Sums, ToRunner, WorkerId,
+};
+
+use crate::Planted;
+
+/// A vote, by run, epoch and number.
+type Vote = (RunId, Epoch, u64);
+/// The model: each step that was applied to it, with the epoch in which it was trained.
+type State = Vec<(u64, Epoch)>;
+/// Whether what a holder has sent in a plan's epoch reaches this worker.
+pub(crate) type Reach<'a> = &'a dyn Fn(&Plan, &Holder) -> bool;
 
 /// What workers can see of one another: the ballots of each vote, and state on its way.
 #[derive(Default)]
 pub(crate) struct Board {
-    ballots: BTreeMap<(Epoch, u64), BTreeMap<WorkerId, Ballot>>,
-    offers: BTreeMap<(Epoch, Seat), (Commit, Vec<u64>)>,
-    /// For each vote, what became of it. Every survivor must come to the same result.
-    pub(crate) outcomes: BTreeMap<(Epoch, u64), Vec<(WorkerId, bool)>>,
+    ballots: BTreeMap<Vote, BTreeMap<Seat, Ballot>>,
+    offers: BTreeMap<(RunId, Epoch, Seat), (Commit, State)>,
+    cast: usize,
+    pub(crate) planted: Option<Planted>,
+}
+
+impl Board {
+    /// A number that grows whenever there is something new to see.
+    pub(crate) fn posts(&self) -> usize {
+        self.cast + self.offers.len()
+    }
 }
 
 enum Place {
@@ -30,17 +49,17 @@ pub(crate) struct Script {
     pub(crate) worker: Worker,
     place: Place,
     steps: u64,
-    /// The model: the steps that have been applied to it, in order.
-    pub(crate) state: Vec<u64>,
+    pub(crate) state: State,
     /// For each step that it applied itself, how many replicas trained.
     pub(crate) sizes: Vec<usize>,
-    pub(crate) ready: Option<Notice>,
+    pub(crate) said: Vec<ToRunner>,
+    is_joiner: bool,
 }
 
 impl Script {
     pub(crate) fn new(id: WorkerId, plan: Option<Plan>, steps: u64) -> Self {
-        let worker = Worker::new(id, plan);
-        Self { id, worker, place: Place::SetUp, steps, state: vec![], sizes: vec![], ready: None }
+        let (is_joiner, worker, place) = (plan.is_none(), Worker::new(id, plan), Place::SetUp);
+        Self { id, worker, place, steps, state: vec![], sizes: vec![], said: vec![], is_joiner }
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -48,28 +67,21 @@ impl Script {
     }
 
     /// Makes one move. False if the script is waiting for something.
-    pub(crate) fn advance(&mut self, board: &mut Board) -> bool {
+    pub(crate) fn advance(&mut self, board: &mut Board, reach: Reach<'_>) -> bool {
         let next = match &self.place {
             Place::SetUp => {
-                self.ready = Some(Notice::Ready);
-                Some(if self.worker.is_member() {
-                    Place::Voting(Round::Open(0))
-                } else {
-                    Place::AtEdge
-                })
+                self.said.extend((!self.is_joiner).then(|| ToRunner::Record(vec![1])));
+                self.said.push(ToRunner::Notice(Notice::Ready));
+                Some(if self.is_joiner { Place::AtEdge } else { Place::Voting(Round::Open(0)) })
             }
             Place::AtEdge => self.at_edge(),
-            Place::Entering => self.enter(board),
-            Place::Voting(round) => self.vote(round.clone(), board),
+            Place::Entering => self.enter(board, reach),
+            Place::Voting(round) => self.vote(round.clone(), board, reach),
             Place::AwaitingVerdict(round) => {
-                let (round, key) = (round.clone(), self.key());
-                let voted = self.worker.commit().is_some();
-                self.worker.verdict().map(|verdict| {
-                    let committed = matches!(verdict, Verdict::Committed(_));
-                    if voted {
-                        board.outcomes.entry(key).or_default().push((self.id, committed));
-                    }
-                    self.after(&round, committed)
+                let (round, vote) = (round.clone(), self.next_vote());
+                self.worker.verdict().map(|verdict| match verdict {
+                    Verdict::Committed(commit) => self.commit(&round, vote, &commit, board),
+                    Verdict::Failed => self.after(&round, false),
                 })
             }
             Place::Closed => self.worker.leave().then_some(Place::Done),
@@ -82,8 +94,13 @@ impl Script {
         self.worker.plan().expect("a member has a plan")
     }
 
-    fn key(&self) -> (Epoch, u64) {
-        (self.plan().epoch, self.worker.commit().map_or(0, |commit| commit.number) + 1)
+    fn seat(&self) -> Seat {
+        self.plan().holder(self.id).expect("a member has a seat").seat
+    }
+
+    fn next_vote(&self) -> Vote {
+        let number = self.worker.commit().map_or(0, |commit| commit.number) + 1;
+        (self.plan().start.run, self.plan().epoch, number)
     }
 
     fn at_edge(&mut self) -> Option<Place> {
@@ -100,50 +117,73 @@ impl Script {
         }
     }
 
-    fn enter(&mut self, board: &mut Board) -> Option<Place> {
-        let plan = self.plan().clone();
-        let seat = plan.holder(self.id).expect("a member has a seat").seat;
+    fn enter(&mut self, board: &mut Board, reach: Reach<'_>) -> Option<Place> {
+        if self.worker.is_halted() {
+            return Some(Place::AwaitingVerdict(Round::Enter));
+        }
+        let (plan, seat) = (self.plan(), self.seat());
         let Some(transfer) = plan.transfers().iter().find(|t| t.joiner == seat) else {
             let commit = self.worker.commit().expect("a copy has a commit").clone();
-            board.offers.insert((plan.epoch, seat), (commit, self.state.clone()));
+            board.offers.insert((plan.start.run, plan.epoch, seat), (commit, self.state.clone()));
             return Some(Place::Voting(Round::Enter));
         };
-        if let Some((commit, state)) = board.offers.get(&(plan.epoch, transfer.donor)) {
-            self.state = state.clone();
-            if self.worker.load(commit.clone()).is_ok() {
-                return Some(Place::Voting(Round::Enter));
-            }
-        }
-        self.worker.is_halted().then_some(Place::AwaitingVerdict(Round::Enter))
+        let donor = plan.members.iter().find(|holder| holder.seat == transfer.donor);
+        let offer = board.offers.get(&(plan.start.run, plan.epoch, transfer.donor));
+        let (commit, state) = offer.filter(|_| reach(plan, donor.expect("a donor is a member")))?;
+        self.state.clone_from(state);
+        self.worker.load(commit.clone()).expect("it is not halted");
+        Some(Place::Voting(Round::Enter))
     }
 
-    fn vote(&mut self, round: Round, board: &mut Board) -> Option<Place> {
+    fn vote(&mut self, round: Round, board: &mut Board, reach: Reach<'_>) -> Option<Place> {
         if self.worker.is_halted() {
             return Some(Place::AwaitingVerdict(round));
         }
-        let key = self.key();
-        let cast = board.ballots.entry(key).or_default();
-        if let std::collections::btree_map::Entry::Vacant(entry) = cast.entry(self.id) {
-            entry.insert(self.worker.ballot(round.clone(), Vec::new()));
+        let (vote, seat) = (self.next_vote(), self.seat());
+        if let Entry::Vacant(entry) = board.ballots.entry(vote).or_default().entry(seat) {
+            let state = self.state.iter().flat_map(|(step, epoch)| [*step as u8, epoch.0 as u8]);
+            entry.insert(self.worker.ballot(round.clone(), Sums::new(), state.collect()));
+            board.cast += 1;
             return Some(Place::Voting(round));
         }
-        let members = self.plan().members.iter();
-        let ballots = members.map(|h| cast.get(&h.worker).cloned()).collect::<Option<_>>()?;
-        match self.worker.pass(ballots) {
-            Ok(_) => {
-                board.outcomes.entry(key).or_default().push((self.id, true));
-                Some(self.after(&round, true))
+        let cast = |epoch: Epoch, seat| board.ballots.get(&(vote.0, epoch, vote.2))?.get(&seat);
+        let ballot = |holder: &Holder| match board.planted {
+            Some(Planted::SkipTheVote) => cast(vote.1, seat),
+            Some(Planted::DropTheEpochCheck) => {
+                (0..=vote.1.0).rev().find_map(|epoch| cast(Epoch(epoch), holder.seat))
             }
+            _ => cast(vote.1, holder.seat).filter(|_| reach(self.plan(), holder)),
+        };
+        let ballots = self.plan().members.iter().map(|holder| ballot(holder).cloned());
+        match self.worker.pass(ballots.collect::<Option<_>>()?) {
+            Ok(commit) => Some(self.commit(&round, vote, &commit, board)),
             Err(VoteError::Halted) => Some(Place::AwaitingVerdict(round)),
-            Err(error) => panic!("{error}"),
+            Err(error) => panic!("invariant 2: {error}"),
         }
     }
 
-    fn after(&mut self, round: &Round, committed: bool) -> Place {
-        if let (Round::Step(step), true) = (round, committed) {
-            self.state.push(*step);
+    fn commit(&mut self, round: &Round, vote: Vote, commit: &Commit, board: &Board) -> Place {
+        assert_eq!(commit.round, *round, "invariant 2: a worker acts on another round's commit");
+        assert_eq!(
+            commit.tally.facts.len(),
+            1,
+            "invariant 2: members differ in what they committed"
+        );
+        let cast = board.ballots.get(&vote).map_or(0, BTreeMap::len);
+        assert_eq!(
+            cast,
+            self.plan().members.len(),
+            "invariant 3: a round commits without a member"
+        );
+        if let Round::Step(step) = *round {
+            assert_eq!(step, self.state.len() as u64, "invariant 4: a step is lost or repeated");
+            self.state.push((step, vote.1));
             self.sizes.push(self.plan().replicas.len());
         }
+        self.after(round, true)
+    }
+
+    fn after(&self, round: &Round, committed: bool) -> Place {
         match round {
             _ if !self.worker.is_member() => Place::AtEdge,
             // As real scripts do, it evaluates whether or not the step committed.

@@ -1,310 +1,204 @@
-//! The made-up cluster: links that keep order but not pace, processes, and a hand that kills.
+//! The made-up cluster and its clock: whatever is due first happens next.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use reknit_policies::{Layout, Policy, PolicyPlanner, check};
-use reknit_protocol::leader::{self, Leader, Timeouts};
-use reknit_protocol::runner::{self, Runner};
 use reknit_protocol::{
-    Action, Cause, Event, Exit, NodeId, Notice, Outcome, Plan, Signal, Time, ToRunner, ToWorker,
-    Welcome, WorkerId,
+    Begin, Epoch, Event, Ledger, Outcome, Revision, RunId, Time, WorkerId, agent, runner,
 };
 
-use crate::script::{Board, Script};
+use crate::faults::Later;
+use crate::network::{Channel, Host, Lane, Message, Network, STORE};
+use crate::node::{Node, host_of};
+use crate::script::Board;
+use crate::store::Store;
+use crate::{Planted, Run, Scenario};
 
-const MAX_MOVES: u32 = 2_000_000;
-const TIMEOUTS: Timeouts = Timeouts { halt: Duration::from_secs(5), join: Duration::from_secs(60) };
+/// Every fault is mended within a minute, so a job that takes this long has waited out a deadline
+/// that only a lasting fault should reach.
+const MAX_TIME: Duration = Duration::from_secs(500);
+const MAX_MOVES: u32 = 1_000_000;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Scenario {
-    pub nodes: u32,
-    pub seats_per_node: u32,
-    pub replica_size: u32,
-    pub on_failure: Action,
-    pub steps: u64,
-    pub kills: u32,
-    /// For one node only.
-    pub leader_crashes: u32,
+pub(crate) struct World {
+    pub(crate) scenario: Scenario,
+    pub(crate) rng: fastrand::Rng,
+    pub(crate) now: Time,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) network: Network,
+    pub(crate) store: Store,
+    pub(crate) board: Board,
+    pub(crate) agenda: Vec<(Time, Later)>,
+    /// Each as (epoch, from, to).
+    pub(crate) cut_tunnels: BTreeSet<((RunId, Epoch), Host, Host)>,
+    pub(crate) guests: u64,
+    pub(crate) has_drained: bool,
+    pub(crate) started: BTreeSet<(RunId, WorkerId)>,
+    pub(crate) outcomes: Vec<Outcome>,
+    pub(crate) events: Vec<Event>,
+    pub(crate) fewest_replicas: usize,
+    is_traced: bool,
 }
 
-pub struct Run {
-    pub outcome: Outcome,
-    pub events: Vec<Event>,
-    /// The fewest replicas that any step was trained with.
-    pub fewest_replicas: usize,
-}
-
-/// Messages on one link arrive in order. Links are independent of one another.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Link {
-    Stored,
-    /// Plans and orders share the socket between an agent and its runner.
-    Orders(NodeId),
-    Notices(NodeId),
-    /// An exit is seen on a pidfd, and may overtake what the worker wrote to its socket.
-    Exit(WorkerId),
-    FromWorker(WorkerId),
-    ToWorker(WorkerId),
-}
-
-enum Message {
-    Leader(leader::Input),
-    Runner(NodeId, runner::Input),
-    Worker(WorkerId, ToWorker),
-}
-
-struct Process {
-    node: NodeId,
-    script: Option<Script>,
-}
-
-struct World {
-    scenario: Scenario,
-    rng: fastrand::Rng,
-    layout: Layout,
-    leader: Leader<PolicyPlanner>,
-    runners: BTreeMap<NodeId, Runner>,
-    processes: BTreeMap<WorkerId, Process>,
-    links: BTreeMap<Link, VecDeque<Message>>,
-    board: Board,
-    stored: Option<Plan>,
-    dead: BTreeSet<WorkerId>,
-    outcomes: Vec<Outcome>,
-    events: Vec<Event>,
-    fewest_replicas: usize,
+enum Due {
+    Message(Channel),
+    Agent(Host),
+    Runner(Host),
+    Agenda(usize),
 }
 
 /// Runs a scenario to its end, and panics if an invariant is broken or the job hangs.
+/// With `REKNIT_SIM_TRACE` set, it prints all that happens.
 pub fn run(scenario: Scenario, seed: u64) -> Run {
-    let nodes: Vec<_> = (0..scenario.nodes)
-        .map(|n| (NodeId(format!("node-{n}")), scenario.seats_per_node))
-        .collect();
-    let layout = Layout::new(&nodes, scenario.replica_size).expect("a valid layout");
-    let runner = |node: NodeId| (node.clone(), Runner::new(node, Duration::from_secs(30)));
     let mut world = World {
         scenario,
         rng: fastrand::Rng::with_seed(seed),
-        leader: Leader::new(planner(&layout, scenario), TIMEOUTS),
-        layout,
-        runners: nodes.into_iter().map(|(node, _)| runner(node)).collect(),
-        processes: BTreeMap::new(),
-        links: BTreeMap::new(),
+        now: Time::ZERO,
+        nodes: (0..scenario.nodes).map(|_| Node::default()).collect(),
+        network: Network::default(),
+        store: Store::default(),
         board: Board::default(),
-        stored: None,
-        dead: BTreeSet::new(),
+        agenda: Vec::new(),
+        cut_tunnels: BTreeSet::new(),
+        guests: 0,
+        has_drained: false,
+        started: BTreeSet::new(),
         outcomes: Vec::new(),
         events: Vec::new(),
         fewest_replicas: usize::MAX,
+        is_traced: std::env::var_os("REKNIT_SIM_TRACE").is_some(),
     };
-    world.drain_leader();
-    let (mut kills, mut crashes) = (scenario.kills, scenario.leader_crashes);
-    // Some seeds kill in bursts that land inside recoveries, and others leave time between.
-    let gap = 1 << world.rng.u32(4..11);
+    world.board.planted = scenario.planted;
+    world.store.skips_comparing = scenario.planted == Some(Planted::DropTheCompareAndSwap);
+    (0..scenario.nodes).for_each(|host| world.within(1, Later::Boot(host)));
+    // Some seeds have bursts of faults that land inside recoveries, and others leave time between.
+    let (mut faults, gap) = (scenario.faults, 1 << world.rng.u32(4..10));
     for moves in 0.. {
-        assert!(moves < MAX_MOVES, "the job hangs: {:#?}", world.events);
-        if world.outcomes.len() == world.runners.len() {
+        // A stop does not wait for the store, so a node that is cut off is left to its own deadline.
+        let is_recorded = world.store.ledger().is_some_and(|ledger| ledger.ended.is_some());
+        let all_have_exited = world.nodes.iter().all(|node| node.runner.is_none());
+        if is_recorded && all_have_exited || !is_recorded && world.has_ended() {
             break;
         }
-        let closed = world.events.last() == Some(&Event::LoopClosed);
-        kills *= u32::from(!closed);
-        if kills > 0 && world.rng.u32(..gap) == 0 {
-            kills -= 1;
-            let victim = world.rng.choice(world.processes.keys().copied());
-            victim.into_iter().for_each(|victim| world.end(victim, killed(Signal::KILL)));
-        } else if crashes > 0 && world.rng.u32(..gap) == 0 {
-            crashes -= 1;
-            world.crash_the_leader();
+        assert!(moves < MAX_MOVES && world.now < MAX_TIME, "invariant 8: the job hangs");
+        if faults > 0 && !world.has_ended() && world.rng.u32(..gap) == 0 {
+            faults -= 1;
+            world.bring_about_a_fault();
         } else {
             world.make_a_move();
         }
     }
-    world.judge()
-}
-
-fn planner(layout: &Layout, scenario: Scenario) -> PolicyPlanner {
-    let policy = Policy { on_failure: scenario.on_failure, max_restarts: scenario.kills };
-    PolicyPlanner::new(layout.clone(), policy)
-}
-
-fn killed(signal: Signal) -> Exit {
-    Exit::Failure(Cause::Killed { signal })
+    let ended = world.store.ledger().and_then(|ledger| ledger.ended.clone());
+    let outcome = ended.or(world.outcomes.first().cloned()).expect("it has ended");
+    assert!(world.outcomes.iter().all(|other| *other == outcome), "nodes end in different ways");
+    Run { outcome, events: world.events, fewest_replicas: world.fewest_replicas }
 }
 
 impl World {
-    /// The agent dies with all that it holds. What it had written reaches the runner, up to a point.
-    fn crash_the_leader(&mut self) {
-        let node = self.runners.keys().next().expect("one node").clone();
-        for _ in 0..self.rng.usize(..4) {
-            self.deliver_next(&Link::Orders(node.clone()));
+    pub(crate) fn trace(&self, what: std::fmt::Arguments<'_>) {
+        if self.is_traced {
+            println!("{:>10.4} {what}", self.now.as_secs_f64());
         }
-        let runner = self.runners.get_mut(&node).expect("just found");
-        if runner.outcome().is_some() {
-            return;
-        }
-        for link in [Link::Stored, Link::Orders(node.clone()), Link::Notices(node)] {
-            self.links.remove(&link);
-        }
-        let (planner, standing) = (planner(&self.layout, self.scenario), runner.hand_over());
-        self.stored = standing.as_ref().map(|standing| standing.plan.clone());
-        self.leader = match standing {
-            Some(standing) => Leader::take_over(planner, TIMEOUTS, standing, Time::ZERO),
-            None => Leader::new(planner, TIMEOUTS),
-        };
-        self.drain_leader();
     }
 
-    fn deliver_next(&mut self, link: &Link) {
-        let Some(queue) = self.links.get_mut(link) else { return };
-        let message = queue.pop_front().expect("empty links are removed");
-        if queue.is_empty() {
-            self.links.remove(link);
+    pub(crate) fn has_ended(&self) -> bool {
+        !self.outcomes.is_empty()
+            || self.store.ledger().is_some_and(|ledger| ledger.ended.is_some())
+    }
+
+    pub(crate) fn send(&mut self, from: Host, to: Host, lane: Lane, message: Message) {
+        self.network.send(Channel { from, to, lane }, message, self.now, &mut self.rng);
+    }
+
+    pub(crate) fn wake_all(&mut self) {
+        for host in 0..self.nodes.len() {
+            for worker in self.nodes[host].processes.keys().copied().collect::<Vec<_>>() {
+                self.wake(host, worker);
+            }
         }
-        self.deliver(message);
     }
 
     fn make_a_move(&mut self) {
-        let pick = self.rng.usize(..(self.links.len() + self.processes.len()).max(1));
-        if let Some(link) = self.links.keys().nth(pick).cloned() {
-            self.deliver_next(&link);
-        } else if let Some((&worker, process)) =
-            self.processes.iter_mut().nth(pick - self.links.len())
-            && let Some(script) = &mut process.script
-        {
-            script.advance(&mut self.board);
-            self.drain_worker(worker);
+        let awake =
+            self.nodes.iter().enumerate().filter(|(host, _)| !self.network.paused.contains(host));
+        let timers = awake.flat_map(|(host, node)| {
+            let agent = node.agent.as_ref().and_then(|agent| agent.deadline());
+            let runner = node.runner.as_ref().and_then(|runner| runner.deadline());
+            [agent.map(|due| (due, Due::Agent(host))), runner.map(|due| (due, Due::Runner(host)))]
+        });
+        let agenda = self.agenda.iter().enumerate().map(|(at, (due, _))| (*due, Due::Agenda(at)));
+        let message = self.network.next().map(|(due, channel)| (due, Due::Message(channel)));
+        let next = timers.flatten().chain(agenda).chain(message).min_by_key(|(due, _)| *due);
+        let (due, next) = next.expect("invariant 8: the job hangs, with nothing left to happen");
+        self.now = self.now.max(due);
+        match next {
+            Due::Message(channel) => {
+                let message = self.network.take(channel);
+                self.deliver(channel, message);
+            }
+            Due::Agent(host) => self.drive_agent(host, agent::Input::Tick),
+            Due::Runner(host) => self.drive_runner(host, runner::Input::Tick),
+            Due::Agenda(at) => {
+                let (_, later) = self.agenda.swap_remove(at);
+                self.carry_out(later);
+            }
         }
     }
 
-    fn send(&mut self, link: Link, message: Message) {
-        self.links.entry(link).or_default().push_back(message);
-    }
-
-    fn deliver(&mut self, message: Message) {
+    pub(crate) fn deliver(&mut self, channel: Channel, message: Message) {
+        let Channel { from, to, .. } = channel;
+        self.trace(format_args!("{} > {}: {message:?}", from as isize, to as isize));
         match message {
-            Message::Leader(input) => {
-                self.leader.handle(input, Time::ZERO);
-                self.drain_leader();
+            Message::Dial { from, to, link } => self.on_dial(channel, (from, to), link),
+            Message::Agent(instance, _) if instance != self.nodes[to].instance => {}
+            // A node that is new to a job that has ended would begin another run.
+            Message::Agent(_, agent::Input::Ledger(Some((_, Ledger { ended: Some(_), .. }))))
+                if self.nodes[to].runner.as_ref().is_some_and(|runner| !self.is_in_run(runner)) =>
+            {
+                self.power_off(to, true);
             }
-            Message::Runner(node, input) => {
-                self.runners.get_mut(&node).expect("a known node").handle(input, Time::ZERO);
-                self.drain_runner(&node);
+            Message::Agent(_, input) => self.drive_agent(to, input),
+            Message::Write { instance, expected, ledger } => {
+                self.on_write(from, instance, expected, &ledger)
             }
-            Message::Worker(worker, message) => {
-                let Some(process) = self.processes.get_mut(&worker) else { return };
-                match (message, &mut process.script) {
-                    (ToWorker::Welcome(welcome), script) => {
-                        let plan =
-                            if let Welcome::Founder(plan) = welcome { Some(plan) } else { None };
-                        *script = Some(Script::new(worker, plan, self.scenario.steps));
-                    }
-                    (ToWorker::Plan(plan), Some(script)) => script.worker.handle_plan(plan),
-                    (ToWorker::Halt(epoch), Some(script)) => script.worker.handle_halt(epoch),
-                    (ToWorker::Release, Some(script)) => script.worker.handle_release(),
-                    _ => {}
+            Message::Read { instance } => self.show_ledger(from, instance),
+            Message::Doubt => {
+                for host in 0..self.nodes.len() {
+                    let doubted = Message::Agent(self.nodes[host].instance, agent::Input::Doubted);
+                    self.send(STORE, host, Lane::Store, doubted);
                 }
-                self.drain_worker(worker);
             }
+            Message::FromAgent(message) => self.on_from_agent(to, message),
+            Message::Runner(input) => self.drive_runner(to, input),
+            Message::Worker(worker, message) => self.on_to_worker(to, worker, message),
+            Message::Move(worker) => self.on_move(to, worker),
         }
     }
 
-    fn drain_leader(&mut self) {
-        while let Some(output) = self.leader.poll() {
-            match output {
-                leader::Output::Store(plan) => {
-                    assert_eq!(
-                        check(&self.layout, self.stored.as_ref(), &plan),
-                        Ok(()),
-                        "{plan:?}"
-                    );
-                    for node in self.runners.keys().cloned().collect::<Vec<_>>() {
-                        let input = runner::Input::Plan(plan.clone());
-                        self.send(Link::Orders(node.clone()), Message::Runner(node, input));
-                    }
-                    self.send(Link::Stored, Message::Leader(leader::Input::Stored));
-                    self.stored = Some(plan);
-                }
-                leader::Output::Order(node, order) => {
-                    self.send(
-                        Link::Orders(node.clone()),
-                        Message::Runner(node, runner::Input::Order(order)),
-                    );
-                }
-                leader::Output::Event(event) => self.events.push(event),
+    fn is_in_run(&self, runner: &runner::Runner) -> bool {
+        let run = self.store.ledger().and_then(Ledger::plan).map(|plan| plan.start.run);
+        run.is_some() && runner.plan().map(|plan| plan.start.run) == run
+    }
+
+    fn on_write(&mut self, host: Host, instance: u32, expected: Option<Revision>, ledger: &Ledger) {
+        let is_new = ledger.plan() != self.store.ledger().and_then(Ledger::plan);
+        if !self.store.write(expected, ledger) {
+            return self.show_ledger(host, instance);
+        }
+        if let Some(plan) = ledger.plan().filter(|_| is_new && self.scenario.max_nodes > 1)
+            && let Begin::AfterFault(commit) = &plan.begin
+        {
+            for holder in plan.holders() {
+                let process = self.nodes[host_of(&holder.node)].processes.get(&holder.worker);
+                let number =
+                    process.and_then(|script| Some(script.as_ref()?.worker.commit()?.number));
+                assert!(number <= Some(commit.number), "invariant 2: a survivor's commit is lost");
             }
         }
+        (0..self.nodes.len()).for_each(|host| self.show_ledger(host, self.nodes[host].instance));
     }
 
-    fn drain_runner(&mut self, node: &NodeId) {
-        while let Some(output) = self.runners.get_mut(node).and_then(Runner::poll) {
-            match output {
-                runner::Output::Launch(launch) => {
-                    let worker = launch.holder.worker;
-                    self.processes.insert(worker, Process { node: node.clone(), script: None });
-                    let has_job = runner::Input::Message(worker, ToRunner::Notice(Notice::HasJob));
-                    self.send(Link::Exit(worker), Message::Runner(node.clone(), has_job));
-                    let connected = runner::Input::Connected(worker);
-                    self.send(Link::FromWorker(worker), Message::Runner(node.clone(), connected));
-                }
-                runner::Output::Signal(worker, signal) => self.end(worker, killed(signal)),
-                runner::Output::ToWorker(worker, message) => {
-                    self.send(Link::ToWorker(worker), Message::Worker(worker, message));
-                }
-                runner::Output::ToLeader(worker, notice) => {
-                    let input = leader::Input::Notice(worker, notice);
-                    self.send(Link::Notices(node.clone()), Message::Leader(input));
-                }
-                runner::Output::Exit(outcome) => self.outcomes.push(outcome),
-                runner::Output::GiveMemory { .. } | runner::Output::DropMemory => {}
-            }
-        }
-    }
-
-    fn drain_worker(&mut self, worker: WorkerId) {
-        let Some(Process { node, script: Some(script) }) = self.processes.get_mut(&worker) else {
-            return;
-        };
-        assert!(
-            script.state.iter().copied().eq(0..script.state.len() as u64),
-            "a step is lost or repeated"
-        );
-        self.fewest_replicas = script.sizes.drain(..).fold(self.fewest_replicas, usize::min);
-        let (node, done) = (node.clone(), script.is_done());
-        assert!(
-            !done || script.state.len() as u64 == self.scenario.steps,
-            "it ends before its last step"
-        );
-        let notices =
-            script.ready.take().into_iter().chain(std::iter::from_fn(|| script.worker.poll()));
-        for notice in notices.collect::<Vec<_>>() {
-            let input = runner::Input::Message(worker, ToRunner::Notice(notice));
-            self.send(Link::FromWorker(worker), Message::Runner(node.clone(), input));
-        }
-        if done {
-            self.end(worker, Exit::Success);
-        }
-    }
-
-    fn end(&mut self, worker: WorkerId, exit: Exit) {
-        let Some(process) = self.processes.remove(&worker) else { return };
-        if exit != Exit::Success {
-            self.dead.insert(worker);
-        }
-        self.send(
-            Link::Exit(worker),
-            Message::Runner(process.node, runner::Input::Exited(worker, exit)),
-        );
-    }
-
-    fn judge(mut self) -> Run {
-        assert!(self.processes.is_empty(), "workers are left behind");
-        for (vote, results) in &self.board.outcomes {
-            let survivors = results.iter().filter(|(worker, _)| !self.dead.contains(worker));
-            let distinct: BTreeSet<bool> = survivors.map(|(_, committed)| *committed).collect();
-            assert!(distinct.len() <= 1, "survivors disagree on {vote:?}: {results:?}");
-        }
-        let outcome = self.outcomes.pop().expect("every runner has ended");
-        assert!(self.outcomes.iter().all(|other| *other == outcome));
-        Run { outcome, events: self.events, fewest_replicas: self.fewest_replicas }
+    fn show_ledger(&mut self, host: Host, instance: u32) {
+        let seen = agent::Input::Ledger(self.store.held.clone());
+        self.send(STORE, host, Lane::Store, Message::Agent(instance, seen));
     }
 }

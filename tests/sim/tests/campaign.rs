@@ -1,36 +1,17 @@
-//! Many seeds over each layout and action. `REKNIT_SIM_SEEDS` sets how many.
+//! Many seeds over each layout and action. `REKNIT_SIM_SEEDS` is their number, or `FIRST..END`.
 
-use reknit_protocol::{Action, Event, Obstacle, Outcome};
-use reknit_sim::{Run, Scenario, run};
+use std::panic::catch_unwind;
 
-/// Nodes, seats on each, seats in a replica, and the leader's crashes. The last spans nodes.
-const LAYOUTS: [(u32, u32, u32, u32); 6] =
-    [(1, 4, 1, 0), (1, 4, 1, 8), (1, 6, 2, 8), (3, 2, 1, 0), (2, 4, 2, 0), (4, 2, 4, 0)];
+use reknit_protocol::{Action, Event, Loss, NodeChange, Obstacle, Outcome};
+use reknit_sim::{Planted, Run, Scenario, run, scale};
 
-fn campaign(on_failure: Action, judge: impl Fn(&Scenario, &Run)) {
-    let seeds = std::env::var("REKNIT_SIM_SEEDS").map_or(150, |seeds| seeds.parse().unwrap());
-    let mut recoveries = 0;
-    for (nodes, seats_per_node, replica_size, leader_crashes) in LAYOUTS {
-        let scenario = Scenario {
-            nodes,
-            seats_per_node,
-            replica_size,
-            on_failure,
-            steps: 12,
-            kills: 6,
-            leader_crashes,
-        };
-        for seed in 0..seeds {
-            println!("{scenario:?}, seed {seed}");
-            let run = run(scenario, seed);
-            let died_after_the_loop = obstacles(&run).any(|o| *o == Obstacle::LoopEnded);
-            assert!(run.outcome == Outcome::Succeeded || died_after_the_loop, "{:#?}", run.events);
-            judge(&scenario, &run);
-            recoveries +=
-                run.events.iter().filter(|e| matches!(e, Event::Recovered { .. })).count();
-        }
-    }
-    assert!(recoveries as u64 > seeds, "the kills hit too little to show anything");
+/// The most bytes that etcd takes in a request, unless it is told otherwise.
+const ETCD_LIMIT: usize = 3 << 19;
+
+fn seeds() -> std::ops::Range<u64> {
+    let text = std::env::var("REKNIT_SIM_SEEDS").unwrap_or("2000".into());
+    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 fn obstacles(run: &Run) -> impl Iterator<Item = &Obstacle> {
@@ -40,55 +21,92 @@ fn obstacles(run: &Run) -> impl Iterator<Item = &Obstacle> {
     })
 }
 
-fn restarts_only_when_state_is_lost(_: &Scenario, run: &Run) {
-    use Obstacle::{LoopEnded, NoWholeReplica, NothingCommitted, StateLost};
+fn has_change(run: &Run, wanted: &NodeChange) -> bool {
+    run.events.iter().any(|e| matches!(e, Event::Node { change, .. } if change == wanted))
+}
+
+fn judge(scenario: Scenario, run: &Run) {
+    let died_after_the_loop = obstacles(run).any(|obstacle| *obstacle == Obstacle::LoopEnded);
+    let lost_its_last_node = matches!(run.outcome, Outcome::Stopped(_));
+    assert!(
+        run.outcome == Outcome::Succeeded || died_after_the_loop || lost_its_last_node,
+        "{:?}",
+        run.outcome
+    );
     for obstacle in obstacles(run) {
+        let is_a_budget = matches!(
+            obstacle,
+            Obstacle::TooManyErrors(_) | Obstacle::JoinRefused(_) | Obstacle::RestartsSpent(_)
+        );
+        assert!(!is_a_budget, "{obstacle}");
+    }
+    let action = if scenario.on_failure == Action::Reboot {
+        scenario.during_reboot
+    } else {
+        scenario.on_failure
+    };
+    if action == Action::Repair && !lost_its_last_node {
+        let least = scenario.min_nodes * scenario.seats_per_node / scenario.replica_size;
         assert!(
-            matches!(obstacle, StateLost(_) | NothingCommitted | NoWholeReplica | LoopEnded),
-            "{obstacle}"
+            run.fewest_replicas >= least as usize,
+            "invariant 5: a repair trains below full size"
         );
     }
 }
 
 #[test]
-fn auto_loses_no_step_and_never_hangs() {
-    campaign(Action::Auto, restarts_only_when_state_is_lost);
+fn no_seed_breaks_an_invariant_and_every_job_ends() {
+    let mut seen = [0; 6];
+    let mut failed = Vec::new();
+    for seed in seeds() {
+        let scenario = Scenario::of(seed);
+        match catch_unwind(|| Some(run(scenario, seed)).inspect(|run| judge(scenario, run))) {
+            Ok(Some(run)) => {
+                let kinds = [
+                    run.events.iter().any(|event| matches!(event, Event::Recovered { .. })),
+                    has_change(&run, &NodeChange::Leads),
+                    has_change(&run, &NodeChange::Lost(Loss::Silent)),
+                    has_change(&run, &NodeChange::Seated),
+                    has_change(&run, &NodeChange::Draining),
+                    run.events.iter().any(|e| matches!(e, Event::Decision { decision, .. } if decision.reboot.is_some())),
+                ];
+                seen.iter_mut().zip(kinds).for_each(|(count, is)| *count += usize::from(is));
+            }
+            _ => failed.push(seed),
+        }
+    }
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+    println!(
+        "runs with a recovery, a new leader, a silent node, a node seated, a drain, a reboot: {seen:?}"
+    );
+    assert!(seen.iter().all(|&count| count >= seeds().count() / 100), "the faults hit too little");
 }
 
 #[test]
-fn scale_in_loses_no_step_and_never_hangs() {
-    campaign(Action::ScaleIn, restarts_only_when_state_is_lost);
-}
-
-#[test]
-fn repair_trains_every_step_at_full_size() {
-    campaign(Action::Repair, |scenario, run| {
-        restarts_only_when_state_is_lost(scenario, run);
-        let replicas = scenario.nodes * scenario.seats_per_node / scenario.replica_size;
-        assert_eq!(run.fewest_replicas, replicas as usize);
-    });
-}
-
-#[test]
-fn restart_never_starts_a_joiner() {
-    campaign(Action::Restart, |_, run| {
-        assert!(!run.events.iter().any(|e| matches!(
-            e,
-            Event::WorkerStarted { joiner: true, .. } | Event::Joined { .. }
-        )));
-    });
+fn each_planted_fault_is_caught() {
+    use Planted::{DropTheCompareAndSwap, DropTheEpochCheck, SkipTheVote};
+    for (planted, invariant) in
+        [(SkipTheVote, 3), (DropTheEpochCheck, 3), (DropTheCompareAndSwap, 1)]
+    {
+        let is_caught = |seed| {
+            let scenario = Scenario { planted: Some(planted), ..Scenario::of(seed) };
+            let panic = catch_unwind(|| run(scenario, seed)).err();
+            let message = panic.and_then(|panic| panic.downcast::<String>().ok());
+            message.is_some_and(|message| message.contains(&format!("invariant {invariant}:")))
+        };
+        assert!((0..500).any(is_caught), "{planted:?} goes unnoticed");
+    }
 }
 
 #[test]
 fn one_seed_replays_a_run() {
-    let scenario = Scenario {
-        nodes: 2,
-        seats_per_node: 2,
-        replica_size: 1,
-        on_failure: Action::Auto,
-        steps: 12,
-        kills: 6,
-        leader_crashes: 0,
-    };
-    assert_eq!(run(scenario, 3).events, run(scenario, 3).events);
+    assert_eq!(run(Scenario::of(4), 4).events, run(Scenario::of(4), 4).events);
+}
+
+#[test]
+fn a_recovery_costs_each_node_the_same_at_any_size_and_its_plan_fits_etcd() {
+    let (small, large) = (scale::lose_a_node(1024, 8), scale::lose_a_node(16_384, 8));
+    assert!(large.messages * 100 <= small.messages * 16 * 101, "{small:?} {large:?}");
+    assert!(large.stored_bytes * 100 <= small.stored_bytes * 16 * 110, "{small:?} {large:?}");
+    assert!(large.largest_write < ETCD_LIMIT, "{large:?}");
 }

@@ -1,32 +1,35 @@
 //! What the runner does when its agent speaks, goes and comes back.
 
+use std::sync::Arc;
+
 use reknit_protocol::runner::Input;
-use reknit_protocol::{FromAgent, Outcome, Register, ToAgent};
+use reknit_protocol::{
+    self as protocol, Event, FromAgent, Introduction, Outcome, Plan, Register, ToAgent,
+};
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::Dispatcher;
-use crate::runner::Job;
+use crate::peers;
 use crate::runner::agent_link::News;
 
 impl Dispatcher {
     pub(super) fn on_agent(&mut self, news: News) {
         match news {
             News::Up(outbox) => {
-                // The notices that wait to be sent are all part of the standing.
-                self.settle();
-                let Job { name, node, seats, config, .. } = &*self.job;
-                let standing = self.runner.hand_over();
                 let register = Register {
-                    job: name.clone(),
-                    node: node.clone(),
-                    seats: *seats,
-                    wishes: config.wishes,
-                    standing,
+                    job: self.job.name().to_owned(),
+                    node: self.job.node(),
+                    is_named: self.job.introduction.get().is_some(),
+                    seats: self.job.seats,
+                    wishes: self.job.config.wishes,
+                    meeting: self.job.config.meeting.clone(),
+                    plan: self.runner.plan().cloned(),
                 };
                 if self.runner.outcome().is_none() {
                     let _ = outbox.send(ToAgent::Register(Box::new(register)));
                 }
+                self.is_introduced = false;
                 (self.agent, self.agent_deadline) = (Some(outbox), None);
                 if std::mem::take(&mut self.agent_was_lost) {
                     self.console.say("the agent is back");
@@ -35,10 +38,10 @@ impl Dispatcher {
             }
             News::Down => {
                 self.agent = None;
-                if self.runner.outcome().is_none() {
+                if self.runner.outcome().is_none() && self.job.config.agent.is_some() {
                     let timeout = self.job.config.agent_timeout;
                     self.console.say(format!(
-                        "the agent is gone; the workers go on, and it has {timeout:?} to return"
+                        "the agent is gone; the workers live on, and it has {timeout:?} to return"
                     ));
                     self.log.write("agent_lost", json!({}));
                     (self.agent_deadline, self.agent_was_lost) =
@@ -56,15 +59,70 @@ impl Dispatcher {
             }
             News::Hopeless(problem) => self.complain(problem),
             News::Message(FromAgent::Refused(reason)) => {
-                self.end(Outcome::BadInput(format!("the agent refuses: {reason}")))
+                let who = if self.is_introduced { "the leader" } else { "the agent" };
+                self.end(Outcome::BadInput(format!("{who} refuses: {reason}")))
             }
-            News::Message(FromAgent::Plan(plan)) => self.handle(Input::Plan(plan)),
-            News::Message(FromAgent::Order(order)) => self.handle(Input::Order(order)),
+            News::Message(FromAgent::Introduction(introduction)) => {
+                self.on_introduction(introduction)
+            }
+            News::Message(FromAgent::Report) => {
+                // The notices that wait to be sent are all part of the standing.
+                self.settle();
+                let standing = self.runner.hand_over();
+                self.tell_agent(ToAgent::Standing(standing));
+            }
+            News::Message(FromAgent::Remark(line)) => self.console.say(line),
+            News::Message(FromAgent::Plan(plan)) => self.on_plan(plan),
+            News::Message(FromAgent::Order(order)) => {
+                if matches!(order, protocol::Order::Departed(_)) {
+                    self.expect_lingerers();
+                }
+                self.handle(Input::Order(order));
+            }
+            // The runner has logged it itself, which no change of leader can lose.
+            News::Message(FromAgent::Event(Event::WorkerStarted { .. })) => {}
             News::Message(FromAgent::Event(event)) => self.on_event(event),
         }
     }
 
-    pub(super) fn tell_agent(&self, message: ToAgent) {
+    fn on_introduction(&mut self, introduction: Introduction) {
+        self.is_introduced = true;
+        if self.job.introduction.set(introduction).is_ok() {
+            self.runner.rename(self.job.node());
+            self.log.rename(self.job.name());
+            if let Some(host) = self.job.host() {
+                self.log.write("node_named", json!({ "node": self.job.node(), "host": host }));
+            }
+        }
+        self.drain
+            .into_iter()
+            .for_each(|(signal, _)| self.tell_leader(protocol::News::Drain(signal)));
+    }
+
+    fn on_plan(&mut self, plan: Arc<Plan>) {
+        if let (Some(host), None) = (self.job.host(), &self.workers.interface) {
+            let mut hosts = plan
+                .blocks
+                .iter()
+                .flat_map(|block| &block.node)
+                .map(|contact| &contact.address.host);
+            self.workers.interface = peers::interface(
+                host,
+                hosts.find(|other| *other != host).map_or("", |other| other),
+            );
+        }
+        self.log.tell(&Event::Plan(Arc::clone(&plan)));
+        self.handle(Input::Plan(Arc::unwrap_or_clone(plan)));
+    }
+
+    /// What an agent misses before its introduction, it learns from the standing.
+    pub(super) fn tell_leader(&self, news: protocol::News) {
+        if self.is_introduced {
+            self.tell_agent(ToAgent::News(news));
+        }
+    }
+
+    fn tell_agent(&self, message: ToAgent) {
         if let Some(agent) = &self.agent {
             let _ = agent.send(message);
         }

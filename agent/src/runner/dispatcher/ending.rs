@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use reknit_protocol::runner::Input;
-use reknit_protocol::{Action, Event, Order, Outcome, Signal, ToAgent};
+use reknit_protocol::{Action, Event, News, Order, Outcome, Signal};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -35,6 +35,7 @@ impl Dispatcher {
             Event::Decision { decision, .. } if decision.action == Action::Restart => {
                 self.first_fault = None
             }
+            Event::Ended(_) => self.job_has_ended = true,
             Event::Recovered { .. } | Event::Joined { .. } | Event::LoopClosed => {
                 self.first_fault = None
             }
@@ -44,7 +45,7 @@ impl Dispatcher {
 
     /// Ends the job on the runner's own account.
     pub(super) fn end(&mut self, outcome: Outcome) {
-        self.tell_agent(ToAgent::Ended(outcome.clone()));
+        self.tell_leader(News::Ended(outcome.clone()));
         self.handle(Input::Order(Order::End(outcome)));
     }
 
@@ -91,13 +92,25 @@ impl Dispatcher {
                 .case(root.holder.worker)
                 .map_or(tails, |case| case.remains.tails.clone());
             let (decision, logs) = (self.decision.as_ref(), self.workers.logs.kept());
+            let (is_elsewhere, inquest) = (root.holder.node != self.job.node(), &self.inquest);
             self.console
-                .write(Report { root, tails, decision, inquest: &self.inquest, logs }.render());
+                .write(Report { root, is_elsewhere, tails, decision, inquest, logs }.render());
         }
         match (outcome, &self.complaint) {
-            (Outcome::BadInput(message), _) => self.console.write(format!("error: {message}")),
+            (Outcome::BadInput(message) | Outcome::CannotGoOn(message), _) => {
+                self.console.write(format!("error: {message}"))
+            }
             (Outcome::Failed, Some(message)) if root.is_none() => {
                 self.console.write(format!("error: {message}"))
+            }
+            (Outcome::Failed, None) if root.is_none() => {
+                self.console.write(
+                    "error: the job failed while this node was away; the other nodes say why"
+                        .into(),
+                );
+            }
+            (Outcome::Stopped(signal), _) if self.drain.is_some() && !self.job_has_ended => {
+                self.console.say(format!("this node has left the job after {signal}"));
             }
             (Outcome::Stopped(signal), _) => {
                 self.console.say(format!("the job was stopped by {signal}"))

@@ -3,14 +3,17 @@
 mod agent;
 mod ending;
 mod lingerers;
+mod signals;
 
 use std::collections::HashMap;
+use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::Duration;
 
-use reknit_protocol::runner::{Input, Output, Runner};
+use reknit_protocol::runner::{Input, Launch, Output, Runner};
 use reknit_protocol::{
-    Decision, Exit, Fault, Notice, Outcome, Signal, ToAgent, ToRunner, ToWorker, WorkerId,
+    Decision, Event, Exit, Fault, News, Notice, Outcome, Signal, Start, ToAgent, ToRunner,
+    ToWorker, WorkerId,
 };
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -43,11 +46,14 @@ pub struct Dispatcher {
     memories: Memories,
     /// The workers that were started and have not ended, each with its shim's outbox.
     live: HashMap<WorkerId, Option<shims::Outbox>>,
-    attempt: u32,
+    attempt: Option<Start>,
+    tunnels: agent_link::Tunnels,
     agent: Option<mpsc::UnboundedSender<ToAgent>>,
     /// When the job ends for want of an agent.
     agent_deadline: Option<Instant>,
     agent_was_lost: bool,
+    /// The present agent is ready for news.
+    is_introduced: bool,
     /// When to look whether workers wait for one that has finished, and the wait before that.
     next_look: Option<(Instant, Duration)>,
     /// The workers that were seen waiting to meet at the last look.
@@ -57,31 +63,38 @@ pub struct Dispatcher {
     decision: Option<Decision>,
     /// Why the job ends, where no worker is to blame.
     complaint: Option<String>,
-    /// When a signal asked for the job to stop.
+    /// The signal that asked this node to leave, and when it does so unbidden.
+    drain: Option<(Signal, Instant)>,
+    /// The leader has said that the job is over, on all nodes.
+    job_has_ended: bool,
+    /// When the workers were signalled to stop.
     stopped: Option<Instant>,
     exit: Option<Outcome>,
 }
 
 impl Dispatcher {
-    pub fn start(job: Rc<Job>, console: Console, waker: Waker) -> Result<Self, Error> {
-        let log = EventLog::open(job.config.events.as_deref(), &job.name, &console)?;
+    pub fn start(
+        job: Rc<Job>,
+        console: Console,
+        waker: Waker,
+    ) -> Result<(Self, agent_link::Done), Error> {
+        let log = EventLog::open(job.config.events.as_deref(), job.name(), &console)?;
         let workers = Workers::new(Rc::clone(&job), console.clone(), waker.clone())?;
         shims::listen(&job.token, waker.clone()).doing("listen for workers")?;
-        match &job.config.agent {
-            Some(socket) => agent_link::follow(socket.clone(), waker.clone()),
-            None => agent_link::embed(waker.clone()).doing("start the agent")?,
-        }
-        Ok(Self {
+        let (tunnels, done) =
+            agent_link::start(&job, console.clone(), waker.clone()).doing("start the agent")?;
+        let dispatcher = Self {
             console,
             log,
             waker,
             began: Instant::now(),
-            runner: Runner::new(job.node.clone(), job.config.shutdown_timeout),
+            runner: Runner::new(job.node(), job.config.shutdown_timeout),
             workers,
             inquest: Inquest::new(job.seats),
             memories: Memories::default(),
             live: HashMap::new(),
-            attempt: 0,
+            attempt: None,
+            tunnels,
             agent: None,
             agent_deadline: job
                 .config
@@ -89,20 +102,24 @@ impl Dispatcher {
                 .as_ref()
                 .map(|_| Instant::now() + job.config.agent_timeout),
             agent_was_lost: false,
+            is_introduced: false,
             next_look: None,
             waiting: Vec::new(),
             first_fault: None,
             decision: None,
             complaint: None,
+            drain: None,
+            job_has_ended: false,
             stopped: None,
             exit: None,
             job,
-        })
+        };
+        Ok((dispatcher, done))
     }
 
-    pub async fn run(mut self, mut wakes: mpsc::Receiver<Wake>) -> Result<u8, Error> {
+    pub async fn run(mut self, wakes: &mut mpsc::Receiver<Wake>) -> Result<u8, Error> {
         let started =
-            json!({ "node": self.job.node, "seats": self.job.seats, "pid": std::process::id() });
+            json!({ "node": self.job.node(), "seats": self.job.seats, "pid": std::process::id() });
         self.log.write("started", started);
         loop {
             let deadlines = [
@@ -110,6 +127,7 @@ impl Dispatcher {
                 self.workers.deadline(),
                 self.inquest.deadline(),
                 self.agent_deadline,
+                self.drain_deadline(),
                 self.next_look.map(|(due, _)| due),
             ];
             tokio::select! {
@@ -124,7 +142,7 @@ impl Dispatcher {
             self.settle();
             if let Some(outcome) = self.exit.take() {
                 if let (Some(stopped), None) = (self.stopped, &self.job.python) {
-                    self.wait_for_wrapped(stopped, &mut wakes).await;
+                    self.wait_for_wrapped(stopped, wakes).await;
                 }
                 return Ok(self.finish(&outcome).await);
             }
@@ -133,23 +151,15 @@ impl Dispatcher {
 
     fn handle(&mut self, input: Input) {
         self.runner.handle(input, self.began.elapsed());
+        if matches!(self.runner.outcome(), Some(Outcome::Stopped(_))) {
+            self.stopped.get_or_insert_with(Instant::now);
+        }
     }
 
     fn on_wake(&mut self, wake: Wake) {
         match wake {
-            Wake::Signal(signal) if self.runner.outcome().is_none() => {
-                let grace = self.job.config.shutdown_timeout;
-                self.console.say(format!(
-                    "got {signal}; passing it on, and the workers have {grace:?} to end"
-                ));
-                self.stopped = Some(Instant::now());
-                self.end(Outcome::Stopped(signal));
-            }
-            // A second Ctrl-C means now. A scheduler's second signal is the workers' to handle.
-            Wake::Signal(signal) => {
-                let signal = if signal.0 == nix::libc::SIGINT { Signal::KILL } else { signal };
-                self.live.keys().for_each(|&worker| self.workers.signal(worker, signal));
-            }
+            Wake::Echo(_) if self.drain.is_some() => {}
+            Wake::Signal(signal) | Wake::Echo(signal) => self.on_signal(signal),
             Wake::KeeperDied => {}
             Wake::Child => self.workers.reap_orphans(),
             Wake::Exited(worker) => self.workers.on_exited(worker),
@@ -164,9 +174,11 @@ impl Dispatcher {
             Wake::Message(worker, message) => self.handle(Input::Message(worker, message)),
             Wake::Agent(news) => self.on_agent(news),
             Wake::Template(news) => self.workers.on_template(news),
-            Wake::Stacks { job, reply } if job.as_ref().is_none_or(|job| *job == self.job.name) => {
+            Wake::Stacks { job, reply }
+                if job.as_ref().is_none_or(|job| job == self.job.name()) =>
+            {
                 let (job, node, subjects) =
-                    (self.job.name.clone(), self.job.node.clone(), self.workers.subjects());
+                    (self.job.name().to_owned(), self.job.node(), self.workers.subjects());
                 tokio::spawn(async move {
                     reply.send(JobStacks { job, node, workers: stacks::take(subjects).await })
                 });
@@ -179,6 +191,7 @@ impl Dispatcher {
     fn on_tick(&mut self) {
         let now = Instant::now();
         self.check_agent(now);
+        self.check_drain(now);
         self.look_at_lingerers(now);
         self.workers.on_tick();
         self.handle(Input::Tick);
@@ -216,7 +229,11 @@ impl Dispatcher {
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Launch(launch) => {
-                if std::mem::replace(&mut self.attempt, launch.attempt) != launch.attempt {
+                if self
+                    .attempt
+                    .replace(launch.start)
+                    .is_some_and(|last| !last.is_same_attempt(launch.start))
+                {
                     self.inquest.reset();
                     self.next_look = None;
                 }
@@ -225,21 +242,38 @@ impl Dispatcher {
             }
             Output::Signal(worker, signal) => self.workers.signal(worker, signal),
             Output::ToWorker(worker, message) => self.tell_worker(worker, message, None),
-            Output::ToLeader(worker, notice) => self.tell_agent(ToAgent::Notice(worker, notice)),
+            Output::ToLeader(worker, notice) => self.tell_leader(News::Notice(worker, notice)),
             Output::GiveMemory { worker, epoch, name, members } => {
                 match self.memories.give(epoch, name, members) {
                     Ok(memory) => self.tell_worker(worker, ToWorker::Memory(Ok(())), Some(memory)),
                     Err(reason) => self.tell_worker(worker, ToWorker::Memory(Err(reason)), None),
                 }
             }
+            Output::GiveTunnel(worker, tunnel) => match UnixStream::pair() {
+                Ok((workers, agents)) => {
+                    let _ = self.tunnels.send((tunnel, agents.into()));
+                    self.tell_worker(worker, ToWorker::Memory(Ok(())), Some(workers.into()));
+                }
+                Err(error) => {
+                    self.tell_worker(worker, ToWorker::Memory(Err(error.to_string())), None)
+                }
+            },
+            Output::Meet(venue) => self.workers.meet(venue),
             Output::DropMemory => self.memories.clear(),
-            Output::Exit(outcome) => self.exit = Some(outcome),
+            Output::Exit(outcome) => {
+                if self.drain.is_some() {
+                    self.tell_leader(News::Ended(outcome.clone()));
+                }
+                self.exit = Some(outcome);
+            }
         }
     }
 
     fn on_change(&mut self, change: Change) {
         match change {
-            Change::Started { worker, pid, warm, has_job } => {
+            Change::Started { launch: Launch { holder, joiner, .. }, pid, warm, has_job } => {
+                let worker = holder.worker;
+                self.log.tell(&Event::WorkerStarted { holder, pid, warm, joiner });
                 for notice in has_job
                     .then_some(Notice::HasJob)
                     .into_iter()
@@ -247,6 +281,9 @@ impl Dispatcher {
                 {
                     self.handle(Input::Message(worker, ToRunner::Notice(notice)));
                 }
+            }
+            Change::Hosting(worker, venue) => {
+                self.handle(Input::Message(worker, ToRunner::Notice(Notice::Hosting(venue))));
             }
             Change::Refused(message) => self.end(Outcome::BadInput(message)),
             // Only an exit code calls for a traceback, so a kill is never kept waiting.
@@ -267,6 +304,6 @@ impl Dispatcher {
 
     fn examine(&mut self, remains: Remains) {
         self.live.remove(&remains.holder.worker);
-        self.inquest.examine(remains, !self.live.is_empty());
+        self.inquest.examine(remains, !self.live.is_empty() || self.job.host().is_some());
     }
 }

@@ -1,0 +1,392 @@
+//! The agent: it joins the protocol's agent to its runner, the store, other agents and the clock.
+
+mod ledger;
+mod setup;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reknit_policies::PolicyPlanner;
+use reknit_protocol::agent::{Agent, Input, Output};
+use reknit_protocol::{
+    Event, FromAgent, Introduction, Ledger, News, NodeId, Order, Outcome, Plan, Register, Revision,
+    ToAgent, Tunnel,
+};
+use tokio::net::UnixStream;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use self::ledger::{LedgerClient, StoreNews};
+pub use self::setup::Defaults;
+use self::setup::{Cluster, Ready};
+use crate::commands::sleep_until;
+use crate::console::Console;
+use crate::error::Error;
+use crate::peers::LinkNews;
+use crate::reboot::self_test;
+use crate::{link, store};
+
+/// How long the agent stays after its runner has ended the job, so that the other nodes hear of it,
+/// and how long its store then waits for them to leave.
+const FAREWELL: Duration = Duration::from_secs(5);
+const LAST_RECORD: Duration = Duration::from_secs(1);
+
+/// Sockets of workers, each to be joined to another node.
+pub type Tunnels = UnboundedReceiver<(Tunnel, OwnedFd)>;
+
+pub struct Host<'a> {
+    pub defaults: &'a Defaults,
+    pub console: &'a Console,
+    /// The agent is a process of its own, which outlives the job.
+    pub is_standalone: bool,
+    pub tell: &'a mut dyn FnMut(&Event),
+}
+
+/// Serves one runner until it hangs up, and an embedded store until the job ends.
+pub async fn serve(stream: UnixStream, register: Register, mut tunnels: Tunnels, host: Host<'_>) {
+    let (to_runner, mut from_runner, mut link_tasks) = converse(stream);
+    let (news, own_news) = mpsc::unbounded_channel();
+    let say = |line: String| remark(&host, &to_runner, line);
+    let ready = tokio::select! {
+        ready = setup::prepare(register, host.defaults, news.clone(), &say) => ready,
+        // Before it is introduced, a runner speaks only to say that it has ended.
+        _ = from_runner.recv() => return,
+    };
+    match ready {
+        Ok(ready) => {
+            Session::new(ready, host, to_runner, news)
+                .run(&mut from_runner, &mut tunnels, own_news)
+                .await
+        }
+        Err(error) => {
+            let _ = to_runner.send(refusal(&error));
+            drop(to_runner);
+            while from_runner.recv().await.is_some() {}
+        }
+    }
+    link_tasks.shutdown().await;
+}
+
+fn refusal(error: &Error) -> FromAgent {
+    FromAgent::Order(Order::End(match error {
+        Error::WrongCall(_) | Error::Config(_) => Outcome::BadInput(error.to_string()),
+        _ => Outcome::CannotGoOn(error.to_string()),
+    }))
+}
+
+fn remark(host: &Host<'_>, to_runner: &UnboundedSender<FromAgent>, line: String) {
+    host.console.say(&line);
+    if host.is_standalone {
+        let _ = to_runner.send(FromAgent::Remark(line));
+    }
+}
+
+/// A runner that is slow to read must not hold up a heartbeat.
+fn converse(
+    stream: UnixStream,
+) -> (UnboundedSender<FromAgent>, mpsc::Receiver<ToAgent>, JoinSet<()>) {
+    let (mut reader, mut writer) = stream.into_split();
+    let ((outbox, mut queue), (inbox, messages)) = (mpsc::unbounded_channel(), mpsc::channel(256));
+    let mut tasks = JoinSet::new();
+    tasks.spawn(async move {
+        while let Some(message) = queue.recv().await
+            && link::write(&mut writer, &message).await.is_ok()
+        {}
+    });
+    tasks.spawn(async move {
+        while let Ok(message) = link::read(&mut reader).await
+            && inbox.send(message).await.is_ok()
+        {}
+    });
+    (outbox, messages, tasks)
+}
+
+struct Session<'a> {
+    host: Host<'a>,
+    node: NodeId,
+    agent: Agent<PolicyPlanner>,
+    began: Instant,
+    ledger: LedgerClient,
+    cluster: Option<Cluster>,
+    to_runner: UnboundedSender<FromAgent>,
+    /// For what this agent's own tasks have to tell the leader.
+    news: UnboundedSender<News>,
+    tasks: JoinSet<Result<(), String>>,
+    /// The newest plan that the store is known to hold, by which the next is judged.
+    stored: (Option<Revision>, Option<Plan>),
+    has_plan: bool,
+    /// The ledger says that the job is over.
+    has_ended: bool,
+    store_is_away: bool,
+    is_rebooting: bool,
+    is_draining: bool,
+    runner_has_ended: bool,
+    /// This node has had to give up, whatever the others do.
+    has_quit: bool,
+}
+
+impl<'a> Session<'a> {
+    fn new(
+        Ready { settings, ledger, cluster }: Ready,
+        host: Host<'a>,
+        to_runner: UnboundedSender<FromAgent>,
+        news: UnboundedSender<News>,
+    ) -> Self {
+        let (contact, plan) = (settings.profile.contact.clone(), settings.plan.clone());
+        let among_nodes =
+            cluster.as_ref().map(|cluster| (cluster.job.clone(), contact.address.host));
+        let _ = to_runner.send(FromAgent::Introduction(Introduction {
+            node: contact.node.clone(),
+            among_nodes,
+        }));
+        let planner = PolicyPlanner::new(settings.profile.terms.into());
+        Self {
+            host,
+            node: contact.node,
+            agent: Agent::new(planner, settings, Duration::ZERO),
+            began: Instant::now(),
+            ledger,
+            cluster,
+            to_runner,
+            news,
+            tasks: JoinSet::new(),
+            has_plan: plan.is_some(),
+            stored: (None, plan),
+            has_ended: false,
+            store_is_away: false,
+            is_rebooting: false,
+            is_draining: false,
+            runner_has_ended: false,
+            has_quit: false,
+        }
+    }
+
+    async fn run(
+        mut self,
+        from_runner: &mut mpsc::Receiver<ToAgent>,
+        tunnels: &mut Tunnels,
+        mut own_news: UnboundedReceiver<News>,
+    ) {
+        let (mut has_runner, mut leaves_at) = (true, None);
+        // Workers that were told to stop may need their tunnels to save, so the runner goes first.
+        while has_runner || !self.is_over() {
+            let due = self.agent.deadline().filter(|_| !self.has_quit).map(|due| self.began + due);
+            let links = async {
+                match &mut self.cluster {
+                    Some(cluster) => cluster.links.next().await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                message = from_runner.recv(), if has_runner => match message {
+                    Some(message) => self.on_runner(message),
+                    None => (has_runner, leaves_at) = (false, self.on_runner_left()),
+                },
+                news = links => match news {
+                    LinkNews::Input(input) => self.handle(input),
+                    LinkNews::Hopeless(problem) => self.refuse(format!("this node cannot join its leader: {problem}")),
+                },
+                Some(news) = self.ledger.news.recv() => self.on_store(news),
+                Some(news) = own_news.recv() => {
+                    self.is_rebooting &= !matches!(news, News::RebootFailed(_));
+                    self.handle(Input::News(news));
+                }
+                Some((tunnel, socket)) = tunnels.recv() => {
+                    if let Some(cluster) = &self.cluster {
+                        cluster.plane.open(tunnel, socket);
+                    }
+                }
+                Some(result) = self.tasks.join_next() => {
+                    result.into_iter().filter_map(Result::err).for_each(|problem| self.quit(&Error::Failed(problem)));
+                }
+                () = sleep_until(due) => self.handle(Input::Tick),
+                () = sleep_until(leaves_at) => break,
+            }
+        }
+        if self.agent.outcome().is_some() && self.must_serve() {
+            let _ = tokio::time::timeout(LAST_RECORD, self.await_record_of_the_end()).await;
+        }
+        self.close().await;
+    }
+
+    /// The leader's word of the end may have overtaken the store's.
+    async fn await_record_of_the_end(&mut self) {
+        while !self.has_ended
+            && let Some(news) = self.ledger.news.recv().await
+        {
+            self.on_store(news);
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        self.agent.outcome().is_some() || self.has_quit && (self.has_ended || !self.must_serve())
+    }
+
+    /// Whether the other nodes' store would end with this process.
+    fn must_serve(&self) -> bool {
+        let hosts = self.cluster.as_ref().is_some_and(|cluster| cluster.server.is_some());
+        hosts && self.has_plan && !self.host.is_standalone && !self.is_rebooting
+    }
+
+    fn say(&self, line: String) {
+        remark(&self.host, &self.to_runner, line);
+    }
+
+    fn on_runner(&mut self, message: ToAgent) {
+        match message {
+            ToAgent::Standing(standing) => self.handle(Input::Standing(standing)),
+            ToAgent::News(news) => {
+                self.is_draining |= matches!(news, News::Drain(_));
+                self.runner_has_ended |= matches!(news, News::Ended(_));
+                self.handle(Input::News(news));
+            }
+            ToAgent::Register(_) | ToAgent::Tunnel(_) => {}
+        }
+    }
+
+    /// When to leave even if the job has not ended.
+    fn on_runner_left(&mut self) -> Option<Instant> {
+        self.handle(Input::RunnerLeft);
+        if self.must_serve() && (self.is_draining || self.has_quit) && !self.is_over() {
+            self.say(
+                "this node serves the store until the job ends; another signal ends it now".into(),
+            );
+            return None;
+        }
+        let has_news = self.runner_has_ended && !self.is_draining && self.has_plan;
+        Some(Instant::now() + if has_news { FAREWELL } else { Duration::ZERO })
+    }
+
+    fn on_store(&mut self, news: StoreNews) {
+        let name = self.cluster.as_ref().map_or("the store", |cluster| &cluster.store_name);
+        match news {
+            StoreNews::Input(input) => {
+                if let Input::Ledger(Some((revision, ledger))) = &input
+                    && Some(*revision) > self.stored.0
+                {
+                    self.stored = (Some(*revision), ledger.plan().cloned());
+                    self.has_ended = ledger.ended.is_some();
+                }
+                self.handle(input);
+            }
+            _ if self.is_over() => {}
+            StoreNews::Vanished => self.say(format!(
+                "{name} has lost its record of this job, so no fault can be answered; start it again with the data that it had"
+            )),
+            StoreNews::Health(Err(store::Error::Refused(problem))) if !self.has_plan => {
+                self.refuse(format!("this node cannot use {name}: {problem}"));
+            }
+            StoreNews::Health(Err(problem)) if !self.store_is_away => {
+                let so = if self.has_plan { "training goes on, and changes wait" } else { "this node waits for it" };
+                self.say(format!("{name} is away ({problem}); {so}"));
+                self.store_is_away = true;
+            }
+            StoreNews::Health(Ok(())) if self.store_is_away => {
+                self.say(format!("{name} is back"));
+                self.store_is_away = false;
+            }
+            StoreNews::Health(_) => {}
+        }
+    }
+
+    /// A wrong setting ends a node that is starting. One that trains waits for it to be put right.
+    fn refuse(&mut self, problem: String) {
+        if !self.has_plan {
+            self.quit(&Error::WrongCall(problem));
+        }
+    }
+
+    fn quit(&mut self, error: &Error) {
+        if !std::mem::replace(&mut self.has_quit, true) {
+            let _ = self.to_runner.send(refusal(error));
+        }
+    }
+
+    fn handle(&mut self, input: Input) {
+        if !self.has_quit {
+            self.agent.handle(input, self.began.elapsed());
+        }
+        while let Some(output) = self.agent.poll() {
+            self.carry_out(output);
+        }
+    }
+
+    fn carry_out(&mut self, output: Output) {
+        match (output, &mut self.cluster) {
+            (Output::Write { expected, ledger }, _) => self.write(expected, ledger),
+            (Output::Doubt, _) => self.ledger.doubt(),
+            (Output::ToRunner(message), _) => self.tell_runner(message),
+            (Output::Dial(link, address), Some(cluster)) => cluster.links.dial(link, address),
+            (Output::Send(link, message), Some(cluster)) => cluster.links.send(link, message),
+            (Output::HangUp(link), Some(cluster)) => cluster.links.hang_up(link),
+            (Output::Reboot(run, block), Some(Cluster { rebooter: Some(rebooter), .. })) => {
+                let (reboot, news) =
+                    (rebooter.clone().reboot(self.node.clone(), run, block), self.news.clone());
+                self.is_rebooting = true;
+                self.say("this node runs its reboot action".into());
+                self.tasks.spawn_local(async move {
+                    reboot
+                        .await
+                        .err()
+                        .into_iter()
+                        .for_each(|problem| drop(news.send(News::RebootFailed(problem))));
+                    Ok(())
+                });
+            }
+            (Output::Check, _) => {
+                let news = self.news.clone();
+                self.tasks.spawn_local(async move {
+                    self_test::run().await.map(|()| drop(news.send(News::Checked)))
+                });
+            }
+            _ => {}
+        }
+    }
+
+    /// A new plan is written only if it is a sound child of the one that the store holds.
+    fn write(&mut self, expected: Option<Revision>, ledger: Ledger) {
+        let (id, parent) = (|plan: &Plan| (plan.start.run, plan.epoch), self.stored.1.as_ref());
+        if let Some(plan) = ledger.plan().filter(|&plan| Some(id(plan)) != parent.map(id)) {
+            if let Err(flaw) = reknit_policies::check(parent, plan) {
+                return self.quit(&Error::Failed(format!(
+                    "the planner drew up a plan that must not be used: {flaw}"
+                )));
+            }
+            tracing::debug!(epoch = plan.epoch.0, phase = "plan", "storing");
+        }
+        self.ledger.write(expected, ledger);
+    }
+
+    fn tell_runner(&mut self, message: FromAgent) {
+        match &message {
+            FromAgent::Event(event) => (self.host.tell)(event),
+            FromAgent::Plan(plan) => {
+                (self.host.tell)(&Event::Plan(Arc::clone(plan)));
+                let is_first = !std::mem::replace(&mut self.has_plan, true);
+                if let Some(Cluster { plane, rebooter, .. }) = &self.cluster {
+                    plane.follow(Arc::clone(plan));
+                    rebooter.iter().filter(|_| is_first).for_each(|rebooter| rebooter.forget());
+                }
+            }
+            _ => {}
+        }
+        let _ = self.to_runner.send(message);
+    }
+
+    async fn close(self) {
+        let Self { ledger, cluster, host, has_plan, has_ended, .. } = self;
+        drop(ledger);
+        let Some(Cluster { links, server, rebooter, .. }) = cluster else { return };
+        links.close().await;
+        if has_ended && !has_plan {
+            rebooter.iter().for_each(|rebooter| rebooter.forget());
+        }
+        if let Some(mut server) = server.filter(|_| has_ended && !host.is_standalone)
+            && tokio::time::timeout(FAREWELL, server.deserted()).await.is_ok()
+        {
+            let _ = std::fs::remove_file(&server.journal);
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Gets an agent ready for a job: its name, its store, its listeners, and its return from a reboot.
+
+use std::time::Duration;
+
+use reknit_config::NodeConfig;
+use reknit_protocol::agent::Settings;
+use reknit_protocol::{
+    Action, Address, Backend, Contact, Meeting, News, NodeId, Profile, Register, RunId, Terms,
+    Timeouts, Wishes, wire,
+};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::Instant;
+
+use super::ledger::LedgerClient;
+use crate::error::{Doing, Error};
+use crate::link;
+use crate::peers::{self, Hosting, Links, Plane, PlaneOptions, Service, Site, Trust};
+use crate::reboot::{Rebooter, self_test};
+use crate::store::server::Server;
+use crate::store::{EmbeddedStore, EtcdStore, MemoryStore};
+
+/// How long the store may be missing before the user is told of the wait.
+const QUIET_WAIT: Duration = Duration::from_secs(3);
+
+/// What an agent was started with. A runner's wishes and its meeting outrank these.
+#[derive(Clone)]
+pub struct Defaults {
+    pub wishes: Wishes,
+    pub meeting: Option<Meeting>,
+    pub node: NodeConfig,
+}
+
+/// What only a job of several nodes has.
+pub struct Cluster {
+    pub job: String,
+    pub store_name: String,
+    pub links: Links,
+    pub plane: Plane,
+    pub server: Option<Server>,
+    pub rebooter: Option<Rebooter>,
+}
+
+pub struct Ready {
+    pub settings: Settings,
+    pub ledger: LedgerClient,
+    pub cluster: Option<Cluster>,
+}
+
+pub async fn prepare(
+    register: Register,
+    defaults: &Defaults,
+    news: UnboundedSender<News>,
+    say: &dyn Fn(String),
+) -> Result<Ready, Error> {
+    let config = &defaults.node;
+    let meeting = register.meeting.as_ref().or(defaults.meeting.as_ref());
+    let mut settings = alone(&register, defaults);
+    if settings.profile.terms.on_failure == Action::Reboot
+        && (config.reboot.is_none() || meeting.is_none())
+    {
+        say(match meeting {
+            Some(_) => "this node has no reboot action, so its workers are repaired in place; see --reboot-command",
+            None => "the only node of a job is never rebooted, since its state would be lost",
+        }.into());
+    }
+    let Some(meeting) = meeting else {
+        return Ok(Ready {
+            settings,
+            ledger: LedgerClient::start(MemoryStore::default(), ""),
+            cluster: None,
+        });
+    };
+    if meeting.endpoints.is_empty()
+        || meeting.min_nodes == 0
+        || meeting.min_nodes > meeting.max_nodes
+    {
+        return Err(Error::WrongCall("the runner's settings for the meeting make no sense".into()));
+    }
+    crate::commands::raise_file_limit();
+
+    let rebooter = Rebooter::new(config, meeting)?;
+    let intent = rebooter.as_ref().map(Rebooter::returned).transpose()?.flatten();
+    if intent.is_some() {
+        self_test::run().await.map_err(Error::Failed)?;
+        say("this node is back from its reboot, and has passed its self-test".into());
+    }
+    let trust = Trust::new(config.secret.as_ref())?;
+    let (server, store) = start_store(meeting, config, &trust, say).await?;
+
+    let (store_name, store_advice) = describe_store(meeting);
+    let patience = if register.plan.is_some() { config.timeouts.store } else { meeting.timeout };
+    let site = find_site(meeting, &store, patience, &store_name, say).await.map_err(|error| {
+        Error::Failed(format!(
+            "this node has waited {patience:?} for {store_name} ({error}); {store_advice}"
+        ))
+    })?;
+    if config.secret.is_none() && rebooter.is_some() && !site.is_loopback() {
+        return Err(Error::WrongCall(
+            "with no secret, anyone on the network could have this node rebooted; give --secret-file".into(),
+        ));
+    }
+    if config.secret.is_none() {
+        say("the job has no secret, so whoever can reach its ports can join, read or stop it; see --secret-file".into());
+    }
+
+    let listen =
+        || site.listen(0).and_then(|listener| Ok((listener.local_addr()?.port(), listener)));
+    let ((port, for_agents), (data_port, for_data)) =
+        (listen().doing("listen")?, listen().doing("listen")?);
+    let instance = random() as u32;
+    let suffix = meeting
+        .node_rank
+        .map_or_else(|| format!("{:04x}", instance >> 16), |rank| rank.to_string());
+    let node = match &intent {
+        _ if register.is_named || config.name.is_some() => settings.profile.contact.node.clone(),
+        Some(intent) => intent.node.clone(),
+        None => NodeId::new(&format!("{}/{suffix}", register.node)),
+    };
+    let Settings { profile, timeouts, .. } = &mut settings;
+    profile.contact = Contact {
+        node: node.clone(),
+        address: Address { host: site.host.clone(), port },
+        data_port,
+        instance,
+    };
+    profile.wants = intent.as_ref().map(|intent| intent.block).or(meeting.node_rank);
+    profile.can_reboot = rebooter.is_some();
+    (profile.terms.min_nodes, profile.terms.max_nodes) = (meeting.min_nodes, meeting.max_nodes);
+    (timeouts.meeting, timeouts.last_call) = (meeting.timeout, meeting.last_call);
+    settings.run = intent.map(|intent| intent.run);
+    settings.store_advice = format!("{store_name}; {store_advice}");
+
+    let prefix = format!("{}/{}", meeting.prefix.trim_end_matches('/'), meeting.job);
+    let ledger = match meeting.backend {
+        Backend::Etcd => {
+            let etcd = EtcdStore::new(&store, meeting.https, &config.etcd);
+            LedgerClient::start(
+                etcd.map_err(|problem| Error::WrongCall(format!("for etcd, {problem}")))?,
+                &prefix,
+            )
+        }
+        _ => LedgerClient::start(EmbeddedStore::new(store[0].clone(), trust.clone()), &prefix),
+    };
+    let (encrypt, patience) = (config.encrypt_data, config.timeouts.node * 5);
+    let plane = Plane::start(
+        for_data,
+        PlaneOptions { node, trust: trust.clone(), encrypt, patience, cuts: news },
+    );
+    let (plane, links) =
+        (plane.doing("start a thread")?, Links::new(for_agents, trust).doing("listen")?);
+    let cluster = Cluster { job: meeting.job.clone(), store_name, links, plane, server, rebooter };
+    Ok(Ready { settings, ledger, cluster: Some(cluster) })
+}
+
+/// Starts the embedded store if that falls to this node, and gives the store's addresses.
+async fn start_store(
+    meeting: &Meeting,
+    config: &NodeConfig,
+    trust: &Trust,
+    say: &dyn Fn(String),
+) -> Result<(Option<Server>, Vec<Address>), Error> {
+    let (hosting, store) = peers::host_store(meeting)?;
+    let server = match hosting {
+        Hosting::Elsewhere => None,
+        Hosting::Here(listener) => {
+            let address = listener.local_addr().doing("listen")?;
+            let reach =
+                if address.ip().is_loopback() { ", for nodes on this machine only" } else { "" };
+            say(format!("this node hosts the store, at {address}{reach}"));
+            Some(Server::start(
+                listener,
+                &meeting.endpoints[0].host,
+                config.state_dir.as_deref(),
+                trust.clone(),
+            )?)
+        }
+        Hosting::Taken => match trust.connect(&store[0], Service::Store).await {
+            Err(link::Error::Io(_) | link::Error::Wire(wire::Error::NotReknit)) => {
+                return Err(Error::WrongCall(format!(
+                    "cannot start the store: another program has port {}; stop it, or choose another port",
+                    store[0].port
+                )));
+            }
+            _ => None,
+        },
+    };
+    Ok((server, store))
+}
+
+/// The settings for the only node of a job.
+fn alone(
+    register: &Register,
+    Defaults { wishes: defaults, node: config, .. }: &Defaults,
+) -> Settings {
+    let wishes = register.wishes;
+    let terms = Terms {
+        min_nodes: 1,
+        max_nodes: 1,
+        on_failure: wishes.on_failure.or(defaults.on_failure).unwrap_or(Action::Auto),
+        during_reboot: wishes.during_reboot.or(defaults.during_reboot).unwrap_or(Action::Auto),
+        max_restarts: wishes.max_restarts.or(defaults.max_restarts).unwrap_or(0),
+    };
+    let given = config.name.as_deref().filter(|_| !register.is_named);
+    let node = given.map_or_else(|| register.node.clone(), NodeId::new);
+    let contact = Contact { node, address: Address::default(), data_port: 0, instance: 0 };
+    let join = wishes.join_timeout.or(defaults.join_timeout).unwrap_or(config.timeouts.join);
+    Settings {
+        profile: Profile { contact, seats: register.seats, wants: None, terms, can_reboot: false },
+        timeouts: Timeouts { join, ..config.timeouts },
+        new_run: RunId(random()),
+        run: None,
+        plan: register.plan.clone(),
+        store_advice: "the store".into(),
+    }
+}
+
+fn random() -> u64 {
+    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+    high ^ low
+}
+
+/// The store's name, and what helps when it is away.
+fn describe_store(meeting: &Meeting) -> (String, &'static str) {
+    let addresses =
+        meeting.endpoints.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match meeting.backend {
+        Backend::Etcd => (
+            format!("etcd at {addresses}"),
+            "check that most of its members run, and can be reached",
+        ),
+        _ => (
+            format!("the store at {addresses}"),
+            "start reknit on that host with the same --state-dir as before; for a job to outlive that \
+             host, run `reknit store` on a host of its own, or give --rdzv-backend etcd",
+        ),
+    }
+}
+
+async fn find_site(
+    meeting: &Meeting,
+    store: &[Address],
+    patience: Duration,
+    name: &str,
+    say: &dyn Fn(String),
+) -> std::io::Result<Site> {
+    let (began, mut has_told) = (Instant::now(), false);
+    loop {
+        let found = tokio::time::timeout(QUIET_WAIT, Site::find(meeting, store)).await;
+        match found.map_err(Into::into).flatten() {
+            Err(error) if began.elapsed() < patience => {
+                if began.elapsed() >= QUIET_WAIT && !std::mem::replace(&mut has_told, true) {
+                    say(format!("waiting for {name}: {error}"));
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            found => return found,
+        }
+    }
+}

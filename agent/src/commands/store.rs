@@ -1,0 +1,42 @@
+//! `reknit store`: serve the embedded store until signalled.
+
+use clap::ArgMatches;
+use reknit_config::StoreConfig;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::console::write_now;
+use crate::error::{Doing, Error};
+use crate::peers::Trust;
+use crate::store::server::Server;
+
+pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
+    let StoreConfig { listen, state_dir, secret } = StoreConfig::load(flags, &super::variable)?;
+    super::block_on(async {
+        let mut terminate = signal(SignalKind::terminate()).doing("handle signals")?;
+        let mut interrupt = signal(SignalKind::interrupt()).doing("handle signals")?;
+        let listener = std::net::TcpListener::bind((listen.host.as_str(), listen.port)).map_err(|error| {
+            Error::WrongCall(format!("cannot listen at {listen}: {error}; give an address of this host and a free port"))
+        })?;
+        let address = listener.local_addr().doing("listen")?;
+        super::raise_file_limit();
+        let server = Server::start(
+            listener,
+            &listen.host,
+            state_dir.as_deref(),
+            Trust::new(secret.as_ref())?,
+        )?;
+        if secret.is_none() {
+            write_now(
+                "reknit: the store has no secret, so whoever can reach it can change its jobs; see --secret-file",
+            );
+        }
+        write_now(&format!(
+            "reknit: the store listens at {address}, with its journal in {}",
+            server.journal.display()
+        ));
+        tokio::select! {
+            _ = terminate.recv() => Ok(0),
+            _ = interrupt.recv() => Ok(0),
+        }
+    })
+}

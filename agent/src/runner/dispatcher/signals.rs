@@ -1,0 +1,49 @@
+//! What a signal to the runner means: among nodes it drains this one, and alone it stops the job.
+
+use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use reknit_protocol::{News, Outcome, Signal};
+use tokio::time::Instant;
+
+use super::Dispatcher;
+
+impl Dispatcher {
+    pub(super) fn on_signal(&mut self, signal: Signal) {
+        if self.runner.outcome().is_some() {
+            // A second Ctrl-C means now. A scheduler's second signal is the workers' to handle.
+            let signal = if signal.0 == SIGINT { Signal::KILL } else { signal };
+            return self.live.keys().for_each(|&worker| self.workers.signal(worker, signal));
+        }
+        let grace = self.job.config.shutdown_timeout;
+        // Any other signal is a warning to the whole job, such as a scheduler gives.
+        let asks_to_leave = [SIGTERM, SIGINT, SIGHUP, SIGQUIT].contains(&signal.0);
+        if asks_to_leave
+            && self.job.host().is_some()
+            && self.agent.is_some()
+            && self.drain.is_none()
+        {
+            self.drain = Some((signal, Instant::now() + grace));
+            self.tell_leader(News::Drain(signal));
+            if !self.live.is_empty() {
+                return self
+                    .console
+                    .say(format!("got {signal}; this node leaves the job, within {grace:?}"));
+            }
+        } else {
+            self.console
+                .say(format!("got {signal}; passing it on, and the workers have {grace:?} to end"));
+        }
+        self.end(Outcome::Stopped(signal));
+    }
+
+    pub(super) fn drain_deadline(&self) -> Option<Instant> {
+        self.drain.filter(|_| self.runner.outcome().is_none()).map(|(_, deadline)| deadline)
+    }
+
+    pub(super) fn check_drain(&mut self, now: Instant) {
+        if let Some((signal, _)) =
+            self.drain.filter(|_| self.drain_deadline().is_some_and(|due| due <= now))
+        {
+            self.end(Outcome::Stopped(signal));
+        }
+    }
+}

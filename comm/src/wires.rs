@@ -1,0 +1,128 @@
+//! The sockets by which one rank of a node, its gateway, reaches the group's other nodes.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::Errno;
+
+use crate::channel::Channel;
+use crate::{Error, Span};
+
+const NOBODY: usize = usize::MAX;
+
+#[derive(Debug)]
+pub(crate) struct Wires {
+    /// By node; none for this one.
+    sockets: Vec<Option<OwnedFd>>,
+    /// For each node, a rank of it that has exited.
+    departed: Box<[AtomicUsize]>,
+    bell: OwnedFd,
+    timeout: Duration,
+}
+
+/// What is left to send to one node, or to receive from it. The next span is the last.
+struct Flow(Vec<Span>);
+
+impl Flow {
+    fn new(mut spans: Vec<Span>) -> Self {
+        spans.retain(|span| !span.is_empty());
+        spans.reverse();
+        Self(spans)
+    }
+
+    /// Moves bytes until `io` would block. Gives whether any moved, or none if the socket is closed.
+    fn advance(&mut self, io: impl Fn(Span) -> Result<usize, Errno>) -> Option<bool> {
+        let mut moved = false;
+        while let Some(span) = self.0.last_mut() {
+            match io(*span) {
+                Ok(done) if done == span.len() => drop(self.0.pop()),
+                Ok(done @ 1..) => *span = span.part(done, usize::MAX),
+                Err(Errno::INTR) => continue,
+                Err(Errno::AGAIN) => break,
+                Ok(0) | Err(_) => return None,
+            }
+            moved = true;
+        }
+        Some(moved)
+    }
+}
+
+impl Wires {
+    pub(crate) fn new(sockets: Vec<Option<OwnedFd>>, timeout: Duration) -> io::Result<Self> {
+        let departed = sockets.iter().map(|_| AtomicUsize::new(NOBODY)).collect();
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { sockets, departed, bell, timeout })
+    }
+
+    /// Makes a waiting `exchange` look again.
+    pub(crate) fn ring(&self) {
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn depart(&self, node: usize, rank: usize) {
+        self.departed[node].store(rank, SeqCst);
+        self.ring();
+    }
+
+    /// Sends `outgoing(node)` to every other node and fills `incoming(node)` from it, all at once.
+    /// A time-out names nodes.
+    ///
+    /// A closed socket is waited on as a silent one is. Only the leader says who is lost.
+    pub(crate) fn exchange(
+        &self,
+        channel: &Channel,
+        outgoing: impl Fn(usize) -> Vec<Span>,
+        incoming: impl Fn(usize) -> Vec<Span>,
+    ) -> Result<(), Error> {
+        let others =
+            self.sockets.iter().enumerate().filter_map(|(node, s)| Some((node, s.as_ref()?)));
+        let mut open: Vec<_> = others
+            .map(|(node, socket)| {
+                (node, socket, Flow::new(outgoing(node)), Flow::new(incoming(node)))
+            })
+            .collect();
+        let (mut closed, mut last_moved) = (Vec::new(), Instant::now());
+        loop {
+            channel.check_open()?;
+            open.retain_mut(|(node, socket, out, into)| {
+                let sent = out.advance(|span| span.send(socket.as_fd()));
+                let received = into.advance(|span| span.receive(socket.as_fd()));
+                if sent == Some(true) || received == Some(true) {
+                    last_moved = Instant::now();
+                }
+                let is_open = sent.is_some() && received.is_some();
+                closed.extend((!is_open).then_some(*node));
+                is_open && !(out.0.is_empty() && into.0.is_empty())
+            });
+            if open.is_empty() && closed.is_empty() {
+                return Ok(());
+            }
+            let mut gone = closed.iter().map(|&node| self.departed[node].load(SeqCst));
+            if let Some(rank) = gone.find(|&rank| rank != NOBODY) {
+                return Err(Error::Departed { rank });
+            }
+            let Some(left) = self.timeout.checked_sub(last_moved.elapsed()) else {
+                closed.extend(open.iter().map(|(node, ..)| *node));
+                return Err(Error::Timeout { missing: closed, waited: self.timeout });
+            };
+            let wanted =
+                |flow: &Flow, flags| if flow.0.is_empty() { PollFlags::empty() } else { flags };
+            let mut waits: Vec<_> = open
+                .iter()
+                .map(|(_, socket, out, into)| {
+                    PollFd::new(*socket, wanted(out, PollFlags::OUT) | wanted(into, PollFlags::IN))
+                })
+                .chain([PollFd::new(&self.bell, PollFlags::IN)])
+                .collect();
+            // A wait that ends for any reason leads to another look.
+            let _ = poll(&mut waits, Timespec::try_from(left).ok().as_ref());
+            if waits.last().is_some_and(|bell| !bell.revents().is_empty()) {
+                let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            }
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The settings that belong to a node's agent: its secrets, its time-outs and its reboot action.
+
+use std::fmt;
+use std::io::Read;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use reknit_protocol::Timeouts;
+
+use crate::layers::Layers;
+use crate::meeting::ETCD_FILES;
+use crate::{Error, file, values};
+
+pub const SECRET_VARIABLE: &str = "REKNIT_SECRET";
+/// Whoever hears a handshake can try secrets against it at leisure.
+const MIN_SECRET: usize = 16;
+/// The most bytes in a file of credentials or certificates.
+const MAX_FILE: u64 = 1 << 20;
+const MIN_NODE_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// Text that no log may show.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// With no user, the secret is a token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    pub user: Option<String>,
+    pub secret: Secret,
+}
+
+/// Certificates and keys are PEM text.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Etcd {
+    pub ca: Option<String>,
+    /// The client's certificate, and then its key.
+    pub identity: Option<Secret>,
+    pub credentials: Option<Credentials>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RebootAction {
+    Command(String),
+    Http { url: String, is_redfish: bool, credentials: Option<Credentials>, ca: Option<String> },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeConfig {
+    pub name: Option<String>,
+    /// Those of the meeting and of joiners come from elsewhere.
+    pub timeouts: Timeouts,
+    /// None where the user has no home, and has given none.
+    pub state_dir: Option<PathBuf>,
+    pub secret: Option<Secret>,
+    pub encrypt_data: bool,
+    pub etcd: Etcd,
+    pub reboot: Option<RebootAction>,
+    pub boot_id_file: PathBuf,
+}
+
+impl NodeConfig {
+    pub(crate) fn load(layers: &Layers<'_>) -> Result<Self, Error> {
+        let defaults = Timeouts::default();
+        let time = |name, default| Ok(layers.get(name, values::duration)?.unwrap_or(default));
+        let config = Self {
+            name: layers.get("node-name", values::name)?,
+            timeouts: Timeouts {
+                node: time("node-timeout", defaults.node)?,
+                store: time("store-timeout", defaults.store)?,
+                cool_down: time("cool-down", defaults.cool_down)?,
+                reboot: time("reboot-timeout", defaults.reboot)?,
+                ..defaults
+            },
+            state_dir: state_dir(layers),
+            secret: secret(layers)?,
+            encrypt_data: layers.switch("encrypt-data")?,
+            etcd: etcd(layers)?,
+            reboot: reboot(layers)?,
+            boot_id_file: layers
+                .path("boot-id-file")
+                .unwrap_or("/proc/sys/kernel/random/boot_id".into()),
+        };
+        for (name, time) in
+            [("node-timeout", config.timeouts.node), ("store-timeout", config.timeouts.store)]
+        {
+            if time < MIN_NODE_TIMEOUT {
+                return Err(layers.refuse(name, format!("give at least {MIN_NODE_TIMEOUT:?}")));
+            }
+        }
+        if config.encrypt_data && config.secret.is_none() {
+            return Err(layers.refuse("encrypt-data", "it needs a secret; give --secret-file too"));
+        }
+        Ok(config)
+    }
+}
+
+pub(crate) fn state_dir(layers: &Layers<'_>) -> Option<PathBuf> {
+    let under = |variable, rest| Some(PathBuf::from(layers.variable(variable)?).join(rest));
+    let usual =
+        || under("XDG_STATE_HOME", "reknit").or_else(|| under("HOME", ".local/state/reknit"));
+    layers.path("state-dir").or_else(usual)
+}
+
+pub(crate) fn secret(layers: &Layers<'_>) -> Result<Option<Secret>, Error> {
+    let checked = |text: &str| {
+        let advice = "make one with `openssl rand -hex 32`";
+        let is_long = text.trim().len() >= MIN_SECRET;
+        let secret = is_long.then(|| Secret(text.trim().to_owned()));
+        secret.ok_or_else(|| format!("a secret has at least {MIN_SECRET} characters; {advice}"))
+    };
+    match (
+        layers.get("secret-file", |path| checked(&read(path)?))?,
+        layers.variable(SECRET_VARIABLE),
+    ) {
+        (None, Some(text)) => checked(&text)
+            .map(Some)
+            .map_err(|problem| Error { place: SECRET_VARIABLE.into(), problem }),
+        (secret, _) => Ok(secret),
+    }
+}
+
+fn read(path: &str) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read =
+        std::fs::File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| format!("cannot read {path}: {error}"))? as u64 > MAX_FILE {
+        return Err(format!("{path} is over the limit of {MAX_FILE} bytes"));
+    }
+    let text =
+        file::decode(bytes).ok_or_else(|| format!("{path} is not text; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n"))
+}
+
+fn pem(path: &str) -> Result<String, String> {
+    let text = read(path)?;
+    text.contains("-----BEGIN").then_some(text).ok_or_else(|| format!("{path} is not in PEM form"))
+}
+
+fn credentials(path: &str) -> Result<Credentials, String> {
+    let text = read(path)?;
+    if text.is_empty() || text.contains(char::is_control) {
+        return Err(format!("{path} must hold one line, such as USER:PASSWORD"));
+    }
+    let (user, secret) =
+        text.split_once(':').map_or((None, &*text), |(user, rest)| (Some(user.into()), rest));
+    Ok(Credentials { user, secret: Secret(secret.to_owned()) })
+}
+
+fn etcd(layers: &Layers<'_>) -> Result<Etcd, Error> {
+    let conf = layers.get("rdzv-conf", values::key_values)?.unwrap_or_default();
+    let [ca, cert, key] =
+        ETCD_FILES.map(|(name, keys)| match keys.iter().find_map(|key| conf.get(*key)) {
+            Some(path) if layers.given(name).is_none() => {
+                pem(path).map(Some).map_err(|problem| layers.refuse("rdzv-conf", problem))
+            }
+            _ => layers.get(name, pem),
+        });
+    let identity = match (cert?, key?) {
+        (None, Some(_)) => return Err(layers.refuse("etcd-key", "give --etcd-cert with it")),
+        (cert, key) => cert.map(|cert| Secret(format!("{cert}\n{}\n", key.unwrap_or_default()))),
+    };
+    let credentials = layers.get("etcd-auth-file", credentials)?;
+    if credentials.as_ref().is_some_and(|credentials| credentials.user.is_none()) {
+        return Err(layers.refuse("etcd-auth-file", "the file must hold USER:PASSWORD"));
+    }
+    Ok(Etcd { ca: ca?, identity, credentials })
+}
+
+fn reboot(layers: &Layers<'_>) -> Result<Option<RebootAction>, Error> {
+    let names = ["reboot-command", "reboot-redfish", "reboot-webhook"];
+    let mut given = names.into_iter().filter_map(|name| Some((name, layers.text(name)?)));
+    let Some((name, text)) = given.next() else { return Ok(None) };
+    if let Some((second, _)) = given.next() {
+        return Err(
+            layers.refuse(second, format!("--{name} is given too; give only one reboot action"))
+        );
+    }
+    if name == "reboot-command" {
+        return Ok(Some(RebootAction::Command(text)));
+    }
+    let url = text.trim().to_owned();
+    if !["http://", "https://"].iter().any(|scheme| url.to_lowercase().starts_with(scheme)) {
+        return Err(layers.refuse(name, "a URL must begin with http:// or https://"));
+    }
+    let (credentials, ca) =
+        (layers.get("reboot-auth-file", credentials)?, layers.get("reboot-ca", pem)?);
+    Ok(Some(RebootAction::Http { url, is_redfish: name == "reboot-redfish", credentials, ca }))
+}

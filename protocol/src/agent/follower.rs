@@ -1,0 +1,169 @@
+//! An agent that follows: it keeps a link to the leader, and judges when to take over.
+
+use std::time::Duration;
+
+use super::{Desk, Input, Output};
+use crate::{PeerMessage, Time};
+
+const FIRST_REDIAL: Duration = Duration::from_millis(5);
+const SLOWEST_REDIAL: Duration = Duration::from_millis(200);
+/// Agents bid in the order of their blocks, in waves that double in size, so that a leader's death
+/// does not bring a write from every node.
+const WAVE: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Suspicion {
+    None,
+    /// A doubt is on its way to the store.
+    Raised,
+    /// The store has had a doubt since then, and the leader has not answered.
+    Stands(Time),
+    /// Since then, nothing listens where the leader did.
+    Gone(Time),
+    Bid,
+}
+
+#[derive(Debug)]
+pub(super) struct Follower {
+    /// When the leader last showed that it lives, on the link or in the store.
+    heard: Time,
+    /// When the present link last worked, or was dialled.
+    link_alive: Time,
+    out_of_touch: Option<Time>,
+    redial: Option<Time>,
+    backoff: Duration,
+    suspicion: Suspicion,
+    /// How long it leaves to the agents before it.
+    turn: Duration,
+}
+
+impl Follower {
+    pub(super) fn new(out_of_touch: Time, desk: &mut Desk, now: Time) -> Self {
+        let mut follower = Self {
+            heard: now,
+            link_alive: now,
+            out_of_touch: Some(out_of_touch),
+            redial: None,
+            backoff: FIRST_REDIAL,
+            suspicion: Suspicion::None,
+            turn: turn(desk),
+        };
+        follower.dial(desk, now);
+        follower
+    }
+
+    pub(super) fn out_of_touch_since(&self) -> Option<Time> {
+        self.out_of_touch
+    }
+
+    /// When the link closed, or else when the leader was last heard.
+    pub(super) fn leaderless_since(&self) -> Time {
+        self.out_of_touch.unwrap_or(self.heard)
+    }
+
+    pub(super) fn is_in_touch(&self) -> bool {
+        self.out_of_touch.is_none()
+    }
+
+    /// The leader has written the ledger, so it lives and any bid has failed.
+    pub(super) fn on_answered(&mut self, desk: &mut Desk, now: Time) {
+        (self.heard, self.suspicion, self.turn) = (now, Suspicion::None, turn(desk));
+        desk.store_answers = true;
+    }
+
+    pub(super) fn handle(&mut self, input: Input, desk: &mut Desk, now: Time) {
+        match input {
+            Input::Connected(link) if desk.is_uplink(link) => desk.ask_standing(),
+            Input::Message(link, message) if desk.is_uplink(link) => {
+                (self.heard, self.link_alive, self.out_of_touch) = (now, now, None);
+                (self.backoff, self.suspicion) = (FIRST_REDIAL, Suspicion::None);
+                desk.store_answers = false;
+                match message {
+                    PeerMessage::Beat => {
+                        desk.outputs.push_back(Output::Send(link, PeerMessage::Beat))
+                    }
+                    PeerMessage::ToNode(message) => desk.on_leader(message),
+                    PeerMessage::Hello(_) | PeerMessage::ToLeader(_) => {}
+                }
+            }
+            Input::Closed { link, refused } if desk.is_uplink(link) => {
+                self.lose_link(desk, now);
+                // A firewall refuses too, so one that has been deposed no longer trusts this sign.
+                let is_new = !matches!(self.suspicion, Suspicion::Gone(_) | Suspicion::Bid);
+                if refused && is_new && desk.deposed == 0 {
+                    self.suspicion = Suspicion::Gone(now);
+                }
+            }
+            Input::Doubted if self.suspicion == Suspicion::Raised => {
+                self.suspicion = Suspicion::Stands(now);
+            }
+            _ => {}
+        }
+        let is_suspicious = self.suspicion_deadline(desk).is_some_and(|deadline| deadline <= now);
+        if let Some(outcome) = desk.ledger.as_ref().and_then(|(_, ledger)| ledger.ended.clone())
+            && desk.outcome.is_none()
+            && (is_suspicious || !self.is_in_touch())
+        {
+            desk.end(outcome);
+        }
+        if desk.outcome.is_some() {
+            return;
+        }
+        if self.link_deadline(desk) <= now {
+            if self.redial.is_some() { self.dial(desk, now) } else { self.lose_link(desk, now) }
+        }
+        if is_suspicious {
+            if self.suspicion == Suspicion::None {
+                self.suspicion = Suspicion::Raised;
+                desk.outputs.push_back(Output::Doubt);
+            } else {
+                self.suspicion = Suspicion::Bid;
+                desk.bid();
+            }
+        }
+    }
+
+    pub(super) fn deadline(&self, desk: &Desk) -> Option<Time> {
+        self.suspicion_deadline(desk).into_iter().chain([self.link_deadline(desk)]).min()
+    }
+
+    fn link_deadline(&self, desk: &Desk) -> Time {
+        // Longer than the leader waits, so that a pause of this process alone closes no link.
+        self.redial.unwrap_or(self.link_alive + desk.timeouts.node * 2)
+    }
+
+    fn suspicion_deadline(&self, desk: &Desk) -> Option<Time> {
+        let half = desk.timeouts.node / 2;
+        match self.suspicion {
+            Suspicion::None => Some(self.heard + half + self.turn),
+            Suspicion::Stands(since) => Some(since + half * (1 << desk.deposed.min(4))),
+            Suspicion::Gone(since) => Some(since + self.turn),
+            Suspicion::Raised | Suspicion::Bid => None,
+        }
+    }
+
+    fn lose_link(&mut self, desk: &mut Desk, now: Time) {
+        desk.hang_up();
+        self.redial = Some(if self.is_in_touch() { now } else { now + self.backoff });
+        self.backoff = (self.backoff * 2).min(SLOWEST_REDIAL);
+        self.out_of_touch.get_or_insert(now);
+    }
+
+    fn dial(&mut self, desk: &mut Desk, now: Time) {
+        (self.redial, self.link_alive) = (None, now);
+        let link = desk.new_uplink();
+        let leader = desk.ledger.as_ref().map(|(_, ledger)| ledger.leader.address.clone());
+        desk.outputs.extend(leader.map(|address| Output::Dial(link, address)));
+    }
+}
+
+fn turn(desk: &Desk) -> Duration {
+    let Some((_, ledger)) = &desk.ledger else { return Duration::ZERO };
+    let me = &desk.me.contact;
+    let holders = ledger.plan().into_iter().flat_map(|plan| &plan.members);
+    let mut last = None;
+    let nodes = holders.map(|holder| &holder.node).filter(|&node| last.replace(node) != Some(node));
+    let position =
+        nodes.filter(|&node| *node != ledger.leader.node).position(|node| *node == me.node);
+    WAVE * position.map_or(4 + me.instance % 8, |position| (position + 1).ilog2())
+}

@@ -1,0 +1,78 @@
+//! Lets a node leave a job that goes on: at a step's edge where it can, and else by a restart.
+
+use super::roster::Status;
+use super::{Leader, State};
+use crate::{Holder, Loss, NodeChange, NodeId, Order, Outcome, Planner, Signal, Time};
+
+impl<P: Planner> Leader<P> {
+    pub(super) fn on_drain(&mut self, id: &NodeId, signal: Signal) {
+        if !self.is_leaving(id) {
+            self.roster.set_status(id, Status::Draining(signal));
+            self.emit_node(id, NodeChange::Draining);
+        }
+    }
+
+    pub(super) fn is_leaving(&self, id: &NodeId) -> bool {
+        let status = self.roster.get(id).map(|node| node.status);
+        matches!(status, Some(Status::Draining(_) | Status::Left(_)))
+    }
+
+    pub(super) fn on_runner_ended(&mut self, id: &NodeId, outcome: Outcome, now: Time) {
+        let is_needed = self.needed().any(|holder| holder.node == *id);
+        if !self.is_leaving(id) && (is_needed || self.office.terms.max_nodes == 1) {
+            return self.end(outcome);
+        }
+        let signal = if let Outcome::Stopped(signal) = outcome { signal } else { Signal::TERM };
+        self.roster.set_status(id, Status::Left(signal));
+        self.lose_workers(id, &Loss::Drained, now);
+    }
+
+    pub(super) fn drain(&mut self, now: Time) {
+        if !matches!(self.state, State::Running | State::Meeting(_)) {
+            return;
+        }
+        let draining = self.roster.nodes().filter_map(|node| match node.status {
+            Status::Draining(signal) => Some((node.id().clone(), signal)),
+            _ => None,
+        });
+        let (needed, idle): (Vec<_>, Vec<_>) =
+            draining.partition(|(id, _)| self.is_running() && self.needed().any(|h| h.node == *id));
+        for (id, signal) in idle {
+            self.dismiss(&id, signal);
+            self.lose_workers(&id, &Loss::Drained, now);
+        }
+        let Some(&(_, signal)) = needed.first() else { return };
+        let stays =
+            |h: &&Holder| !self.is_leaving(&h.node) && !self.attempt.finished.contains(&h.worker);
+        let staying: Vec<Holder> = self.plan.holders().filter(stays).cloned().collect();
+        if staying.is_empty() {
+            return self.end(Outcome::Stopped(signal));
+        }
+        // Once the loop is closing, the workers get the time that is left to finish.
+        if self.attempt.entering || self.attempt.released || !self.attempt.closed.is_empty() {
+            return;
+        }
+        match self.planner.shrink(&self.plan, &staying).filter(|_| self.attempt.opened) {
+            Some(plan) => self.store(plan),
+            None => needed.iter().for_each(|(id, signal)| self.dismiss(id, *signal)),
+        }
+    }
+
+    fn dismiss(&mut self, id: &NodeId, signal: Signal) {
+        self.roster.set_status(id, Status::Left(signal));
+        self.order(id, Order::End(Outcome::Stopped(signal)));
+    }
+
+    /// The members have gone on without the plan's leavers. Those on nodes that stay are used again.
+    pub(super) fn let_leavers_go(&mut self, now: Time) {
+        for holder in std::mem::take(&mut self.attempt.leaving) {
+            let is_live = self.live(holder.worker).is_some();
+            self.named.remove(&holder.worker);
+            self.changed = true;
+            if is_live && self.roster.node_of(holder.seat).is_some() {
+                self.order(&holder.node, Order::SetAside(holder.worker));
+                self.await_joiner(holder, now);
+            }
+        }
+    }
+}

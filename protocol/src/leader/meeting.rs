@@ -1,0 +1,141 @@
+//! The start of all workers: wait for enough nodes, give each its seats, and plan.
+
+use super::roster::Status;
+use super::{Leader, Office, State};
+use crate::{Action, Decision, Event, MAX_SEATS, NodeId, Outcome, Planner, Start, Time};
+
+/// Up to this many nodes, each arrival is counted and told of. Counting is a walk of them all.
+pub(super) const MAX_COUNTED: u32 = 64;
+
+#[derive(Debug)]
+pub(super) struct Wait {
+    /// When the least number of nodes must be there.
+    due: Time,
+    /// How much of `--max-restarts` is spent, with this start.
+    restarts: u32,
+    /// When the least number of nodes was first there.
+    enough_since: Option<Time>,
+    /// The number of nodes that was last told of.
+    told: usize,
+}
+
+impl Wait {
+    pub(super) fn first(due: Time) -> Self {
+        Self { due, restarts: 0, enough_since: None, told: 0 }
+    }
+
+    pub(super) fn deadline(&self, Office { timeouts, .. }: &Office) -> Time {
+        self.enough_since.map_or(self.due, |since| since + timeouts.last_call)
+    }
+}
+
+impl<P: Planner> Leader<P> {
+    pub(super) fn restart_or_stop(&mut self, decision: Decision, now: Time) {
+        let restart = decision.action == Action::Restart;
+        let restarts = self.plan.start.restarts + u32::from(decision.spends_restart);
+        let nodes = if restart { self.office.terms.max_nodes as usize } else { 0 };
+        let ranks = self.roster.usable().take(nodes).map(|node| node.profile.seats).sum();
+        self.emit(Event::Decision { decision, vacant: Vec::new(), ranks });
+        if !restart {
+            return self.end(Outcome::Failed);
+        }
+        let timeouts = self.office.timeouts;
+        let due = now
+            + self
+                .reboot
+                .as_ref()
+                .map_or(timeouts.meeting, |_| timeouts.meeting.max(timeouts.reboot));
+        (self.state, self.changed) = (State::Meeting(Wait { restarts, ..Wait::first(due) }), true);
+    }
+
+    pub(super) fn start(&mut self, now: Time) {
+        let State::Meeting(wait) = &mut self.state else { return };
+        let terms = self.office.terms;
+        let (least, most) = (terms.min_nodes as usize, terms.max_nodes as usize);
+        let is_first = self.plan.blocks.is_empty();
+        let linked = self.roster.nodes().len();
+        let worth_counting =
+            linked >= least || linked <= MAX_COUNTED as usize || wait.deadline(&self.office) <= now;
+        if !worth_counting {
+            return;
+        }
+        let order = self.seating(is_first);
+        let State::Meeting(wait) = &mut self.state else { return };
+        if order.len() < least {
+            wait.enough_since = None;
+            let is_news = std::mem::replace(&mut wait.told, order.len()) != order.len();
+            let is_late = wait.deadline(&self.office) <= now;
+            return self.wait_for_nodes(order.len(), is_news, is_late);
+        }
+        wait.enough_since.get_or_insert(now);
+        if is_first && order.len() < most && now < wait.deadline(&self.office) {
+            return;
+        }
+        let restarts = wait.restarts;
+        let largest = self.roster.usable().map(|node| u64::from(node.profile.seats)).max();
+        if largest.unwrap_or(0) * most as u64 > u64::from(MAX_SEATS) {
+            let problem = format!("a job has {MAX_SEATS} seats at most; lower --nnodes");
+            return self.end(Outcome::BadInput(problem));
+        }
+
+        self.roster.lay_out(&order, terms.max_nodes);
+        let blocks = self.roster.blocks.clone();
+        let mut members = Vec::new();
+        for (block, node) in blocks.iter().zip(&order) {
+            members.extend(block.seats().map(|seat| self.new_holder(seat, node.clone())));
+        }
+        let parent = (!is_first).then_some(&*self.plan);
+        let start = match parent {
+            Some(plan) => Start { attempt: plan.start.attempt + 1, restarts, ..plan.start },
+            None => Start { run: self.office.run, ..Start::default() },
+        };
+        self.store(self.planner.afresh(parent, start, blocks, members));
+    }
+
+    fn wait_for_nodes(&mut self, present: usize, is_news: bool, is_late: bool) {
+        let (present, needed) = (present as u32, self.office.terms.min_nodes);
+        self.order_reboot();
+        let signal = |status| match status {
+            Status::Draining(signal) | Status::Left(signal) => Some(signal),
+            _ => None,
+        };
+        let signals: Option<Vec<_>> = self.roster.nodes().map(|node| signal(node.status)).collect();
+        if let Some(&signal) = signals.as_ref().and_then(|signals| signals.first()) {
+            self.end(Outcome::Stopped(signal));
+        } else if is_late {
+            let names: Vec<_> = self.roster.usable().take(8).map(|n| n.id().as_str()).collect();
+            self.end(Outcome::CannotGoOn(format!(
+                "only {present} of the {needed} nodes that --nnodes asks for came in time ({}); \
+                 start the others with the same endpoint and --rdzv-id, each with its own \
+                 --node-rank if any has one, or raise --rdzv-conf join_timeout",
+                names.join(", "),
+            )));
+        } else if is_news {
+            self.emit(Event::Waiting { present, needed });
+        }
+    }
+
+    /// The nodes that would start, by block. Each keeps its block, or gets the one it asks for.
+    fn seating(&self, is_first: bool) -> Vec<NodeId> {
+        let mut blocks: Vec<Option<&NodeId>> = vec![None; self.office.terms.max_nodes as usize];
+        let (seated, others): (Vec<_>, Vec<_>) =
+            self.roster.usable().partition(|node| node.block.is_some());
+        let mut rest = Vec::new();
+        for node in seated.into_iter().chain(others) {
+            let wanted = node.block.or(node.profile.wants.map(|wants| wants as usize));
+            match wanted.and_then(|at| blocks.get_mut(at)) {
+                Some(free @ None) => *free = Some(node.id()),
+                // Two nodes with one --node-rank must not stand in for one that is on its way.
+                Some(_) if is_first => {}
+                _ => rest.push(node.id()),
+            }
+        }
+        let mut rest = rest.into_iter();
+        blocks.iter_mut().filter(|block| block.is_none()).for_each(|free| *free = rest.next());
+        // Founders' ranks have no gaps, so the last nodes move down into any that are left.
+        let count = blocks.iter().flatten().count();
+        let (front, back) = blocks.split_at(count);
+        let mut moved = back.iter().flatten().copied();
+        front.iter().filter_map(|block| block.or_else(|| moved.next())).cloned().collect()
+    }
+}

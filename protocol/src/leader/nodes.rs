@@ -1,0 +1,263 @@
+//! Nodes that come, go, are cut off from one another, or are rebooted.
+
+use std::collections::BTreeMap;
+
+use super::meeting::MAX_COUNTED;
+use super::roster::Status;
+use super::{Leader, Output, State};
+use crate::{
+    Cause, Epoch, Event, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange, NodeId, Notice,
+    Obstacle, Order, Planner, Profile, Standing, Time,
+};
+
+/// How much news of a node is kept while it waits to be taken in.
+const MAX_WAITING_NEWS: usize = 16_384;
+
+#[derive(Debug)]
+pub(super) struct Arrival {
+    pub(super) link: LinkId,
+    pub(super) profile: Profile,
+    pub(super) standing: Option<Standing>,
+    /// What it has said since its standing.
+    pub(super) news: Vec<News>,
+}
+
+impl Arrival {
+    pub(super) fn keep(&mut self, news: News) {
+        self.news.extend(Some(news).filter(|_| self.news.len() < MAX_WAITING_NEWS));
+    }
+}
+
+/// Broken tunnels. A node's death breaks them too, so they count only if no fault follows.
+#[derive(Debug)]
+pub(super) struct Cuts {
+    pub(super) deadline: Time,
+    pairs: Vec<(Epoch, NodeId, NodeId)>,
+}
+
+impl<P: Planner> Leader<P> {
+    pub(super) fn on_arrived(&mut self, link: LinkId, hello: Hello, now: Time) {
+        let waiting = match &mut self.state {
+            State::Gathering(gathering) => gathering.on_arrived(&hello, now),
+            _ => None,
+        };
+        let Hello { profile, standing, news, .. } = hello;
+        self.arrivals
+            .insert(profile.contact.node.clone(), Arrival { link, profile, standing, news });
+        let needed = self.office.terms.min_nodes;
+        if let Some(present) = waiting.filter(|&present| present < needed.min(MAX_COUNTED)) {
+            self.emit(Event::Waiting { present, needed });
+        }
+    }
+
+    pub(super) fn on_lost(&mut self, id: &NodeId, loss: Loss, now: Time) {
+        self.arrivals.remove(id);
+        let Some(node) = self.roster.get(id) else { return };
+        let loss = match node.status {
+            Status::Draining(_) | Status::Left(_) => Loss::Drained,
+            Status::Rebooting => Loss::Rebooting,
+            _ => {
+                self.roster.count_loss(id, now);
+                self.emit_node(id, NodeChange::Lost(loss.clone()));
+                loss
+            }
+        };
+        self.lose_workers(id, &loss, now);
+        self.roster.remove(id);
+    }
+
+    /// Frees the node's seats, and counts the workers in them as failed.
+    pub(super) fn lose_workers(&mut self, node: &NodeId, loss: &Loss, now: Time) {
+        self.roster.vacate(node, now + self.office.timeouts.join);
+        let here = |holder: &&Holder| holder.node == *node && self.live(holder.worker).is_some();
+        for holder in self.needed().filter(here).cloned().collect::<Vec<_>>() {
+            self.on_fault(holder, Cause::NodeLost(loss.clone()), now);
+        }
+        self.attempt.joiners.retain(|_, joiner| joiner.holder.node != *node);
+        self.changed = true;
+    }
+
+    /// Takes in the nodes that the plan no longer names. Whatever they held counts for nothing.
+    pub(super) fn admit_arrivals(&mut self, now: Time) {
+        for id in self.arrivals.keys().cloned().collect::<Vec<_>>() {
+            let may = match self.state {
+                State::Running => self.needed().all(|holder| holder.node != id),
+                State::Meeting(_) => true,
+                _ => false,
+            };
+            if let Some(arrival) = may.then(|| self.arrivals.remove(&id)).flatten() {
+                self.admit(&id, arrival, now);
+            }
+        }
+    }
+
+    fn admit(
+        &mut self,
+        id: &NodeId,
+        Arrival { link, profile, standing, news }: Arrival,
+        now: Time,
+    ) {
+        self.roster.insert(link, profile);
+        if self.roster.keeps_being_lost(id) {
+            let time = self.office.timeouts.cool_down;
+            self.roster.set_status(id, Status::CoolingDown(now + time));
+            self.emit_node(id, NodeChange::CoolingDown(time));
+        }
+        if let Some(&News::Drain(signal)) = news.iter().find(|news| matches!(news, News::Drain(_)))
+        {
+            self.roster.set_status(id, Status::Draining(signal));
+        }
+        let block = self.vacancy(id).filter(|_| self.takes_joiners());
+        let mut notices = Vec::new();
+        if let Some(standing) = standing {
+            let may_stay = standing.start.is_same_attempt(self.plan.start);
+            let seats: Vec<_> =
+                block.iter().flat_map(|&at| self.roster.blocks[at].seats()).collect();
+            self.next_worker = self.next_worker.max(standing.newest_worker.0);
+            for holder in standing.live {
+                let has_closed = standing.notices.contains(&(holder.worker, Notice::Closed));
+                if may_stay && !has_closed && seats.contains(&holder.seat) {
+                    self.order(id, Order::SetAside(holder.worker));
+                    self.await_joiner(holder, now);
+                } else {
+                    self.order(id, Order::Kill(holder.worker));
+                }
+            }
+            notices = standing.notices;
+        }
+        if self.is_running() {
+            self.tell(id, FromAgent::Plan(self.plan.clone()));
+        }
+        if let Some(block) = block {
+            self.seat(id, block, now);
+        }
+        for (worker, notice) in notices {
+            match notice {
+                Notice::Started { pid, .. } => drop(self.attempt.pids.insert(worker, pid)),
+                Notice::NeedsRecord => self.on_notice(worker, notice, now),
+                _ => {}
+            }
+        }
+        news.into_iter().for_each(|news| self.on_news(id.clone(), news, now));
+    }
+
+    fn takes_joiners(&self) -> bool {
+        self.is_running() && self.attempt.opened && !self.attempt.released
+    }
+
+    /// The block that a node without one should take.
+    fn vacancy(&self, id: &NodeId) -> Option<usize> {
+        let node = self.roster.get(id).filter(|node| node.status == Status::Usable)?;
+        let is_wanted = self.is_running() && (node.is_new || self.planner.refills(&self.plan));
+        is_wanted.then(|| self.roster.vacancy(node)).flatten()
+    }
+
+    fn seat(&mut self, id: &NodeId, block: usize, now: Time) {
+        self.roster.seat(id, Some(block));
+        self.emit_node(id, NodeChange::Seated);
+        for seat in self.roster.blocks[block].seats() {
+            self.attempt.given_up.remove(&seat);
+            self.start_joiner(seat, now);
+        }
+    }
+
+    /// Gives free blocks to nodes that have none.
+    pub(super) fn seat_spares(&mut self, now: Time) {
+        let Some(spares) = self.is_running().then(|| self.roster.usable()) else { return };
+        let spares = spares.filter(|node| node.block.is_none());
+        for (id, is_new) in spares.map(|n| (n.id().clone(), n.is_new)).collect::<Vec<_>>() {
+            let has_no_job = !self.has_job && !self.attempt.pids.is_empty();
+            let has_room = || self.roster.blocks.iter().any(|block| block.node.is_none());
+            let may_restart = has_no_job && self.attempt.finished.is_empty();
+            match self.vacancy(&id) {
+                Some(block) if self.takes_joiners() => self.seat(&id, block, now),
+                // As under torchrun, a script that cannot take a node in starts again with it.
+                block if may_restart && (block.is_some() || has_room()) => {
+                    let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
+                    return self.restart_or_stop(decision, now);
+                }
+                None if is_new => {
+                    self.roster.seat(&id, None);
+                    self.emit_node(&id, NodeChange::Spare);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn expire_nodes(&mut self, now: Time) {
+        for node in self.roster.cooled_down(now) {
+            self.roster.set_status(&node, Status::Checking);
+            self.order(&node, Order::Check);
+        }
+        while self.is_running()
+            && let Some(block) = self.roster.give_up(now)
+        {
+            let seats = block.seats().collect();
+            let Some(node) = block.node.map(|contact| contact.node) else { continue };
+            self.emit(Event::Node { node, change: NodeChange::GivenUp, seats });
+            if self.plan.members.is_empty() {
+                let decision = self.planner.decide_stuck(&self.plan, Obstacle::NoWholeReplica);
+                self.restart_or_stop(decision, now);
+            }
+        }
+        if self.is_running()
+            && let Some(cuts) = self.cuts.take_if(|cuts| cuts.deadline <= now)
+        {
+            self.evict_for(&cuts, now);
+        }
+    }
+
+    pub(super) fn on_cut(&mut self, epoch: Epoch, node: NodeId, peer: NodeId, now: Time) {
+        let deadline = now + self.office.timeouts.node;
+        let pairs = &mut self.cuts.get_or_insert(Cuts { deadline, pairs: Vec::new() }).pairs;
+        if pairs.len() < MAX_WAITING_NEWS {
+            pairs.push((epoch, node, peer));
+        }
+    }
+
+    /// Does without the node that is in most of the cuts that still matter.
+    fn evict_for(&mut self, cuts: &Cuts, now: Time) {
+        let in_use = |epoch: Epoch| {
+            epoch == self.plan.epoch || self.attempt.entering && epoch.next() == self.plan.epoch
+        };
+        let mut counts: BTreeMap<&NodeId, (usize, &NodeId)> = BTreeMap::new();
+        for (_, a, b) in cuts.pairs.iter().filter(|(epoch, ..)| in_use(*epoch)) {
+            if self.roster.get(a).is_some() && self.roster.get(b).is_some() {
+                counts.entry(a).or_insert((0, b)).0 += 1;
+                counts.entry(b).or_insert((0, a)).0 += 1;
+            }
+        }
+        let worst = counts.into_iter().max_by_key(|&(id, (n, _))| (n, *id != self.office.node));
+        if let Some((id, (_, peer))) = worst {
+            self.outputs.extend(self.roster.get(id).map(|node| Output::HangUp(node.link)));
+            self.on_lost(id, Loss::CutOff(peer.clone()), now);
+        }
+    }
+
+    /// Ends the node's workers. It is told to reboot once the job can do without it.
+    pub(super) fn prepare_reboot(&mut self, node: &NodeId, now: Time) {
+        let joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
+        let here = self.needed().chain(joiners).filter(|holder| holder.node == *node);
+        for worker in here.map(|holder| holder.worker).collect::<Vec<_>>() {
+            self.order(node, Order::Kill(worker));
+        }
+        self.attempt.joiners.retain(|_, joiner| joiner.holder.node != *node);
+        self.roster.set_status(node, Status::Rebooting);
+        let block = self.roster.vacate(node, now + self.office.timeouts.reboot);
+        self.reboot = block.map(|block| (node.clone(), block as u32));
+    }
+
+    pub(super) fn order_reboot(&mut self) {
+        if let Some((node, block)) = self.reboot.take() {
+            self.order(&node, Order::Reboot(block));
+        }
+    }
+
+    pub(super) fn on_reboot_failed(&mut self, id: &NodeId, reason: String) {
+        if self.roster.get(id).is_some_and(|node| node.status == Status::Rebooting) {
+            self.emit_node(id, NodeChange::RebootFailed(reason));
+            self.roster.set_status(id, Status::Usable);
+        }
+    }
+}

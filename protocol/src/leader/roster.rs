@@ -1,0 +1,179 @@
+//! The nodes that are linked to the leader, and which block of seats each has.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::{Block, LinkId, NodeId, Profile, Seat, Signal, Time};
+
+/// A node that is lost this often within the window must cool down before it gets seats again.
+const MAX_LOSSES: usize = 3;
+const LOSS_WINDOW: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Status {
+    Usable,
+    CoolingDown(Time),
+    /// It has cooled down, and runs its self-test.
+    Checking,
+    Rebooting,
+    Draining(Signal),
+    /// Its runner was told to end.
+    Left(Signal),
+}
+
+#[derive(Debug)]
+pub(super) struct Node {
+    pub(super) link: LinkId,
+    pub(super) profile: Profile,
+    pub(super) status: Status,
+    pub(super) block: Option<usize>,
+    /// It has not yet been offered seats. Someone started it for a reason, whatever the policy.
+    pub(super) is_new: bool,
+}
+
+impl Node {
+    pub(super) fn id(&self) -> &NodeId {
+        &self.profile.contact.node
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Roster {
+    nodes: BTreeMap<NodeId, Node>,
+    pub(super) blocks: Vec<Block>,
+    /// Blocks whose node is away, and when each is given up.
+    kept: BTreeMap<usize, Time>,
+    cooling: BTreeMap<NodeId, Time>,
+    losses: BTreeMap<NodeId, Vec<Time>>,
+}
+
+impl Roster {
+    pub(super) fn get(&self, node: &NodeId) -> Option<&Node> {
+        self.nodes.get(node)
+    }
+
+    pub(super) fn nodes(&self) -> impl ExactSizeIterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    pub(super) fn usable(&self) -> impl Iterator<Item = &Node> {
+        self.nodes().filter(|node| node.status == Status::Usable)
+    }
+
+    pub(super) fn insert(&mut self, link: LinkId, profile: Profile) {
+        let node = Node { link, profile, status: Status::Usable, block: None, is_new: true };
+        self.nodes.insert(node.id().clone(), node);
+    }
+
+    pub(super) fn remove(&mut self, node: &NodeId) -> Option<Node> {
+        self.cooling.remove(node);
+        self.nodes.remove(node)
+    }
+
+    pub(super) fn set_status(&mut self, id: &NodeId, status: Status) {
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        node.status = status;
+        match status {
+            Status::CoolingDown(until) => self.cooling.insert(id.clone(), until),
+            _ => self.cooling.remove(id),
+        };
+    }
+
+    pub(super) fn count_loss(&mut self, node: &NodeId, now: Time) {
+        self.losses.retain(|_, times| {
+            times.retain(|&at| now.saturating_sub(at) < LOSS_WINDOW);
+            !times.is_empty()
+        });
+        self.losses.entry(node.clone()).or_default().push(now);
+    }
+
+    pub(super) fn keeps_being_lost(&self, node: &NodeId) -> bool {
+        self.losses.get(node).is_some_and(|times| times.len() >= MAX_LOSSES)
+    }
+
+    pub(super) fn pass_check(&mut self, id: &NodeId) {
+        if self.get(id).is_some_and(|node| node.status == Status::Checking) {
+            self.set_status(id, Status::Usable);
+        }
+    }
+
+    /// The usable node that has `seat`.
+    pub(super) fn node_of(&self, seat: Seat) -> Option<&Node> {
+        let index = Block::find(&self.blocks, seat);
+        let node = self.get(&self.blocks.get(index)?.node.as_ref()?.node)?;
+        (node.block == Some(index) && node.status == Status::Usable).then_some(node)
+    }
+
+    /// The free block that suits `node` best: its own, then one that is waited for, then any.
+    pub(super) fn vacancy(&self, node: &Node) -> Option<usize> {
+        let blocks = self.blocks.iter().enumerate();
+        let free = blocks.filter(|(at, block)| block.node.is_none() || self.kept.contains_key(at));
+        let fitting = free.filter(|(_, block)| block.size == node.profile.seats);
+        let best = fitting.min_by_key(|&(at, block)| {
+            let wanted = node.profile.wants == Some(at as u32);
+            (!block.belongs_to(node.id()), !wanted, block.node.is_none())
+        });
+        best.map(|(at, _)| at)
+    }
+
+    pub(super) fn seat(&mut self, id: &NodeId, block: Option<usize>) {
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        (node.block, node.is_new) = (block, false);
+        if let Some(block) = block {
+            self.blocks[block].node = Some(node.profile.contact.clone());
+            self.kept.remove(&block);
+        }
+    }
+
+    /// Frees a node's block for a spare, and keeps it for the node until the deadline.
+    pub(super) fn vacate(&mut self, id: &NodeId, deadline: Time) -> Option<usize> {
+        let block = self.nodes.get_mut(id)?.block.take()?;
+        self.kept.insert(block, deadline);
+        Some(block)
+    }
+
+    /// Takes the blocks of an earlier leader. Each is kept until its node is seated.
+    pub(super) fn inherit(&mut self, blocks: Vec<Block>, deadline: Time) {
+        let held = blocks.iter().enumerate().filter(|(_, block)| block.node.is_some());
+        self.kept = held.map(|(at, _)| (at, deadline)).collect();
+        self.blocks = blocks;
+    }
+
+    /// Makes new blocks, with no gap before the last that has a node. `order` is by block.
+    pub(super) fn lay_out(&mut self, order: &[NodeId], max_nodes: u32) {
+        let sizes: Vec<u32> = order.iter().map(|id| self.nodes[id].profile.seats).collect();
+        let mut first = 0;
+        let block = |at: usize| {
+            let size = *sizes.get(at).unwrap_or(&sizes[0]);
+            first += size;
+            Block { first: Seat(first - size), size, node: None }
+        };
+        self.blocks = (0..max_nodes as usize).map(block).collect();
+        self.kept.clear();
+        self.nodes.values_mut().for_each(|node| node.block = None);
+        order.iter().enumerate().for_each(|(at, id)| self.seat(id, Some(at)));
+    }
+
+    pub(super) fn is_waiting_for_a_node(&self) -> bool {
+        !self.kept.is_empty()
+    }
+
+    pub(super) fn next_check(&self) -> Option<Time> {
+        self.cooling.values().copied().min()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.kept.values().copied().chain(self.next_check()).min()
+    }
+
+    pub(super) fn cooled_down(&self, now: Time) -> Vec<NodeId> {
+        self.cooling.iter().filter(|(_, until)| **until <= now).map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Stops keeping a block whose time has run out, and gives it as it was.
+    pub(super) fn give_up(&mut self, now: Time) -> Option<Block> {
+        let (&at, _) = self.kept.iter().find(|(_, deadline)| **deadline <= now)?;
+        self.kept.remove(&at);
+        Some(Block { node: self.blocks[at].node.take(), ..self.blocks[at] })
+    }
+}

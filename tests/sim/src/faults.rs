@@ -1,0 +1,124 @@
+//! The hand that breaks things, and mends each some time later.
+
+use std::time::Duration;
+
+use reknit_protocol::{News, Signal, agent};
+
+use crate::network::{Host, STORE};
+use crate::node::{killed, name};
+use crate::world::World;
+
+/// How long a tunnel outlives a partition.
+const TUNNEL_TIMEOUT: Duration = Duration::from_secs(9);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Later {
+    Boot(Host),
+    StartAgent(Host),
+    Crash(Host),
+    Resume(Host),
+    Heal(Vec<(Host, Host)>),
+    CutTunnels(Host, Host),
+    EndDrain(Host),
+}
+
+impl World {
+    /// Some come at once, and some after most of `seconds`.
+    pub(crate) fn within(&mut self, seconds: u64, later: Later) {
+        let most = (seconds * 1000) >> self.rng.u32(..8);
+        self.agenda.push((self.now + Duration::from_millis(self.rng.u64(..=most)), later));
+    }
+
+    pub(crate) fn bring_about_a_fault(&mut self) {
+        let nodes = self.nodes.len();
+        let leader =
+            self.nodes.iter().position(|n| n.agent.as_ref().is_some_and(|a| a.is_leading()));
+        let host =
+            leader.filter(|_| self.rng.u8(..3) == 0).unwrap_or_else(|| self.rng.usize(..nodes));
+        let other = (host + self.rng.usize(1..nodes.max(2))) % nodes;
+        let others = || (0..nodes).filter(move |&other| other != host);
+        let kind = self.rng.u8(..if nodes == 1 { 5 } else { 15 });
+        self.trace(format_args!("fault {kind} on {host}, other {other}"));
+        match kind {
+            0..3 => {
+                let victim = self.rng.choice(self.nodes[host].processes.keys().copied());
+                victim.into_iter().for_each(|victim| self.end(host, victim, killed(Signal::KILL)));
+            }
+            3 | 4 => {
+                self.stop_agent(host, true, true);
+                self.within(20, Later::StartAgent(host));
+            }
+            5 | 6 => self.carry_out(Later::Crash(host)),
+            7 => self.pause(host),
+            8 => self.pause(STORE),
+            9 => self.block(others().chain([STORE]).flat_map(|o| [(host, o), (o, host)]).collect()),
+            10 => self.block(others().flat_map(|other| [(host, other), (other, host)]).collect()),
+            11 => self.block(others().map(|other| (other, host)).collect()),
+            12 => self.block(vec![(host, other)]),
+            13 => self.block(vec![(host, STORE), (STORE, host)]),
+            _ => self.drain(host),
+        }
+    }
+
+    fn pause(&mut self, host: Host) {
+        self.network.paused.insert(host);
+        self.within(40, Later::Resume(host));
+    }
+
+    fn block(&mut self, pairs: Vec<(Host, Host)>) {
+        self.network.blocked.extend(&pairs);
+        for &(from, to) in pairs.iter().filter(|(from, to)| *from != STORE && *to != STORE) {
+            self.agenda.push((self.now + TUNNEL_TIMEOUT, Later::CutTunnels(from, to)));
+        }
+        self.within(60, Later::Heal(pairs));
+    }
+
+    fn drain(&mut self, host: Host) {
+        // A job whose last nodes are drained stops, which would end the run too soon.
+        if self.nodes[host].runner.is_some() && !std::mem::replace(&mut self.has_drained, true) {
+            self.nodes[host].is_draining = true;
+            self.tell_agent(host, agent::Input::News(News::Drain(Signal::TERM)));
+            let end = Later::EndDrain(host);
+            self.agenda.push((self.now + Duration::from_secs(30), end));
+        }
+    }
+
+    pub(crate) fn carry_out(&mut self, later: Later) {
+        self.trace(format_args!("{later:?}"));
+        match later {
+            Later::Boot(host) if self.nodes[host].runner.is_none() && !self.has_ended() => {
+                self.boot(host)
+            }
+            Later::Boot(_) => {}
+            Later::StartAgent(host) => self.start_agent(host),
+            Later::Crash(host) if self.nodes[host].runner.is_some() => {
+                let closes = self.rng.bool();
+                self.power_off(host, closes);
+                self.within(40, Later::Boot(host));
+            }
+            Later::Crash(_) => {}
+            Later::Resume(host) => drop(self.network.paused.remove(&host)),
+            Later::Heal(pairs) => {
+                self.network.blocked.retain(|pair| !pairs.contains(pair));
+                self.wake_all();
+            }
+            Later::CutTunnels(from, to) if !self.network.connects(from, to) => {
+                for (host, peer) in [(from, to), (to, from)] {
+                    let plan = self.nodes[host].runner.as_ref().and_then(|runner| runner.plan());
+                    let has =
+                        |host| plan.is_some_and(|p| p.members.iter().any(|h| h.node == name(host)));
+                    if let Some(epoch) = plan
+                        .filter(|_| has(host) && has(peer))
+                        .map(|plan| (plan.start.run, plan.epoch))
+                    {
+                        self.cut_tunnels.insert((epoch, peer, host));
+                        self.tell_agent(host, agent::Input::News(News::Cut(epoch.1, name(peer))));
+                    }
+                }
+                self.agenda.push((self.now + TUNNEL_TIMEOUT, Later::CutTunnels(from, to)));
+            }
+            Later::CutTunnels(..) => {}
+            Later::EndDrain(host) => self.end_drain(host),
+        }
+    }
+}

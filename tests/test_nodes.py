@@ -1,0 +1,169 @@
+"""Real training on several nodes, through the faults that need no network of their own."""
+
+import signal
+
+import pytest
+
+from cluster import Cluster, power_off, send
+from harness import kill
+
+full = pytest.mark.full
+
+
+def with_store(job):
+    """Runs the store apart from the nodes, so that none of them is special."""
+    store = job.command("store", "store", "--listen", job.endpoint)
+    store.until(lambda: "listens at" in store.stderr, "the store's start")
+    return store
+
+
+def test_a_repair_is_exact_through_lost_nodes_leaders_and_agents(launch, tmp_path_factory):
+    job = Cluster(launch, 3, "--rdzv-conf is_host=0", seats=2).train("repair")
+    with_store(job)
+    job.start_in_order("ab")
+    socket = tmp_path_factory.mktemp("s") / "agent.sock"
+    agent = job.start_apart("c", socket)
+    job.trains_with(6)
+
+    # An agent alone: its workers keep their processes.
+    kill(agent.process.pid)
+    assert job.event("node_lost")["seats"] == [4, 5]
+    job.start_apart("c", socket)
+    job.event("joined", 2)
+    assert len(job["c"].events("worker_started")) == 2
+
+    # The leader's node, with rank 0, while a spare waits.
+    job.start("d").event("node_spare")
+    power_off(job["a"])
+    assert job.event("node_seated", 2)["node"] == "d"
+    job.trains_with(6)
+
+    # A worker, and then the new leader in the middle of that recovery.
+    assert job.leader() == "b"
+    kill(job["c"].pid(4))
+    job.event("decision", 3)
+    power_off(job["b"])
+    job.start("b")
+    job.trains_with(6)
+
+    trained = job.finish()
+    assert trained.sizes() == [6]
+    assert len(job["c"].events("worker_started")) == 3
+    fault_free = Cluster(launch, 3, seats=2).train("stop", steps=trained.steps, pause=0)
+    trained.assert_equals(fault_free.start_in_order("abc").finish(stop=False))
+
+
+def test_training_goes_on_through_a_frozen_node_and_the_stores_host(launch):
+    job = Cluster(launch, 3, "--node-timeout 1.8s").train("auto").start_in_order("abc")
+    job.trains_with(3)
+
+    send(job["c"], signal.SIGSTOP)
+    assert job.event("node_lost")["message"] == "fell silent"
+    job.trains_with(2)
+    send(job["c"], signal.SIGCONT)
+    job.trains_with(3)
+
+    power_off(job["a"])
+    job["b"].until(lambda: "is away" in job["b"].stderr, "word of the store")
+    job.start("a")
+    job.trains_with(3)
+    job.finish()
+    assert len(job["b"].events("worker_started")) == 1
+    assert list(job.folder.glob("state-*/*")) == []
+
+
+def test_a_node_reboots_and_the_weights_are_those_of_a_run_without_faults(launch, fault_free):
+    job = Cluster(launch, 3, "--during-reboot repair").train("reboot").start_in_order("ab")
+    boot_id, asked = job.folder / "boot_id", job.folder / "asked"
+    boot_id.write_text("first")
+    # The stand-in only leaves word. The test then ends the node, as the reboot would.
+    flags = ("--boot-id-file", boot_id, "--reboot-command", f'echo "$REKNIT_REBOOT_NODE" > {asked}')
+    job.start("c", *flags)
+    job.trains_with(3)
+    kill(job["c"].pid(2))
+    job["c"].until(lambda: asked.exists() and asked.read_text() == "c\n", "the reboot action")
+    power_off(job["c"])
+    decision = job.event("decision")
+    assert (decision["action"], decision["node"], decision["meanwhile"]) == (
+        "reboot",
+        "c",
+        "repair",
+    )
+
+    assert "told to reboot and has not yet" in job.start("c", *flags).finish(2).stderr
+    boot_id.write_text("second")
+    job.start("c", *flags)
+    job.trains_with(3)
+    trained = job.finish()
+    assert "has passed its self-test" in job["c"].stderr
+    assert trained.sizes() == [3] and list(job.folder.glob("state-c/*")) == []
+    trained.assert_equals(fault_free(ranks=3, steps=trained.steps))
+
+
+def test_training_goes_on_while_the_store_is_away_for_half_a_minute(launch):
+    job = Cluster(launch, 3, "--rdzv-conf is_host=0").train("auto")
+    store = with_store(job)
+    job.start_in_order("abc").trains_with(3)
+    power_off(store)
+    job.outlasts(30)
+    kill(job["b"].pid(1))
+    job.event("decision")
+    assert len(job.events("plan")) == 1
+    with_store(job)
+    job.event("joined")
+    job.finish()
+
+
+@full
+def test_the_job_grows_and_shrinks_by_nodes_and_loses_no_step_to_it(launch):
+    job = Cluster(launch, "2:3", "--rdzv-conf last_call_timeout=0.1").train("auto")
+    job.start_in_order("ab").trains_with(2)
+    for _ in range(3):
+        job.start("c")
+        job.trains_with(3)
+        job["c"].process.terminate()
+        assert "this node has left the job" in job["c"].finish(75).stderr
+        job.trains_with(2)
+    job.start("c")
+    job.trains_with(3)
+    job.start("d").event("node_spare")
+    job.start("e").event("node_spare")
+
+    # The leader leaves, and its store stays.
+    job["a"].process.terminate()
+    job["a"].until(lambda: "serves the store" in job["a"].stderr, "its drain")
+    job.event("joined", 5)
+    host = job.nodes.pop("a")
+    trained = job.finish()
+    host.finish(75)
+    assert job.events("fault") == [] and all(line["committed"] for line in trained.tries())
+    seats = {member["node"]: member["seat"] for member in job.events("plan")[-1]["members"]}
+    assert seats == {"d": 0, "b": 1, "c": 2}
+    assert job["e"].events("worker_started") == []
+
+
+@full
+def test_a_node_that_keeps_being_lost_cools_down_and_one_that_stays_away_is_given_up(launch):
+    job = Cluster(launch, 2, "--cool-down 1s --join-timeout 20s").train("repair")
+    job.start_in_order("ab")
+    for _ in range(3):
+        job.trains_with(2)
+        power_off(job["b"])
+        job.start("b")
+    job.trains_with(2)
+    assert len(job.events("node_cooling_down")) == 1
+    power_off(job["b"])
+    assert job.event("node_given_up")["seats"] == [1]
+    job.trains_with(1)
+    assert job.finish().sizes() == [2, 1]
+
+
+@full
+def test_without_the_stores_host_the_job_stops_and_says_what_would_help(launch):
+    job = Cluster(launch, 3, "--store-timeout 2s").train("auto").start_in_order("abc")
+    job.trains_with(3)
+    power_off(job["a"])
+    for name in "bc":
+        last = job[name].finish(1).stderr.splitlines()[-1]
+        assert f"the store at {job.endpoint}" in last
+        assert "`reknit store`" in last and "--rdzv-backend etcd" in last
