@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from cluster import Cluster, power_off
 from harness import kill
 from training import Trained, train
 
@@ -71,3 +72,32 @@ def test_auto_counts_every_shard_once(launch):
         train(launch, "auto", steps=None), KILLS - KILLS // 2, random.Random(SEED + 1)
     )
     trained.assert_each_shard_counted_once()
+
+
+def test_repair_keeps_every_bit_across_nodes(launch, tmp_path_factory):
+    """Workers and agents die, the leader's too. Node a's workers are spared, to keep a copy."""
+    job = Cluster(launch, 3, "--rdzv-conf is_host=0 --cool-down 0", seats=2)
+    job.train("repair", pause=0).command("store", "store", "--listen", job.endpoint)
+    sockets, rng = tmp_path_factory.mktemp("s"), random.Random(SEED + 2)
+    agents = {name: job.start_apart(name, sockets / name) for name in "bc"}
+    job.event("waiting")
+    job.start("a")
+    for _ in range(KILLS // 6):
+        job.trains_with(6)
+        for _ in range(3):
+            time.sleep(rng.random() * rng.choice([0.003, 0.05, 0.3]))
+            seat = rng.randrange(2, 6)
+            name = "abc"[seat // 2]
+            if rng.random() < 0.5:
+                kill(
+                    [e for e in job[name].events("worker_started") if e["seat"] == seat][-1]["pid"]
+                )
+            else:
+                power_off(agents[name])
+                agents[name] = job.start_apart(name, sockets / name)
+    job.trains_with(6)
+    assert len(list(Path(f"/proc/{job['a'].event('started')['pid']}/fd").iterdir())) < 64
+    trained = job.finish()
+    assert trained.sizes() == [6] and len(job["a"].events("worker_started")) == 2
+    fault_free = Cluster(launch, 3, seats=2).train("stop", steps=trained.steps, pause=0)
+    trained.assert_equals(fault_free.start_in_order("abc").finish(stop=False))

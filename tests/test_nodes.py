@@ -159,6 +159,27 @@ def test_a_node_that_keeps_being_lost_cools_down_and_one_that_stays_away_is_give
 
 
 @full
+def test_training_goes_on_for_as_long_as_the_stores_host_takes_to_reboot(launch):
+    job = Cluster(launch, 2, "--store-timeout 3s").train("reboot")
+    boot_id, asked = job.folder / "boot_id", job.folder / "asked"
+    boot_id.write_text("first")
+    flags = ("--boot-id-file", boot_id, "--reboot-command", f"touch {asked}")
+    job.start("a", *flags).event("waiting")
+    job.start("b")
+    job.trains_with(2)
+    kill(job["a"].pid(0))
+    job["a"].until(asked.exists, "the reboot action")
+    # As init does when the machine goes down.
+    job["a"].process.terminate()
+    job.nodes.pop("a").finish(75)
+    job.outlasts(4)
+    boot_id.write_text("second")
+    job.start("a", *flags)
+    job.trains_with(2)
+    job.finish()
+
+
+@full
 def test_without_the_stores_host_the_job_stops_and_says_what_would_help(launch):
     job = Cluster(launch, 3, "--store-timeout 2s").train("auto").start_in_order("abc")
     job.trains_with(3)

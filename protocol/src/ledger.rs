@@ -149,7 +149,10 @@ impl PackedPlan {
         let runs = [&self.members, &self.keepers, &self.leavers].into_iter().flatten();
         let holders: u64 = runs.map(|run| u64::from(run.length)).sum();
         let sizes = self.replicas.iter().map(|r| r.first.len().max(1) as u64 * u64::from(r.count));
-        if holders.max(sizes.fold(0, u64::saturating_add)) > u64::from(MAX_SEATS) {
+        let in_blocks: u64 = blocks.iter().map(|block| u64::from(block.size)).sum();
+        let counts =
+            [holders, sizes.fold(0, u64::saturating_add), in_blocks, self.start.seats.into()];
+        if counts.iter().any(|&count| count > u64::from(MAX_SEATS)) {
             return None;
         }
         let holders = |runs: Vec<Run>| {

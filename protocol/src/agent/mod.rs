@@ -189,13 +189,16 @@ impl<P: Planner + Clone> Agent<P> {
             Role::Leading(_) | Role::Over => return None,
         };
         let Desk { plan, me, timeouts, in_need, ledger, has_runner, .. } = &self.desk;
-        if plan.is_none() {
-            return Some(since + timeouts.meeting);
-        }
+        let Some(plan) = plan else { return Some(since + timeouts.meeting) };
         let trains = |node| self.desk.trains_with(node);
         let leader = ledger.as_ref().map(|(_, ledger)| &ledger.leader.node);
         let needs_none = *has_runner && trains(&me.contact.node) && !leader.is_some_and(trains);
-        Some(if needs_none { (*in_need)?.max(since) } else { since } + timeouts.store)
+        match in_need {
+            _ if !needs_none => Some(since + timeouts.store),
+            Some(in_need) => Some(since.max(*in_need) + timeouts.store),
+            // The workers wait for a node that may be the store's host, in its reboot.
+            None => plan.hold.then(|| since + timeouts.store.max(timeouts.reboot)),
+        }
     }
 
     fn on_ledger(&mut self, seen: Option<(Revision, Ledger)>, now: Time) {
