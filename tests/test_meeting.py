@@ -164,8 +164,9 @@ def test_a_node_that_does_not_fit_is_refused_and_the_job_is_not_disturbed(launch
     for flags, env, reason in [
         ((), {"REKNIT_SECRET": SECRET.upper()}, "it has another secret"),
         ((), {"REKNIT_SECRET": ""}, "it has a secret, and this node has none"),
-        (("--max-restarts", 1), {}, "give every node the same"),
-        (("--node-name", "a"), {}, "give each its own --node-name"),
+        (("--max-restarts", 1), {}, "has --max-restarts 1, but node a has --max-restarts 0;"),
+        (("--node-name", "a"), {}, "is named a too"),
+        (("--node-name", "b"), {}, "is named b too"),
         (("--local-addr", "192.0.2.1"), {}, "is no address of this node"),
     ]:
         assert reason in job.start("c", *flags, env=env).finish(2).stderr

@@ -106,9 +106,12 @@ impl<'de> Deserialize<'de> for Entries {
                     if entries.iter().any(|(seen, _)| seen.name == setting.name) {
                         return Err(refuse("is given twice; keep one"));
                     }
+                    let takes_keys = setting.name == "rdzv-conf";
                     entries.push((
                         setting,
-                        as_flag(&value).ok_or_else(|| refuse("takes one value or a list"))?,
+                        as_flag(&value)
+                            .filter(|_| takes_keys || !value.is_mapping())
+                            .ok_or_else(|| refuse("takes one value or a list"))?,
                     ));
                 }
                 Ok(Entries(entries))
@@ -127,6 +130,10 @@ fn as_flag(value: &Value) -> Option<String> {
         Value::String(text) => Some(text.clone()),
         _ => None,
     };
+    if let Value::Mapping(pairs) = value {
+        let pair = |(key, value)| Some(format!("{}={}", scalar(key)?, scalar(value)?));
+        return Some(pairs.iter().map(pair).collect::<Option<Vec<_>>>()?.join(","));
+    }
     let Value::Sequence(items) = value else { return scalar(value) };
     let items: Option<Vec<String>> =
         items.iter().map(|item| Some(scalar(item)?.replace(',', ",,"))).collect();

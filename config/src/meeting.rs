@@ -89,8 +89,8 @@ pub(crate) fn among_nodes(
     };
     for key in conf.keys.keys() {
         let is_about_liveness = key.starts_with("keep_alive") || key.starts_with("heartbeat");
-        let hint = if is_about_liveness { " See --node-timeout." } else { "" };
-        remarks.push(format!("--rdzv-conf {key} has no effect here.{hint}"));
+        let hint = if is_about_liveness { "See --node-timeout" } else { "See --help for the keys" };
+        remarks.push(format!("--rdzv-conf {key} has no effect here. {hint}."));
     }
     Ok(Some(meeting))
 }

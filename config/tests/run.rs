@@ -133,6 +133,13 @@ fn nodes_meet_by_torchruns_flags() {
 }
 
 #[test]
+fn rdzv_conf_may_be_a_map_in_a_file() {
+    let file = b"nnodes: 2\nrdzv_conf:\n  join_timeout: 7\n  is_host: false\n";
+    let meeting = load("t.py", &[], Some(file)).unwrap().meeting.unwrap();
+    assert_eq!((meeting.timeout, meeting.is_host), (Duration::from_secs(7), Some(false)));
+}
+
+#[test]
 fn a_meeting_that_cannot_work_is_refused_with_the_fix() {
     for (line, fix) in [
         ("--nnodes 2 --rdzv-backend c10d", "give the same HOST:PORT on every node"),

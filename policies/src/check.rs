@@ -50,8 +50,12 @@ pub fn check(parent: Option<&Plan>, plan: &Plan) -> Result<(), Flaw> {
             return Err(Flaw::Misplaced(run[0].seat));
         }
     }
-    let known: HashSet<_> = parent.into_iter().flat_map(Plan::holders).map(|h| h.worker).collect();
-    let (copies, new): (Vec<_>, Vec<_>) = plan.holders().partition(|h| known.contains(&h.worker));
+    // Holders are in seat order, so one walk of both plans finds those that have stayed.
+    let mut before = parent.into_iter().flat_map(Plan::holders).peekable();
+    let (copies, new): (Vec<_>, Vec<_>) = plan.holders().partition(|holder| {
+        while before.next_if(|older| older.seat < holder.seat).is_some() {}
+        before.peek().is_some_and(|older| older.worker == holder.worker)
+    });
     if plan.begin == Begin::Afresh {
         let fresh = copies.is_empty() && seats().eq((0..new.len() as u32).map(Seat));
         return if fresh { Ok(()) } else { Err(Flaw::NotAfresh) };

@@ -302,11 +302,13 @@ fn child(parent: &Plan, holders: &[Holder], begin: Begin) -> Plan {
 /// The plan whose members are the whole replicas among `holders`, which are in seat order.
 fn plan_of(epoch: Epoch, start: Start, holders: &[Holder], begin: Begin) -> Plan {
     let replicas = || Layout::of(start).whole_replicas(holders);
+    let mut members = Vec::with_capacity(holders.len());
+    replicas().for_each(|replica| members.extend_from_slice(replica));
     Plan {
         epoch,
         start,
         begin,
-        members: replicas().flatten().cloned().collect(),
+        members,
         replicas: replicas().map(|replica| replica.iter().map(|h| h.seat).collect()).collect(),
         ..Plan::default()
     }

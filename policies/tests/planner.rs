@@ -180,7 +180,7 @@ fn a_stored_ledger_of_version_1_keeps_its_bytes() {
     let small = planner.after_fault(&first, &without(&first, &[7]), commit(), false);
     let grown = planner.grow(&small, &[holder(6, 6), holder(7, 70)]).unwrap();
     let leader = first.blocks[0].node.clone().unwrap();
-    let ledger = Ledger { term: 3, leader, plans: vec![small, grown], ended: None };
+    let ledger = Ledger { term: 3, leader, plans: vec![small.into(), grown.into()], ended: None };
     let bytes = ledger.encode();
     assert_eq!(
         bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),

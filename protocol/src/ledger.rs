@@ -3,6 +3,8 @@
 //! Since both are in one value, the write by which an agent takes over also makes every later write
 //! of the old leader fail.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Begin, Block, Contact, Epoch, Holder, NodeId, Outcome, Plan, Seat, Start, WorkerId};
@@ -32,16 +34,16 @@ pub struct Ledger {
     pub leader: Contact,
     /// Oldest first. A leader may write two plans before a node has heard of the first, and then
     /// die, so a planned change keeps its parent here.
-    pub plans: Vec<Plan>,
+    pub plans: Vec<Arc<Plan>>,
     pub ended: Option<Outcome>,
 }
 
 impl Ledger {
     pub fn plan(&self) -> Option<&Plan> {
-        self.plans.last()
+        self.plans.last().map(Arc::as_ref)
     }
 
-    pub fn push(&mut self, plan: Plan) {
+    pub fn push(&mut self, plan: Arc<Plan>) {
         let parent = self.plans.pop().filter(|parent| plan.is_at_edge() && !parent.is_at_edge());
         self.plans = parent.into_iter().chain([plan]).collect();
     }
@@ -65,7 +67,7 @@ impl Ledger {
             Some((&other, _)) => return Err(LedgerError::Version(other)),
             None => return Err(LedgerError::Damaged),
         };
-        let plans = plans.into_iter().take(2).map(|plan| plan.unpack(&blocks));
+        let plans = plans.into_iter().take(2).map(|plan| plan.unpack(&blocks).map(Arc::new));
         let plans = plans.collect::<Option<_>>().ok_or(LedgerError::Damaged)?;
         Ok(Self { term, leader, plans, ended })
     }

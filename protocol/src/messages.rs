@@ -258,8 +258,8 @@ pub struct Hello {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum PeerMessage {
     Hello(Box<Hello>),
-    /// The leader sends these, and each is answered, so that both directions are tried.
-    Beat,
+    /// The leader sends these, and each is answered with its number, so that both ways are tried.
+    Beat(u64),
     ToLeader(News),
     ToNode(FromAgent),
 }

@@ -67,11 +67,15 @@ pub struct Terms {
     pub max_restarts: u32,
 }
 
-impl fmt::Display for Terms {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Terms {
+    pub fn flags(self) -> [String; 4] {
         let Self { min_nodes, max_nodes, on_failure, during_reboot, max_restarts } = self;
-        write!(f, "--nnodes {min_nodes}:{max_nodes} --on-failure {on_failure} ")?;
-        write!(f, "--during-reboot {during_reboot} --max-restarts {max_restarts}")
+        [
+            format!("--nnodes {min_nodes}:{max_nodes}"),
+            format!("--on-failure {on_failure}"),
+            format!("--during-reboot {during_reboot}"),
+            format!("--max-restarts {max_restarts}"),
+        ]
     }
 }
 

@@ -115,7 +115,7 @@ struct Session<'a> {
     news: UnboundedSender<News>,
     tasks: JoinSet<Result<(), String>>,
     /// The newest plan that the store is known to hold, by which the next is judged.
-    stored: (Option<Revision>, Option<Plan>),
+    stored: (Option<Revision>, Option<Arc<Plan>>),
     has_plan: bool,
     /// The ledger says that the job is over.
     has_ended: bool,
@@ -153,7 +153,7 @@ impl<'a> Session<'a> {
             news,
             tasks: JoinSet::new(),
             has_plan: plan.is_some(),
-            stored: (None, plan),
+            stored: (None, plan.map(Arc::new)),
             has_ended: false,
             store_is_away: false,
             is_rebooting: false,
@@ -266,7 +266,7 @@ impl<'a> Session<'a> {
                 if let Input::Ledger(Some((revision, ledger))) = &input
                     && Some(*revision) > self.stored.0
                 {
-                    self.stored = (Some(*revision), ledger.plan().cloned());
+                    self.stored = (Some(*revision), ledger.plans.last().cloned());
                     self.has_ended = ledger.ended.is_some();
                 }
                 self.handle(input);
@@ -279,7 +279,11 @@ impl<'a> Session<'a> {
                 self.refuse(format!("this node cannot use {name}: {problem}"));
             }
             StoreNews::Health(Err(problem)) if !self.store_is_away => {
-                let so = if self.has_plan { "training goes on, and changes wait" } else { "this node waits for it" };
+                let so = if self.has_plan {
+                    "no fault is answered until it returns, so if its host had seats, training stands still"
+                } else {
+                    "this node waits for it; check --rdzv-backend, the endpoint, and for etcd http or https"
+                };
                 self.say(format!("{name} is away ({problem}); {so}"));
                 self.store_is_away = true;
             }
@@ -347,7 +351,7 @@ impl<'a> Session<'a> {
 
     /// A new plan is written only if it is a sound child of the one that the store holds.
     fn write(&mut self, expected: Option<Revision>, ledger: Ledger) {
-        let (id, parent) = (|plan: &Plan| (plan.start.run, plan.epoch), self.stored.1.as_ref());
+        let (id, parent) = (|plan: &Plan| (plan.start.run, plan.epoch), self.stored.1.as_deref());
         if let Some(plan) = ledger.plan().filter(|&plan| Some(id(plan)) != parent.map(id)) {
             if let Err(flaw) = reknit_policies::check(parent, plan) {
                 return self.quit(&Error::Failed(format!(

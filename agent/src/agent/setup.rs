@@ -177,7 +177,8 @@ async fn start_store(
         Hosting::Taken => match trust.connect(&store[0], Service::Store).await {
             Err(link::Error::Io(_) | link::Error::Wire(wire::Error::NotReknit)) => {
                 return Err(Error::WrongCall(format!(
-                    "cannot start the store: another program has port {}; stop it, or choose another port",
+                    "cannot start the store: another program has port {}; stop it or choose another port, \
+                     or if it is etcd, give --rdzv-backend etcd",
                     store[0].port
                 )));
             }
@@ -230,8 +231,8 @@ fn describe_store(meeting: &Meeting) -> (String, &'static str) {
         ),
         _ => (
             format!("the store at {addresses}"),
-            "start reknit on that host with the same --state-dir as before; for a job to outlive that \
-             host, run `reknit store` on a host of its own, or give --rdzv-backend etcd",
+            "check the address, and start reknit on that host, with the --state-dir that it had; for a job \
+             to outlive that host, run `reknit store` on a host of its own, or give --rdzv-backend etcd",
         ),
     }
 }

@@ -7,7 +7,7 @@ use reknit_protocol::{Action, Cause, Event, Fault, NodeChange, NodeId, Phase, Se
 pub(super) fn line(event: &Event) -> Option<String> {
     Some(match event {
         Event::Waiting { present, needed } => {
-            format!("waiting for nodes: {present} of {needed} are here")
+            format!("waiting for nodes: {present} of {needed} have come with this --rdzv-id")
         }
         Event::Node { node, change, seats } => node_line(node, change, seats),
         // The node's own line stands for all of its workers.

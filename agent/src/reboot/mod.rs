@@ -67,7 +67,7 @@ impl Rebooter {
         let Ok(text) = std::fs::read_to_string(&self.path) else { return Ok(None) };
         let refuse = |problem: &str| {
             Error::WrongCall(format!(
-                "{problem}; to go on without it, delete {}",
+                "{problem}; to start regardless, delete {}",
                 self.path.display()
             ))
         };
@@ -81,7 +81,7 @@ impl Rebooter {
         }
         if intent.boot_id == self.boot_id {
             return Err(refuse(
-                "this node was told to reboot and has not yet, so it takes no seats",
+                "this node was told to reboot and has not yet, by its boot id; reboot it",
             ));
         }
         Ok(Some(intent))

@@ -21,9 +21,10 @@ struct Guest {
     /// None until it has said hello.
     node: Option<NodeId>,
     instance: u32,
-    /// The instance of the agent of the same name whose link this one has replaced.
-    displaced: Option<u32>,
-    has_beaten: bool,
+    /// The newest beat that it has answered.
+    answered: u64,
+    /// Another agent that has come with its name, and the beat that was sent then.
+    rival: Option<(u32, u64)>,
     heard: Time,
 }
 
@@ -39,6 +40,7 @@ pub(super) struct Chair<P> {
     ending: Option<Time>,
     guests: BTreeMap<LinkId, Guest>,
     links: BTreeMap<NodeId, LinkId>,
+    beats: u64,
     last_beat: Time,
     began: Time,
 }
@@ -74,6 +76,7 @@ impl<P: Planner> Chair<P> {
             ending: None,
             guests: BTreeMap::new(),
             links: BTreeMap::new(),
+            beats: 0,
             last_beat: now,
             began: now,
         }
@@ -102,7 +105,7 @@ impl<P: Planner> Chair<P> {
                 guest.heard = now;
                 match (message, guest.node.clone()) {
                     (PeerMessage::Hello(hello), None) => self.on_hello(link, *hello, desk, now),
-                    (PeerMessage::Beat, _) => guest.has_beaten = true,
+                    (PeerMessage::Beat(beat), _) => guest.answered = beat,
                     (PeerMessage::ToLeader(news), Some(node)) => {
                         self.leader.handle(leader::Input::News(node, news), now);
                     }
@@ -157,7 +160,7 @@ impl<P: Planner> Chair<P> {
     fn carry_out(&mut self, output: leader::Output, desk: &mut Desk, now: Time) {
         match output {
             leader::Output::Store(plan) => {
-                self.ledger.push((*plan).clone());
+                self.ledger.push(plan);
                 (self.is_dirty, self.storing) = (true, Some((now, false)));
             }
             leader::Output::Send(link, message) => self.send(link, message, desk),
@@ -189,15 +192,15 @@ impl<P: Planner> Chair<P> {
         if hello.leader != (self.ledger.term, self.ledger.leader.instance) {
             return self.lose(link, Loss::Closed, desk, now);
         }
-        let (node, me) = (profile.contact.node.clone(), &desk.me);
-        let (older, instance) = (self.links.get(&node).copied(), profile.contact.instance);
-        // An agent that has started again replaces its old link. But if the one that was replaced
-        // comes back, and the other still answers, they are two.
-        let rival = older.and_then(|older| self.guests.get(&older));
-        let is_namesake = rival
-            .is_some_and(|rival| rival.has_beaten && rival.displaced == Some(instance))
-            || node == me.contact.node && !desk.is_uplink(link);
-        let displaced = rival.map(|rival| rival.instance).filter(|&other| other != instance);
+        let (node, instance) = (profile.contact.node.clone(), profile.contact.instance);
+        let older = self.links.get(&node).copied();
+        let is_namesake = match older.map(|older| self.is_namesake(older, instance, desk)) {
+            // It dials again, until the other has answered or is lost.
+            Some(None) => return self.lose(link, Loss::Closed, desk, now),
+            Some(Some(is_namesake)) => is_namesake,
+            None => node == desk.me.contact.node && !desk.is_uplink(link),
+        };
+        let me = &desk.me;
         let refusal = if profile.terms != me.terms {
             Some(misfit(profile, me))
         } else if profile.seats == 0 {
@@ -205,7 +208,7 @@ impl<P: Planner> Chair<P> {
         } else {
             is_namesake.then(|| {
                 format!(
-                    "another agent of this job is named {node} too; give each its own --node-name"
+                    "another agent of this job is named {node} too; give each its own --node-rank or --node-name"
                 )
             })
         };
@@ -223,12 +226,25 @@ impl<P: Planner> Chair<P> {
             self.lose(older, Loss::Closed, desk, now);
         }
         if let Some(guest) = self.guests.get_mut(&link) {
-            (guest.node, guest.instance, guest.displaced) =
-                (Some(node.clone()), instance, displaced);
+            (guest.node, guest.instance) = (Some(node.clone()), instance);
             self.links.insert(node, link);
-            desk.outputs.push_back(Output::Send(link, PeerMessage::Beat));
+            desk.outputs.push_back(Output::Send(link, PeerMessage::Beat(self.beats)));
         }
         self.leader.handle(leader::Input::Arrived(link, Box::new(hello)), now);
+    }
+
+    /// Whether an agent that has come with the name of `older` is another that lives beside it, and
+    /// not the same one started again. None until `older` has had the time to answer a beat.
+    fn is_namesake(&mut self, older: LinkId, instance: u32, desk: &mut Desk) -> Option<bool> {
+        let guest = self.guests.get_mut(&older).filter(|guest| guest.instance != instance);
+        let Some(guest) = guest else { return Some(false) };
+        if let Some((_, beat)) = guest.rival.filter(|(rival, _)| *rival == instance) {
+            return (guest.answered >= beat).then_some(true);
+        }
+        self.beats += 1;
+        guest.rival = Some((instance, self.beats));
+        desk.outputs.push_back(Output::Send(older, PeerMessage::Beat(self.beats)));
+        None
     }
 
     fn hang_up(&mut self, link: LinkId, desk: &mut Desk) -> Option<NodeId> {
@@ -273,8 +289,9 @@ impl<P: Planner> Chair<P> {
             for link in late.collect::<Vec<_>>() {
                 self.lose(link, Loss::Silent, desk, now);
             }
-            desk.outputs
-                .extend(self.links.values().map(|&link| Output::Send(link, PeerMessage::Beat)));
+            desk.outputs.extend(
+                self.links.values().map(|&link| Output::Send(link, PeerMessage::Beat(self.beats))),
+            );
         }
         if self.leader.deadline().is_some_and(|deadline| deadline <= now) {
             self.leader.handle(leader::Input::Tick, now);
@@ -298,6 +315,8 @@ impl<P: Planner> Chair<P> {
 }
 
 fn misfit(wrong: &Profile, right: &Profile) -> String {
-    let (node, ours, theirs) = (&right.contact.node, wrong.terms, right.terms);
+    let pairs = wrong.terms.flags().into_iter().zip(right.terms.flags());
+    let (ours, theirs): (Vec<_>, Vec<_>) = pairs.filter(|(ours, theirs)| ours != theirs).unzip();
+    let (node, ours, theirs) = (&right.contact.node, ours.join(" "), theirs.join(" "));
     format!("this node has {ours}, but node {node} has {theirs}; give every node the same")
 }

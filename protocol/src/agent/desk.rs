@@ -49,9 +49,7 @@ impl Desk {
         let plans = match known {
             Some(ledger) if ledger.ended.is_none() => ledger.plans.clone(),
             // The only node of a job has a store that dies with its agent.
-            None if self.me.terms.max_nodes == 1 => {
-                self.plan.as_deref().cloned().into_iter().collect()
-            }
+            None if self.me.terms.max_nodes == 1 => self.plan.clone().into_iter().collect(),
             _ => Vec::new(),
         };
         let term = known.map_or(0, |ledger| ledger.term.wrapping_add(1));

@@ -79,9 +79,7 @@ impl Follower {
                 (self.backoff, self.suspicion) = (FIRST_REDIAL, Suspicion::None);
                 desk.store_answers = false;
                 match message {
-                    PeerMessage::Beat => {
-                        desk.outputs.push_back(Output::Send(link, PeerMessage::Beat))
-                    }
+                    PeerMessage::Beat(_) => desk.outputs.push_back(Output::Send(link, message)),
                     PeerMessage::ToNode(message) => desk.on_leader(message),
                     PeerMessage::Hello(_) | PeerMessage::ToLeader(_) => {}
                 }

@@ -31,10 +31,7 @@ impl<P: Planner> Leader<P> {
         if !matches!(self.state, State::Running | State::Meeting(_)) {
             return;
         }
-        let draining = self.roster.nodes().filter_map(|node| match node.status {
-            Status::Draining(signal) => Some((node.id().clone(), signal)),
-            _ => None,
-        });
+        let draining = self.roster.draining.clone().into_iter();
         let (needed, idle): (Vec<_>, Vec<_>) =
             draining.partition(|(id, _)| self.is_running() && self.needed().any(|h| h.node == *id));
         for (id, signal) in idle {

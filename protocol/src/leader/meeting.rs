@@ -34,7 +34,14 @@ impl<P: Planner> Leader<P> {
         let restart = decision.action == Action::Restart;
         let restarts = self.plan.start.restarts + u32::from(decision.spends_restart);
         let nodes = if restart { self.office.terms.max_nodes as usize } else { 0 };
-        let ranks = self.roster.usable().take(nodes).map(|node| node.profile.seats).sum();
+        let is_enough = self.roster.usable().count() >= self.office.terms.min_nodes as usize;
+        let ranks = self
+            .roster
+            .usable()
+            .take(nodes)
+            .filter(|_| is_enough)
+            .map(|node| node.profile.seats)
+            .sum();
         self.emit(Event::Decision { decision, vacant: Vec::new(), ranks });
         if !restart {
             return self.end(Outcome::Failed);

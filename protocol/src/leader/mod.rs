@@ -15,7 +15,7 @@ mod roster;
 mod stopwatch;
 mod takeover;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use self::growth::Joiner;
@@ -64,7 +64,7 @@ pub struct Office {
     /// The name of the run, should this leader begin one.
     pub run: RunId,
     /// The ledger's plans, the node that led until now, and when it was last known to live.
-    pub plans: Vec<Plan>,
+    pub plans: Vec<Arc<Plan>>,
     pub predecessor: Option<NodeId>,
     pub leaderless_since: Time,
 }
@@ -114,8 +114,8 @@ pub struct Leader<P> {
     office: Office,
     /// Has no blocks before the first plan.
     plan: Arc<Plan>,
-    /// The plan's holders, and its leavers while they train.
-    named: HashMap<WorkerId, Holder>,
+    /// The plan's holders, and its leavers while they train, with their places in that order.
+    named: BTreeMap<WorkerId, usize>,
     state: State,
     roster: Roster,
     /// Nodes that have said hello, and cannot be taken in yet.
@@ -143,7 +143,7 @@ impl<P: Planner> Leader<P> {
         Self {
             planner,
             plan: Arc::default(),
-            named: HashMap::new(),
+            named: BTreeMap::new(),
             state,
             roster: Roster::default(),
             arrivals: BTreeMap::new(),
@@ -324,7 +324,8 @@ impl<P: Planner> Leader<P> {
             return None;
         }
         let mut joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
-        self.named.get(&worker).or_else(|| joiners.find(|holder| holder.worker == worker))
+        let named = self.named.get(&worker).and_then(|&at| self.plan.holders_then_leavers(at));
+        named.or_else(|| joiners.find(|holder| holder.worker == worker))
     }
 
     /// The workers that the job cannot end without.
@@ -401,7 +402,7 @@ impl<P: Planner> Leader<P> {
         self.attempt.entering = entering;
         self.attempt.leaving = if entering { plan.leavers.clone() } else { Vec::new() };
         self.plan = Arc::new(plan);
-        self.named = self.needed().map(|holder| (holder.worker, holder.clone())).collect();
+        self.named = self.needed().enumerate().map(|(at, holder)| (holder.worker, at)).collect();
     }
 
     fn end(&mut self, outcome: Outcome) {

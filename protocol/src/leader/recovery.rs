@@ -1,6 +1,6 @@
 //! The leader's answer to a fault: halt the survivors, learn what is committed, decide, plan.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Leader, Stall, State, Stopwatch};
 use crate::{
@@ -12,10 +12,10 @@ use crate::{
 pub(super) struct Halt {
     pub(super) deadline: Time,
     faults: Vec<Fault>,
-    lost: HashSet<WorkerId>,
-    silent: HashSet<WorkerId>,
+    lost: BTreeSet<WorkerId>,
+    silent: BTreeSet<WorkerId>,
     /// For each survivor that has answered, whether it has state.
-    answers: HashMap<WorkerId, bool>,
+    answers: BTreeMap<WorkerId, bool>,
     /// Once any worker has passed a vote, all have cast it. So this stands even if that one dies.
     newest: Option<Commit>,
 }
@@ -70,9 +70,9 @@ impl<P: Planner> Leader<P> {
         self.state = State::Halting(Halt {
             deadline: now + self.office.timeouts.halt,
             faults: Vec::new(),
-            lost: HashSet::new(),
+            lost: BTreeSet::new(),
             silent: workers.filter(|worker| !self.attempt.finished.contains(worker)).collect(),
-            answers: HashMap::with_capacity(self.named.len()),
+            answers: BTreeMap::new(),
             newest: None,
         });
     }
@@ -159,8 +159,13 @@ impl<P: Planner> Leader<P> {
     }
 
     fn decide(&mut self, faults: &[Fault], copies: &[Holder], stage: Stage, now: Time) -> Decision {
-        for fault in faults {
-            self.emit(Event::Fault { fault: fault.clone(), stage });
+        // Every event goes to every node, so one worker speaks for all that went with their node.
+        let went_together = |a: &Fault, b: &Fault| {
+            matches!(a.cause, Cause::NodeLost(_))
+                && (&a.cause, &a.holder.node) == (&b.cause, &b.holder.node)
+        };
+        for together in faults.chunk_by(went_together) {
+            self.emit(Event::Fault { fault: together[0].clone(), stage });
         }
         let culprit = faults.first().and_then(|fault| self.roster.node_of(fault.holder.seat));
         let can_reboot = culprit.is_some_and(|node| node.profile.can_reboot);
@@ -199,7 +204,8 @@ impl<P: Planner> Leader<P> {
             self.attempt.given_up.clear();
         }
         self.store(plan);
-        for holder in parent.holders() {
+        let has_more_survivors = halt.answers.len() > self.named.len();
+        for holder in parent.holders().take_while(|_| has_more_survivors) {
             if !self.named.contains_key(&holder.worker) && halt.answers.contains_key(&holder.worker)
             {
                 self.set_aside(holder.clone(), now);

@@ -43,7 +43,9 @@ pub(super) struct Roster {
     pub(super) blocks: Vec<Block>,
     /// Blocks whose node is away, and when each is given up.
     kept: BTreeMap<usize, Time>,
+    /// These two follow the nodes' status, so that finding them is no walk of all nodes.
     cooling: BTreeMap<NodeId, Time>,
+    pub(super) draining: BTreeMap<NodeId, Signal>,
     losses: BTreeMap<NodeId, Vec<Time>>,
 }
 
@@ -67,16 +69,20 @@ impl Roster {
 
     pub(super) fn remove(&mut self, node: &NodeId) -> Option<Node> {
         self.cooling.remove(node);
+        self.draining.remove(node);
         self.nodes.remove(node)
     }
 
     pub(super) fn set_status(&mut self, id: &NodeId, status: Status) {
         let Some(node) = self.nodes.get_mut(id) else { return };
         node.status = status;
+        self.cooling.remove(id);
+        self.draining.remove(id);
         match status {
-            Status::CoolingDown(until) => self.cooling.insert(id.clone(), until),
-            _ => self.cooling.remove(id),
-        };
+            Status::CoolingDown(until) => drop(self.cooling.insert(id.clone(), until)),
+            Status::Draining(signal) => drop(self.draining.insert(id.clone(), signal)),
+            _ => {}
+        }
     }
 
     pub(super) fn count_loss(&mut self, node: &NodeId, now: Time) {

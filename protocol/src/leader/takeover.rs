@@ -77,8 +77,7 @@ impl<P: Planner> Leader<P> {
             return;
         }
         self.changed = true;
-        let plans: Vec<_> =
-            std::mem::take(&mut self.office.plans).into_iter().map(Arc::new).collect();
+        let plans = std::mem::take(&mut self.office.plans);
         let Some(plan) = plans.last().filter(|_| gathering.alive_since.is_some()) else {
             // The ledger is what an earlier run left behind.
             self.state =

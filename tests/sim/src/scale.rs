@@ -1,6 +1,7 @@
 //! One agent that leads a very large job, with the other nodes' messages made up. It counts what
 //! the loss of a node and its replacement by a spare cost that agent.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reknit_policies::PolicyPlanner;
@@ -28,7 +29,7 @@ struct Cluster {
     agent: Agent<PolicyPlanner>,
     revision: u64,
     plan: Plan,
-    stored: Option<Plan>,
+    stored: Option<Arc<Plan>>,
     unanswered: Option<Ledger>,
     joiners: Vec<Holder>,
     cost: Cost,
@@ -129,7 +130,7 @@ impl Cluster {
             match output {
                 Output::Write { ledger, .. } => {
                     if let Some(plan) = ledger.plan() {
-                        assert_eq!(reknit_policies::check(self.stored.as_ref(), plan), Ok(()));
+                        assert_eq!(reknit_policies::check(self.stored.as_deref(), plan), Ok(()));
                     }
                     let bytes = ledger.encode().len();
                     self.cost.planning = began.elapsed();
@@ -153,7 +154,7 @@ impl Cluster {
     fn answer_the_write(&mut self) {
         let Some(ledger) = self.unanswered.take() else { return };
         self.plan = ledger.plan().cloned().unwrap_or_default();
-        self.stored = ledger.plan().cloned();
+        self.stored = ledger.plans.last().cloned();
         self.revision += 1;
         self.give(Input::Ledger(Some((Revision(self.revision), ledger))));
     }

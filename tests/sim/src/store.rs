@@ -26,7 +26,7 @@ impl Store {
         }
         let stored = Ledger::decode(&ledger.encode()).expect("a ledger that was just encoded");
         let holders = |ledger: &Ledger| -> Vec<_> {
-            ledger.plans.iter().flat_map(Plan::holders).cloned().collect()
+            ledger.plans.iter().flat_map(|plan| plan.holders()).cloned().collect()
         };
         assert!(
             stored.plan() == ledger.plan() && holders(&stored) == holders(ledger),

@@ -28,7 +28,7 @@ impl Dispatcher {
                     .console
                     .say(format!("got {signal}; this node leaves the job, within {grace:?}"));
             }
-        } else {
+        } else if !self.live.is_empty() {
             self.console
                 .say(format!("got {signal}; passing it on, and the workers have {grace:?} to end"));
         }
