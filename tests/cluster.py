@@ -126,6 +126,12 @@ class Cluster:
         logged = (event for run in self.all_runs for event in run.events("node_leads"))
         return max(logged, key=lambda event: event["time"])["node"]
 
+    def new_processes(self, name):
+        """The joiners on a node, but for those that replace one set aside inside job.run()."""
+        faults = [fault for fault in self[name].events("fault") if fault["node"] == name]
+        joiners = [event for event in self[name].events("worker_started") if event["joiner"]]
+        return len(joiners) - sum(fault["cause"] == "stranded" for fault in faults)
+
     def tries(self):
         diaries = map(read_lines, self.folder.glob("diary-*.jsonl"))
         return [line for diary in diaries for line in diary if line.get("committed")]

@@ -1,5 +1,6 @@
 """How nodes meet and part, with scripts that have no Job, and mostly no PyTorch."""
 
+import contextlib
 import http.server
 import json
 import signal
@@ -37,8 +38,10 @@ def finish(job):
 
 def listening(run):
     """The addresses at which a node's processes listen, as /proc writes them."""
-    pids = run.processes()
-    links = {str(fd.readlink()) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    links = set()
+    for fd in (fd for pid in run.processes() for fd in Path(f"/proc/{pid}/fd").glob("*")):
+        with contextlib.suppress(FileNotFoundError):
+            links.add(str(fd.readlink()))
     tables = [Path(f"/proc/net/{name}").read_text() for name in ("tcp", "tcp6")]
     rows = [line.split() for table in tables for line in table.splitlines()[1:]]
     return [

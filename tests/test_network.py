@@ -82,7 +82,7 @@ def test_a_repair_on_etcd_is_exact_through_every_kind_of_fault(
     drill = Drill(job.start_in_order("abc"))
     for name in "abc":
         drill.kill(name)
-    starts = len(job.events("worker_started"))
+    starts = list(map(job.new_processes, "abc"))
 
     drill.freeze(job.leader())
     follower = drill.others(job.leader())[0]
@@ -95,9 +95,7 @@ def test_a_repair_on_etcd_is_exact_through_every_kind_of_fault(
     # The leader hears both of these.
     first, second = drill.others(job.leader())
     assert "is cut off from" in drill.partition([(first, second)], first, second)
-    # Only a worker that was cut off inside job.run() needs a new process.
-    stranded = [fault for fault in job.events("fault") if fault["cause"] == "stranded"]
-    assert len(job.events("worker_started")) - starts == len(stranded)
+    assert list(map(job.new_processes, "abc")) == starts
 
     # The member that every agent talks to.
     power_off(etcd.members[0])

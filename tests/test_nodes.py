@@ -28,9 +28,9 @@ def test_a_repair_is_exact_through_lost_nodes_leaders_and_agents(launch, tmp_pat
     # An agent alone: its workers keep their processes.
     kill(agent.process.pid)
     assert job.event("node_lost")["seats"] == [4, 5]
-    job.start_apart("c", socket)
-    job.event("joined", 2)
-    assert len(job["c"].events("worker_started")) == 2
+    agent = job.start_apart("c", socket)
+    job.trains_with(6)
+    assert job.new_processes("c") == 0
 
     # The leader's node, with rank 0, while a spare waits.
     job.start("d").event("node_spare")
@@ -39,16 +39,20 @@ def test_a_repair_is_exact_through_lost_nodes_leaders_and_agents(launch, tmp_pat
     job.trains_with(6)
 
     # A worker, and then the new leader in the middle of that recovery.
-    assert job.leader() == "b"
+    leader, decisions = job.leader(), len(job["b"].events("decision"))
     kill(job["c"].pid(4))
-    job.event("decision", 3)
-    power_off(job["b"])
-    job.start("b")
+    job["b"].event("decision", decisions + 1)
+    if leader == "c":
+        power_off(agent)
+        job.start_apart("c", socket)
+    else:
+        power_off(job[leader])
+        job.start(leader)
     job.trains_with(6)
 
     trained = job.finish()
     assert trained.sizes() == [6]
-    assert len(job["c"].events("worker_started")) == 3
+    assert job.new_processes("c") == 1
     fault_free = Cluster(launch, 3, seats=2).train("stop", steps=trained.steps, pause=0)
     trained.assert_equals(fault_free.start_in_order("abc").finish(stop=False))
 

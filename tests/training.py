@@ -55,12 +55,15 @@ class Trained:
         assert not {"restart", "stop"} & set(self.run.actions())
         assert sum(event["joiner"] for event in self.run.events("worker_started")) <= kills
         for committed in self.assert_no_step_was_lost(kills):
-            assert not committed or len(committed) == committed[-1] - committed[0] + 1
+            assert not committed or committed == list(range(committed[0], committed[-1] + 1))
 
     def assert_no_step_was_lost(self, faults):
         """Gives the steps that each worker committed. It redid one for each fault at most."""
         tries = [[line for line in diary if "committed" in line] for diary in self.diaries]
         assert all(sum(not line["committed"] for line in lines) <= faults for lines in tries)
         committed = [[line["step"] for line in lines if line["committed"]] for lines in tries]
-        assert all(steps == sorted(set(steps)) for steps in committed)
+        # One that was cut off may have passed a vote that the survivors had to take again.
+        assert all(
+            steps == sorted(steps) and len(steps) - len(set(steps)) <= faults for steps in committed
+        )
         return committed

@@ -4,6 +4,7 @@
 
 mod budgets;
 mod check;
+mod donors;
 mod layout;
 mod planner;
 

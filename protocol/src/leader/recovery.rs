@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Leader, Stall, State, Stopwatch};
 use crate::{
-    Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Order, Phase,
-    Planner, Rank, Round, Seat, Situation, Stage, Time, WorkerId,
+    Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Order, Outcome,
+    Phase, Planner, Rank, Round, Seat, Signal, Situation, Stage, Time, WorkerId,
 };
 
 #[derive(Debug)]
@@ -116,6 +116,15 @@ impl<P: Planner> Leader<P> {
             return;
         };
         self.mark(Phase::Halt, now);
+        // The others have finished while these were being drained, and must not run again.
+        let is_drained = |fault: &Fault| fault.cause == Cause::NodeLost(Loss::Drained);
+        if halt.answers.is_empty()
+            && !self.attempt.finished.is_empty()
+            && !halt.faults.is_empty()
+            && halt.faults.iter().all(is_drained)
+        {
+            return self.end(Outcome::Stopped(Signal::TERM));
+        }
         // Once one founder has passed the opening vote, all have cast it, and so have the state.
         let founding = !self.plan.is_at_edge() && halt.newest.is_some();
         let is_copy = |h: &&Holder| halt.answers.get(&h.worker).is_some_and(|&has| has || founding);

@@ -4,6 +4,7 @@
 //! agent between faults, and so that an agent that starts again can learn it all from here.
 
 mod local;
+mod shims;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use self::local::Local;
 pub use self::local::MAX_SECTION_DEPTH;
 use crate::{
     Begin, Cause, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Place, Plan, Seat, Signal,
-    Standing, Start, Time, ToRunner, ToWorker, Tunnel, Venue, Welcome, WorkerId,
+    Standing, Start, Time, ToRunner, ToWorker, Tunnel, Venue, WorkerId,
 };
 
 /// How long a killed worker may take to end before the runner goes on without it.
@@ -351,95 +352,6 @@ impl Runner {
             plan.members.iter().filter(|h| h.node == self.node).cloned().collect();
         for holder in mine {
             self.launch(holder, place, false);
-        }
-    }
-
-    fn on_record(&mut self, worker: WorkerId, record: Option<Vec<u8>>) {
-        let waiting = self.workers.get_mut(&worker).filter(|local| local.needs_record);
-        let (Some(local), Some(plan)) = (waiting, &self.plan) else { return };
-        (local.needs_record, local.connected) = (false, true);
-        let (seat, start) = (local.holder.seat, plan.start);
-        self.records.extend(record.clone().map(|record| (seat, record)));
-        let welcome = Welcome::Joiner { seat, start, record };
-        self.outputs.push_back(Output::ToWorker(worker, ToWorker::Welcome(welcome)));
-    }
-
-    fn on_connected(&mut self, worker: WorkerId) {
-        let mut tell = |message| self.outputs.push_back(Output::ToWorker(worker, message));
-        let local = self.workers.get_mut(&worker).filter(|local| !local.ending);
-        let (Some(local), Some(plan)) = (local, &self.plan) else { return tell(ToWorker::Dismiss) };
-        if local.joiner {
-            local.needs_record = true;
-            return match self.records.get(&local.holder.seat).cloned() {
-                None => self.tell_leader(worker, Notice::NeedsRecord),
-                record => self.on_record(worker, record),
-            };
-        }
-        local.connected = true;
-        tell(ToWorker::Welcome(Welcome::Founder(Box::new(plan.clone()))));
-        self.departed.iter().for_each(|&seat| tell(ToWorker::Departed(seat)));
-        if self.halted == Some(plan.epoch) {
-            tell(ToWorker::Halt(plan.epoch));
-        }
-    }
-
-    fn on_exited(&mut self, worker: WorkerId, exit: Exit) {
-        let Some(local) = self.workers.remove(&worker) else { return };
-        if !local.ending {
-            self.tell_leader(worker, Notice::Exited(exit));
-        } else if self.outcome.is_some() {
-            self.tell_all(&ToWorker::Departed(local.holder.seat));
-        }
-    }
-
-    fn on_message(&mut self, worker: WorkerId, message: ToRunner, now: Time) {
-        let reply = |message| Output::ToWorker(worker, message);
-        let Some(local) = self.workers.get_mut(&worker) else {
-            return self.outputs.push_back(reply(ToWorker::Dismiss));
-        };
-        match message {
-            ToRunner::Flush => self.outputs.push_back(reply(ToWorker::Done)),
-            ToRunner::Memory { epoch, .. } | ToRunner::Tunnel(Tunnel { epoch, .. })
-                if Some(epoch) <= self.halted =>
-            {
-                self.outputs
-                    .push_back(reply(ToWorker::Memory(Err(format!("epoch {epoch} is over")))));
-            }
-            ToRunner::Memory { epoch, name, members } => {
-                self.outputs.push_back(Output::GiveMemory { worker, epoch, name, members });
-            }
-            ToRunner::Tunnel(tunnel) => self.outputs.push_back(Output::GiveTunnel(worker, tunnel)),
-            // A script that leaves its loop when told to stop has no leader left to release it.
-            ToRunner::Notice(Notice::Closed) if local.ending => {
-                self.outputs.push_back(reply(ToWorker::Release));
-            }
-            ToRunner::Notice(_) | ToRunner::Record(_) if local.ending => {}
-            ToRunner::Notice(notice) => {
-                local.note(&notice);
-                self.has_job |= notice == Notice::HasJob;
-                self.tell_leader(worker, notice);
-            }
-            ToRunner::Record(record) => drop(self.records.insert(local.holder.seat, record)),
-            ToRunner::Barrier => local.reach_barrier(),
-            ToRunner::EnterSection(section) => local.enter_section(section, now),
-            ToRunner::LeaveSection => local.leave_section(),
-        }
-    }
-
-    fn open_barriers(&mut self) {
-        let slowest = self.workers.values().filter_map(Local::barriers).min();
-        for (&worker, local) in &mut self.workers {
-            if local.pass_barrier(slowest) {
-                self.outputs.push_back(Output::ToWorker(worker, ToWorker::Done));
-            }
-        }
-    }
-
-    fn check_sections(&mut self, now: Time) {
-        let overdue =
-            self.workers.iter_mut().filter_map(|(&w, local)| Some((w, local.overdue(now)?)));
-        for (worker, section) in overdue.collect::<Vec<_>>() {
-            self.tell_leader(worker, Notice::Failed(Cause::SectionTimeout { section }));
         }
     }
 

@@ -1,0 +1,110 @@
+//! Follows the workers from their start to their end, by their notices.
+
+use super::{Attempt, Leader};
+use crate::{
+    Cause, Event, Exit, FromAgent, Notice, Order, Outcome, Phase, Planner, Stage, Time, WorkerId,
+};
+
+impl<P: Planner> Leader<P> {
+    pub(super) fn on_notice(&mut self, worker: WorkerId, notice: Notice, now: Time) {
+        let Some(holder) = self.live(worker).cloned() else { return };
+        let in_plan = self.named.contains_key(&worker);
+        match notice {
+            Notice::Started { pid, warm } => {
+                self.changed |= self.attempt.pids.is_empty();
+                self.attempt.pids.insert(worker, pid);
+                let node = holder.node.clone();
+                let event = Event::WorkerStarted { holder, pid, warm, joiner: !in_plan };
+                self.tell(&node, FromAgent::Event(event));
+            }
+            Notice::HasJob => self.has_job = true,
+            Notice::Hosting(venue) => self.order_all(Order::Meet(venue)),
+            Notice::NeedsRecord => self.on_needs_record(&holder),
+            Notice::Lent { to, record } => self.on_lent(to, record),
+            Notice::Ready if in_plan => self.attempt.opening = true,
+            Notice::Ready => self.on_joiner_ready(holder.seat, now),
+            Notice::Halted { epoch, commit } => self.on_halted(worker, epoch, commit),
+            Notice::Switched(epoch) if epoch != self.plan.epoch => {}
+            Notice::Switched(_) if self.plan.is_at_edge() => self.on_edge_reached(now),
+            Notice::Switched(_) => self.mark(Phase::Switch, now),
+            Notice::Entered(epoch) if epoch == self.plan.epoch && self.plan.is_at_edge() => {
+                self.on_entered(now);
+            }
+            Notice::Entered(_) => {
+                if !std::mem::replace(&mut self.attempt.opened, true) {
+                    self.changed = true;
+                    self.mark(Phase::Start, now);
+                }
+            }
+            Notice::Stepped { epoch, step } => {
+                if let Some(mut stall) = self.stall.take_if(|stall| stall.epoch <= epoch) {
+                    stall.watch.mark(Phase::Step, now);
+                    self.emit(Event::Recovered { epoch, step, phases: stall.watch.phases });
+                }
+            }
+            Notice::Closed if in_plan => drop(self.attempt.closed.insert(worker)),
+            Notice::Closed => self.on_fault(holder, Cause::LeftEarly, now),
+            Notice::Failed(Cause::BadInput { message })
+                if in_plan && !self.is_entering(holder.seat) =>
+            {
+                self.end(Outcome::BadInput(message));
+            }
+            Notice::Failed(cause) | Notice::Exited(Exit::Failure(cause)) => {
+                self.on_fault(holder, cause, now)
+            }
+            Notice::Exited(Exit::Success) if self.attempt.opening && !self.attempt.released => {
+                self.on_fault(holder, Cause::LeftEarly, now);
+            }
+            Notice::Exited(Exit::Success) => {
+                self.attempt.finished.insert(worker);
+                self.excuse(worker);
+                self.order_all(Order::Departed(holder.seat));
+            }
+        }
+    }
+
+    pub(super) fn finish(&mut self) {
+        let finished = &self.attempt.finished;
+        if self.is_running()
+            && finished.len() >= self.named.len()
+            && self.needed().all(|h| finished.contains(&h.worker))
+        {
+            self.end(Outcome::Succeeded);
+        }
+    }
+
+    /// Lets the scripts past their loop once all have closed it. Until then a death is an ordinary
+    /// fault, since nobody has yet acted as the last rank 0.
+    pub(super) fn release(&mut self) {
+        let Attempt { closed, released, joiners, .. } = &self.attempt;
+        if *released
+            || !self.is_running()
+            || self.plan.members.is_empty()
+            || closed.is_empty()
+            || closed.len() + joiners.len() < self.named.len()
+            || !self.needed().all(|h| self.is_entering(h.seat) || closed.contains(&h.worker))
+        {
+            return;
+        }
+        for joiner in std::mem::take(&mut self.attempt.joiners).into_values() {
+            self.attempt.finished.insert(joiner.holder.worker);
+            self.order(&joiner.holder.node, Order::Kill(joiner.holder.worker));
+        }
+        self.attempt.released = true;
+        self.stall = None;
+        self.emit(Event::LoopClosed);
+        self.order_all(Order::Release(self.plan.epoch));
+    }
+
+    pub(super) fn stage(&self, step: Option<u64>) -> Stage {
+        if self.attempt.released {
+            Stage::Closed
+        } else if self.attempt.opened || step.is_some() {
+            Stage::Training { step }
+        } else if self.has_job {
+            Stage::SetUp
+        } else {
+            Stage::NoJob
+        }
+    }
+}
