@@ -48,7 +48,7 @@ def test_distilgpt2_repeats_bit_for_bit(launch):
     assert hash(tuned[0]) == hash(tuned[1])
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_installed_outside_the_checkout_it_runs_the_demo(launch, tmp_path, source):
     def uv(*args):
         subprocess.run([BIN / "uv", "--quiet", *args], check=True, env=env, cwd=tmp_path)
