@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::channel::{Channel, SLOT};
 use crate::collectives::{self, SMALL};
-use crate::reduce::reduce;
+use crate::reduce::reduce_to_mean_of;
 use crate::span::Buffer;
 use crate::wires::Wires;
 use crate::{DType, Error, Kind, MAX_BALLOT, MAX_MEMBERS, Operation, ReduceOp, Signature, Span};
@@ -213,7 +213,8 @@ impl Crossing<'_> {
 
     fn all_reduce(&self, data: Span, dtype: DType, op: ReduceOp) -> Result<(), Error> {
         let Topology { node: me, nodes, size, .. } = self.topology;
-        self.locally(collectives::all_reduce_of(*size, self.channel, data, dtype, op))?;
+        let (inside, between) = op.in_two_stages(dtype);
+        self.locally(collectives::all_reduce_of(*size, self.channel, data, dtype, inside))?;
         if self.wires.is_some() {
             // A small tensor goes whole to every node, and a large one in pieces that each reduces.
             let is_small = data.len() <= SMALL;
@@ -236,7 +237,7 @@ impl Crossing<'_> {
                     }
                 };
                 self.exchange(|node| vec![part(node)], |node| vec![from(node)])?;
-                reduce(mine, nodes.len(), &from, dtype, op.between_nodes());
+                reduce_to_mean_of(*size, mine, nodes.len(), &from, dtype, between);
                 if !is_small {
                     self.exchange(|_| vec![mine], |node| vec![part(node)])?;
                 }
@@ -305,7 +306,8 @@ impl Crossing<'_> {
         for (at, &rank) in nodes.iter().flatten().enumerate() {
             sums.span().part(at * len, len).copy_from(inputs[rank]);
         }
-        self.locally(collectives::all_reduce_of(*size, self.channel, sums.span(), dtype, op))?;
+        let (inside, between) = op.in_two_stages(dtype);
+        self.locally(collectives::all_reduce_of(*size, self.channel, sums.span(), dtype, inside))?;
         let ends: Vec<usize> = nodes
             .iter()
             .scan(0, |end, ranks| {
@@ -323,7 +325,7 @@ impl Crossing<'_> {
                 if node == *me { mine } else { received.span().part(node * mine.len(), mine.len()) }
             };
             self.exchange(|node| vec![of(node)], |node| vec![from(node)])?;
-            reduce(mine, nodes.len(), &from, dtype, op.between_nodes());
+            reduce_to_mean_of(*size, mine, nodes.len(), &from, dtype, between);
         }
         self.deal((0..nodes[*me].len()).map(|at| mine.part(at * len, len)).collect(), output)
     }

@@ -48,9 +48,14 @@ named! {
 }
 
 impl ReduceOp {
-    /// Each node has divided its part of a mean already.
-    pub(crate) fn between_nodes(self) -> Self {
-        if self == Self::Avg { Self::Sum } else { self }
+    /// What is done inside each node, and then between them. A mean is divided once, at the end,
+    /// but in float16 at the start, since a node's sum might overflow.
+    pub(crate) fn in_two_stages(self, dtype: DType) -> (Self, Self) {
+        match (self, dtype) {
+            (Self::Avg, DType::F16) => (Self::Avg, Self::Sum),
+            (Self::Avg, _) => (Self::Sum, Self::Avg),
+            _ => (self, self),
+        }
     }
 }
 
