@@ -7,7 +7,7 @@ NATIVE := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find agent comm config policies protocol shim/src shim/Cargo.toml -type f \
 		\( -name '*.rs' -o -name '*.toml' -o -name '*.py' \))
 
-.PHONY: demo test test-full full-most full-beside lint bench soak wheel
+.PHONY: demo test test-full lint bench soak wheel
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
@@ -20,14 +20,7 @@ test: .venv/built
 test-full: export PATH := $(PATH):$(CURDIR)/.venv/etcd/usr/bin:/usr/sbin
 test-full: .venv/built .venv/full .venv/servers .venv-oldest/built
 	cargo test --workspace --locked --quiet -- --ignored
-	$(MAKE) --jobs=2 --output-sync --no-print-directory full-most full-beside
-
-full-most:
-	$(BIN)/pytest -m 'full and not soak' --ignore tests/test_network.py
-
-# Tests of partitions mostly wait for time-outs, so they run beside the others.
-full-beside:
-	$(BIN)/pytest tests/test_network.py
+	$(BIN)/pytest -m 'full and not soak'
 	.venv-oldest/bin/pytest -m 'not full' tests/test_backend.py tests/test_private_names.py \
 		tests/test_recovery.py
 
@@ -45,8 +38,7 @@ bench: .venv/built
 
 soak: .venv/built
 	REKNIT_SIM_SEEDS=200000 cargo test --locked --quiet --package reknit-sim
-	REKNIT_CAMPAIGN_KILLS=200 $(BIN)/pytest tests/test_campaign.py
-	$(BIN)/pytest -m soak
+	REKNIT_CAMPAIGN_KILLS=200 $(BIN)/pytest -k 'test_campaign or soak'
 
 wheel: $(BIN)/uv
 	rm -rf dist

@@ -74,6 +74,7 @@ def test_auto_counts_every_shard_once(launch):
     trained.assert_each_shard_counted_once()
 
 
+@pytest.mark.soak
 def test_repair_keeps_every_bit_across_nodes(launch, tmp_path_factory):
     """Workers and agents die, the leader's too. Node a's workers are spared, to keep a copy."""
     job = Cluster(launch, 3, "--rdzv-conf is_host=0 --cool-down 0", seats=2)
