@@ -65,7 +65,7 @@ $(BIN)/uv:
 		&& apt-get download -qq etcd-server && dpkg -x etcd-server_*.deb etcd; fi >/dev/null
 	@touch $@
 
-.venv-oldest/built: $(NATIVE) $(wildcard shim/python/reknit/*.py) | $(BIN)/uv
+.venv-oldest/built: $(NATIVE) $(shell find shim/python -name '*.py') | $(BIN)/uv
 	$(MAKE) wheel
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
 	$(INSTALL) --python .venv-oldest/bin/python 'torch==$(OLDEST_TORCH)' numpy pytest \

@@ -81,6 +81,10 @@ class Run:
     def event(self, kind, count=1):
         return self.until(lambda: self.events(kind)[count - 1 :], f"{count} x {kind}")[0]
 
+    def printed(self):
+        """The lines of its output that are JSON objects."""
+        return [json.loads(line) for line in self.stdout.split("\n")[:-1] if line.startswith("{")]
+
     def said(self, text, count=1):
         self.until(lambda: self.stdout.count(text) >= count, f"{count} x {text!r}")
 

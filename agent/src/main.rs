@@ -28,6 +28,7 @@ fn main() -> ExitCode {
         .subcommand(reknit_config::agent_command())
         .subcommand(reknit_config::store_command())
         .subcommand(commands::stacks::command())
+        .subcommand(reknit_config::plan_command())
         .get_matches();
     if let Some(level) =
         std::env::var("REKNIT_LOG").ok().and_then(|level| level.parse::<LevelFilter>().ok())
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         Some(("run", flags)) => commands::run::run(flags),
         Some(("agent", flags)) => commands::agent::run(flags),
         Some(("store", flags)) => commands::store::run(flags),
+        Some(("plan", flags)) => commands::plan::run(flags),
         Some(("stacks", flags)) => commands::stacks::run(flags),
         _ => unreachable!("clap allows no other"),
     };

@@ -3,6 +3,7 @@
 //! A sum runs over each node's ranks in order, and then over the nodes in order. So it does not
 //! depend on timing or on how a tensor is cut, but half precision is rounded twice.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -10,67 +11,16 @@ use std::time::Duration;
 use crate::channel::{Channel, SLOT};
 use crate::collectives::{self, SMALL};
 use crate::reduce::reduce_to_mean_of;
-use crate::span::Buffer;
+use crate::shuffle::Sizes;
+use crate::span::{Buffer, Tape};
 use crate::wires::Wires;
-use crate::{DType, Error, Kind, MAX_BALLOT, MAX_MEMBERS, Operation, ReduceOp, Signature, Span};
+use crate::{
+    DType, Error, Kind, MAX_BALLOT, MAX_MEMBERS, Operation, ReduceOp, Signature, Span, Topology,
+};
 
 /// A node's first bytes in each collective: their full length, and as many as fit.
 const OPENING: usize = 512;
-const SIGNATURE: usize = 16;
-
-/// Which ranks of a group share a node.
-#[derive(Clone, Debug)]
-pub struct Topology {
-    rank: usize,
-    size: usize,
-    node: usize,
-    /// The ranks of each node. Nodes are in the order of their first ranks.
-    nodes: Vec<Vec<usize>>,
-}
-
-impl Topology {
-    /// `nodes` names the node of each rank.
-    pub fn new<T: Ord>(rank: usize, nodes: &[T]) -> Self {
-        let (mut numbers, mut ranks) =
-            (std::collections::BTreeMap::new(), Vec::<Vec<usize>>::new());
-        for (member, name) in nodes.iter().enumerate() {
-            let number = *numbers.entry(name).or_insert(ranks.len());
-            ranks.resize(ranks.len().max(number + 1), Vec::new());
-            ranks[number].push(member);
-        }
-        Self { rank, size: nodes.len(), node: numbers[&nodes[rank]], nodes: ranks }
-    }
-
-    /// The ranks on this rank's node.
-    pub fn neighbours(&self) -> &[usize] {
-        &self.nodes[self.node]
-    }
-
-    /// The first rank of each other node, if this rank is the one that needs sockets to them.
-    pub fn peers(&self) -> impl Iterator<Item = usize> {
-        let is_gateway = self.neighbours()[0] == self.rank;
-        self.nodes
-            .iter()
-            .map(|ranks| ranks[0])
-            .filter(move |&first| is_gateway && first != self.rank)
-    }
-
-    pub(crate) fn rank(&self) -> (usize, usize) {
-        (self.rank, self.size)
-    }
-
-    pub(crate) fn spans_nodes(&self) -> bool {
-        self.nodes.len() > 1
-    }
-
-    pub(crate) fn local_rank(&self, rank: usize) -> Option<usize> {
-        self.neighbours().iter().position(|&neighbour| neighbour == rank)
-    }
-
-    fn node_of(&self, rank: usize) -> Option<usize> {
-        self.nodes.iter().position(|ranks| ranks.contains(&rank))
-    }
-}
+pub(crate) const SIGNATURE: usize = 24;
 
 #[derive(Debug)]
 pub(crate) struct Bridge {
@@ -120,11 +70,19 @@ pub(crate) struct Crossing<'a> {
 }
 
 impl Crossing<'_> {
-    pub(crate) fn run(&self, operation: &Operation) -> Result<(), Error> {
-        self.vote(operation.signature(), &[])?;
+    pub(crate) fn run(&self, operation: &Operation, number: u64) -> Result<(), Error> {
+        let ballot = match operation {
+            Operation::AllToAll { inputs, outputs, .. } => Sizes::ballot(inputs, outputs),
+            _ => Vec::new(),
+        };
+        let ballots = self.vote(operation.signature().numbered(number), &ballot)?;
         match *operation {
             Operation::Barrier => Ok(()),
-            Operation::AllReduce { data, dtype, op } => self.all_reduce(data, dtype, op),
+            Operation::AllReduce { data, dtype, op }
+            | Operation::Reduce { data, dtype, op, .. } => self.all_reduce(data, dtype, op),
+            Operation::AllToAll { ref inputs, ref outputs, dtype } => {
+                self.all_to_all(inputs, outputs, &Sizes::agree(&ballots, dtype)?)
+            }
             Operation::Broadcast { ref parts, root, .. } => self.broadcast(parts, root),
             Operation::Gather { input, ref outputs, root, .. } => self.gather(input, outputs, root),
             Operation::Scatter { ref inputs, output, root, .. } => {
@@ -142,7 +100,7 @@ impl Crossing<'_> {
         let signature = mine.encode().map(u64::to_le_bytes).concat();
         let cast = self.locally(collectives::vote(
             self.channel,
-            Kind::Vote,
+            Signature::bare(Kind::Vote),
             &[&signature, ballot].concat(),
         ))?;
         let by_node = self.share(&self.swap(pack(&cast))?)?;
@@ -156,9 +114,8 @@ impl Crossing<'_> {
                 .ok_or_else(malformed)?;
             let (theirs, ballot) = entry.split_first_chunk::<SIGNATURE>().ok_or_else(malformed)?;
             if *theirs != *signature {
-                let words = u128::from_le_bytes(*theirs);
-                let theirs = Signature::decode([words as u64, (words >> 64) as u64])
-                    .ok_or_else(malformed)?;
+                let word = |at: usize| u64::from_le_bytes(theirs.as_chunks().0[at]);
+                let theirs = Signature::decode([0, 1, 2].map(word)).ok_or_else(malformed)?;
                 return Err(Error::Mismatch { rank: self.topology.rank, mine, peer, theirs });
             }
             (ballots[peer], rest) = (ballot.to_vec(), after);
@@ -202,8 +159,9 @@ impl Crossing<'_> {
         let (mut shared, mut chunks) = (Vec::new(), bytes.chunks(MAX_BALLOT));
         loop {
             let mine = chunks.next().unwrap_or_default();
-            let chunk =
-                self.locally(collectives::vote(self.channel, Kind::Vote, mine))?.swap_remove(0);
+            let chunk = self
+                .locally(collectives::vote(self.channel, Signature::bare(Kind::Vote), mine))?
+                .swap_remove(0);
             shared.extend_from_slice(&chunk);
             if chunk.len() < MAX_BALLOT {
                 return Ok(shared);
@@ -330,6 +288,50 @@ impl Crossing<'_> {
         self.deal((0..nodes[*me].len()).map(|at| mine.part(at * len, len)).collect(), output)
     }
 
+    /// What leaves the node goes to the gateway along with what stays, and what comes in is handed
+    /// out by the gateway afterwards.
+    fn all_to_all(&self, inputs: &[Span], outputs: &[Span], sizes: &Sizes) -> Result<(), Error> {
+        let Topology { node: me, nodes, size, .. } = self.topology;
+        let (here, is_gateway) = (&nodes[*me], self.wires.is_some());
+        let away: Vec<usize> = (0..*size).filter(|rank| !here.contains(rank)).collect();
+        let pairs = here
+            .iter()
+            .filter(|_| is_gateway)
+            .flat_map(|&near| away.iter().flat_map(move |&far| [(near, far), (far, near)]));
+        let held: BTreeMap<_, _> =
+            pairs.map(|(from, to)| ((from, to), Buffer::new(sizes.between(from, to)))).collect();
+        let between = |senders: &[usize], receivers: &[usize]| -> Vec<Span> {
+            let pairs =
+                senders.iter().flat_map(|&from| receivers.iter().map(move |&to| (from, to)));
+            pairs.filter_map(|pair| held.get(&pair).map(Buffer::span)).collect()
+        };
+        let if_gateway = |rank: usize, spans: &[Span]| -> Vec<Span> {
+            away.iter().filter(|_| rank == here[0]).map(|&far| spans[far]).collect()
+        };
+        let tapes = |spans: &dyn Fn(usize) -> Vec<Span>| {
+            here.iter().map(|&rank| Tape::new(spans(rank))).collect()
+        };
+        let most = |bytes: &dyn Fn(usize, usize) -> usize| {
+            here.iter()
+                .map(|&near| (0..*size).map(|other| bytes(near, other)).sum())
+                .max()
+                .unwrap_or(0)
+        };
+        self.locally(collectives::shuffle(
+            self.channel,
+            tapes(&|to| [vec![inputs[to]], if_gateway(to, inputs)].concat()),
+            tapes(&|from| [vec![outputs[from]], between(&[from], &away)].concat()),
+            most(&|near, other| sizes.between(near, other)),
+        ))?;
+        self.exchange(|node| between(here, &nodes[node]), |node| between(&nodes[node], here))?;
+        self.locally(collectives::shuffle(
+            self.channel,
+            tapes(&|to| between(&away, &[to])),
+            tapes(&|from| if_gateway(from, outputs)),
+            most(&|near, other| sizes.between(other, near)),
+        ))
+    }
+
     /// A span for each rank: those of `list`, or where that is empty, of a buffer.
     fn list_or_buffer(&self, list: &[Span], len: usize) -> (Buffer, Vec<Span>) {
         let buffer = Buffer::new(if list.is_empty() { self.topology.size * len } else { 0 });
@@ -349,7 +351,7 @@ impl Crossing<'_> {
     }
 
     fn local(&self, operation: &Operation) -> Result<(), Error> {
-        self.locally(collectives::run(self.channel, operation))
+        self.locally(collectives::run(self.channel, operation, 0))
     }
 
     /// The channel's errors name ranks by their place on this node.

@@ -39,7 +39,7 @@ struct Desk {
     /// How many barriers this rank has reached.
     reached: AtomicU64,
     /// For each parity, the signature of the collective that began in that round.
-    signatures: [[AtomicU64; 2]; 2],
+    signatures: [[AtomicU64; 3]; 2],
 }
 
 fn slots_offset(members: usize) -> usize {
@@ -123,13 +123,13 @@ impl Channel {
         self.slot(rank, self.round().wrapping_sub(1))
     }
 
-    pub(crate) fn post_signature(&self, words: [u64; 2]) {
+    pub(crate) fn post_signature(&self, words: [u64; 3]) {
         let posted = &self.desk(self.rank).signatures[(self.round() % 2) as usize];
         posted.iter().zip(words).for_each(|(posted, word)| posted.store(word, Relaxed));
     }
 
     /// The signature that `rank` posted in the round that has just ended.
-    pub(crate) fn signature(&self, rank: usize) -> [u64; 2] {
+    pub(crate) fn signature(&self, rank: usize) -> [u64; 3] {
         let posted = &self.desk(rank).signatures[(self.round().wrapping_sub(1) % 2) as usize];
         posted.each_ref().map(|word| word.load(Relaxed))
     }

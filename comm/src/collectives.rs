@@ -2,6 +2,8 @@
 
 use crate::channel::{Channel, SLOT};
 use crate::reduce::{reduce, reduce_to_mean_of};
+use crate::shuffle::Sizes;
+use crate::span::Tape;
 use crate::{DType, Error, Kind, Operation, ReduceOp, Signature, Span};
 
 /// The most bytes that one rank may put into a vote.
@@ -30,11 +32,18 @@ pub(crate) fn all_reduce_of(
     Call::begin(channel, signature)?.all_reduce(ranks, data, dtype, op)
 }
 
-pub(crate) fn run(channel: &Channel, operation: &Operation) -> Result<(), Error> {
-    let mut call = Call::begin(channel, operation.signature())?;
+pub(crate) fn run(channel: &Channel, operation: &Operation, number: u64) -> Result<(), Error> {
+    let mut call = Call::begin(channel, operation.signature().numbered(number))?;
     match *operation {
         Operation::Barrier => call.barrier(),
-        Operation::AllReduce { data, dtype, op } => call.all_reduce(channel.size, data, dtype, op),
+        Operation::AllReduce { data, dtype, op } | Operation::Reduce { data, dtype, op, .. } => {
+            call.all_reduce(channel.size, data, dtype, op)
+        }
+        Operation::AllToAll { ref inputs, ref outputs, dtype } => {
+            let sizes = Sizes::agree(&call.vote(&Sizes::ballot(inputs, outputs))?, dtype)?;
+            let each = |spans: &[Span]| spans.iter().map(|&span| Tape::new(vec![span])).collect();
+            call.shuffle(each(inputs), each(outputs), sizes.longest())
+        }
         Operation::Broadcast { ref parts, root, .. } => call.broadcast(parts, root),
         Operation::Gather { input, ref outputs, .. } => call.gather(input, outputs),
         Operation::Scatter { ref inputs, output, root, .. } => {
@@ -47,19 +56,22 @@ pub(crate) fn run(channel: &Channel, operation: &Operation) -> Result<(), Error>
 }
 
 /// Gathers one short message of any length from each rank.
-pub(crate) fn vote(channel: &Channel, kind: Kind, ballot: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-    let mut call = Call::begin(channel, Signature::bare(kind))?;
-    channel.outbox().write(&(ballot.len() as u64).to_ne_bytes());
-    channel.outbox().part(size_of::<u64>(), MAX_BALLOT).write(ballot);
-    call.barrier()?;
-    let read = |slot: Span| {
-        let mut len = [0; size_of::<u64>()];
-        slot.read(&mut len);
-        let mut ballot = vec![0; (u64::from_ne_bytes(len) as usize).min(MAX_BALLOT)];
-        slot.part(len.len(), MAX_BALLOT).read(&mut ballot);
-        ballot
-    };
-    Ok((0..channel.size).map(|rank| read(channel.inbox(rank))).collect())
+pub(crate) fn vote(
+    channel: &Channel,
+    signature: Signature,
+    ballot: &[u8],
+) -> Result<Vec<Vec<u8>>, Error> {
+    Call::begin(channel, signature)?.vote(ballot)
+}
+
+/// Sends each rank a tape, and fills one from each. None of any rank's is over `longest`.
+pub(crate) fn shuffle(
+    channel: &Channel,
+    outgoing: Vec<Tape>,
+    incoming: Vec<Tape>,
+    longest: usize,
+) -> Result<(), Error> {
+    Call::begin(channel, Signature::bare(Kind::AllToAll))?.shuffle(outgoing, incoming, longest)
 }
 
 /// Where each round starts. An empty tensor still takes one round, to compare signatures.
@@ -87,6 +99,40 @@ impl<'a> Call<'a> {
                 None => Error::Invalid(format!("rank {peer} wrote over the group's memory")),
             }),
         }
+    }
+
+    fn vote(&mut self, ballot: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+        let channel = self.channel;
+        channel.outbox().write(&(ballot.len() as u64).to_ne_bytes());
+        channel.outbox().part(size_of::<u64>(), MAX_BALLOT).write(ballot);
+        self.barrier()?;
+        let read = |slot: Span| {
+            let mut len = [0; size_of::<u64>()];
+            slot.read(&mut len);
+            let mut ballot = vec![0; (u64::from_ne_bytes(len) as usize).min(MAX_BALLOT)];
+            slot.part(len.len(), MAX_BALLOT).read(&mut ballot);
+            ballot
+        };
+        Ok((0..channel.size).map(|rank| read(channel.inbox(rank))).collect())
+    }
+
+    fn shuffle(
+        &mut self,
+        mut outgoing: Vec<Tape>,
+        mut incoming: Vec<Tape>,
+        longest: usize,
+    ) -> Result<(), Error> {
+        let (channel, piece) = (self.channel, self.max_piece());
+        for _ in offsets(longest, piece) {
+            for (rank, tape) in outgoing.iter_mut().enumerate() {
+                tape.play(channel.outbox().part(rank * piece, piece));
+            }
+            self.barrier()?;
+            for (rank, tape) in incoming.iter_mut().enumerate() {
+                tape.record(channel.inbox(rank).part(channel.rank * piece, piece));
+            }
+        }
+        Ok(())
     }
 
     /// The largest piece of which a slot holds one for each rank.
@@ -150,26 +196,14 @@ impl<'a> Call<'a> {
 
     fn broadcast(&mut self, parts: &[Span], root: usize) -> Result<(), Error> {
         let channel = self.channel;
-        let (mut next, mut done) = (0, 0);
-        // Pairs the next slot's worth of the parts with their places in `slot`.
-        let mut walk = |mut slot: Span, copy: fn(Span, Span)| {
-            while let Some(part) = parts.get(next).filter(|_| !slot.is_empty()) {
-                let piece = part.part(done, slot.len());
-                copy(piece, slot);
-                slot = slot.part(piece.len(), SLOT);
-                done += piece.len();
-                if done == part.len() {
-                    (next, done) = (next + 1, 0);
-                }
-            }
-        };
+        let mut tape = Tape::new(parts.to_vec());
         for _ in offsets(parts.iter().map(|part| part.len()).sum(), SLOT) {
             if channel.rank == root && channel.size > 1 {
-                walk(channel.outbox(), |piece, slot| slot.copy_from(piece));
+                tape.play(channel.outbox());
             }
             self.barrier()?;
             if channel.rank != root {
-                walk(channel.inbox(root), |piece, slot| piece.copy_from(slot));
+                tape.record(channel.inbox(root));
             }
         }
         Ok(())

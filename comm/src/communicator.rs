@@ -3,22 +3,21 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use crate::bridge::Bridge;
+use crate::bridge::{Bridge, SIGNATURE};
 use crate::channel::Channel;
 use crate::{Error, Kind, MAX_BALLOT, Operation, Signature, Topology, collectives};
 
 /// How much longer than its gateway a rank waits, so that the gateway's error, which names the
 /// ranks that are really missing, comes first.
 const GATEWAY_FIRST: Duration = Duration::from_secs(5);
-/// What a ballot has less room for, where a signature travels with it.
-const BALLOT_MARGIN: usize = 16;
 
-/// A collective that was started in the background. Its spans are in use until it is done.
+/// A call that was started in the background. Its spans are in use until it is done.
 #[derive(Clone, Debug, Default)]
-pub struct Pending(Arc<OnceLock<Result<(), Error>>>);
+pub struct Pending(Arc<OnceLock<Result<usize, Error>>>);
 
 impl Pending {
     pub fn is_done(&self) -> bool {
@@ -26,13 +25,22 @@ impl Pending {
     }
 
     pub fn wait(&self) -> Result<(), Error> {
+        self.source().map(drop)
+    }
+
+    /// Waits, and for a receive gives the rank that has sent.
+    pub fn source(&self) -> Result<usize, Error> {
         self.0.wait().clone()
+    }
+
+    pub(crate) fn end(&self, result: Result<usize, Error>) {
+        self.0.get_or_init(|| result);
     }
 }
 
 #[derive(Debug, Default)]
 struct Queue {
-    waiting: VecDeque<(Operation, Pending)>,
+    waiting: VecDeque<(Operation, u64, Pending)>,
     /// Some thread is using the channel.
     busy: bool,
     has_thread: bool,
@@ -47,6 +55,8 @@ struct Shared {
     bridge: Option<Bridge>,
     queue: Mutex<Queue>,
     changed: Condvar,
+    /// Counts the calls, also those that are refused here and never reach a peer.
+    calls: AtomicU64,
 }
 
 #[derive(Debug)]
@@ -73,18 +83,18 @@ impl Communicator {
         let bridge =
             topology.spans_nodes().then(|| Bridge::new(topology.clone(), sockets, timeout));
         let (bridge, queue, changed) = (bridge.transpose()?, Mutex::default(), Condvar::new());
-        Ok(Self(Arc::new(Shared { channel, topology, bridge, queue, changed })))
+        Ok(Self(Arc::new(Shared { channel, topology, bridge, queue, changed, calls: 0.into() })))
     }
 
     /// Runs a collective on this thread, after those that were started before it.
     pub fn run(&self, operation: &Operation) -> Result<(), Error> {
-        self.check(operation)?;
-        self.0.in_turn(|| self.0.run(operation))
+        let number = self.admit(operation)?;
+        self.0.in_turn(|| self.0.run(operation, number))
     }
 
     /// Starts a collective on the communicator's own thread.
     pub fn start(&self, operation: Operation) -> Result<Pending, Error> {
-        self.check(&operation)?;
+        let number = self.admit(&operation)?;
         let mut queue = self.0.queue();
         if !queue.has_thread {
             let shared = Arc::clone(&self.0);
@@ -95,7 +105,7 @@ impl Communicator {
             queue.has_thread = true;
         }
         let pending = Pending::default();
-        queue.waiting.push_back((operation, pending.clone()));
+        queue.waiting.push_back((operation, number, pending.clone()));
         drop(queue);
         self.0.changed.notify_all();
         Ok(pending)
@@ -103,14 +113,15 @@ impl Communicator {
 
     /// Gives every rank's ballot, in rank order, once all have cast one of the same kind.
     pub fn vote(&self, kind: Kind, ballot: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        let (most, len) = (MAX_BALLOT - BALLOT_MARGIN, ballot.len());
+        let (most, len) = (MAX_BALLOT - SIGNATURE, ballot.len());
         if len > most {
             return Err(Error::Invalid(format!("a vote carries {most} bytes at most, not {len}")));
         }
         let Shared { channel, bridge, .. } = &*self.0;
+        let signature = Signature::bare(kind).numbered(self.next_number());
         self.0.in_turn(|| match bridge {
-            Some(bridge) => bridge.on(channel).vote(Signature::bare(kind), ballot),
-            None => collectives::vote(channel, kind, ballot),
+            Some(bridge) => bridge.on(channel).vote(signature, ballot),
+            None => collectives::vote(channel, signature, ballot),
         })
     }
 
@@ -128,9 +139,13 @@ impl Communicator {
         }
     }
 
-    fn check(&self, operation: &Operation) -> Result<(), Error> {
-        let (rank, size) = self.0.topology.rank();
-        operation.check(rank, size).map_err(Error::Invalid)
+    fn admit(&self, operation: &Operation) -> Result<u64, Error> {
+        let ((rank, size), number) = (self.0.topology.rank(), self.next_number());
+        operation.check(rank, size).map(|()| number).map_err(Error::Invalid)
+    }
+
+    fn next_number(&self) -> u64 {
+        self.0.calls.fetch_add(1, Ordering::Relaxed) + 1
     }
 }
 
@@ -142,10 +157,10 @@ impl Drop for Communicator {
 }
 
 impl Shared {
-    fn run(&self, operation: &Operation) -> Result<(), Error> {
+    fn run(&self, operation: &Operation, number: u64) -> Result<(), Error> {
         match &self.bridge {
-            Some(bridge) => bridge.on(&self.channel).run(operation),
-            None => collectives::run(&self.channel, operation),
+            Some(bridge) => bridge.on(&self.channel).run(operation, number),
+            None => collectives::run(&self.channel, operation, number),
         }
     }
 
@@ -174,9 +189,9 @@ impl Shared {
     fn serve(&self) {
         loop {
             let mut queue = self.wait_until(|q| !q.busy && (q.closed || !q.waiting.is_empty()));
-            let Some((operation, pending)) = queue.waiting.pop_front() else { return };
-            let result = self.occupy(queue, || self.run(&operation));
-            pending.0.get_or_init(|| result);
+            let Some((operation, number, pending)) = queue.waiting.pop_front() else { return };
+            let result = self.occupy(queue, || self.run(&operation, number));
+            pending.end(result.map(|()| self.topology.rank));
         }
     }
 }

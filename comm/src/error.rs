@@ -12,7 +12,7 @@ pub enum Error {
     Departed { rank: usize },
     #[error("ranks {missing:?} of the group did not join a collective within {waited:?}")]
     Timeout { missing: Vec<usize>, waited: Duration },
-    #[error("ranks disagree: rank {rank} calls {mine}, but rank {peer} calls {theirs}")]
+    #[error("ranks disagree: rank {rank} calls {mine}, but rank {peer} calls {theirs} ({})", mine.numbers(theirs))]
     Mismatch { rank: usize, mine: Signature, peer: usize, theirs: Signature },
     #[error("{0}")]
     Invalid(String),

@@ -1,4 +1,5 @@
-//! The native plane: collectives over shared memory inside a node, and sockets between nodes.
+//! The native plane: collectives over shared memory inside a node and sockets between nodes, and
+//! sends and receives over sockets.
 //!
 //! Sums run in a fixed order for every element, so a result does not depend on timing, on chunks or
 //! on how a caller cuts its tensors into buckets. This crate knows nothing of agents or epochs:
@@ -9,15 +10,20 @@ mod channel;
 mod collectives;
 mod communicator;
 mod error;
+mod line;
 mod operation;
+mod post;
 mod reduce;
+mod shuffle;
 mod span;
+mod topology;
 mod wires;
 
-pub use bridge::Topology;
 pub use channel::{MAX_MEMBERS, create_memory};
 pub use collectives::MAX_BALLOT;
 pub use communicator::{Communicator, Pending};
 pub use error::Error;
 pub use operation::{DType, Kind, Operation, ReduceOp, Signature};
+pub use post::{Message, Post};
 pub use span::Span;
+pub use topology::Topology;

@@ -44,6 +44,7 @@ named! {
         Barrier = "barrier", AllReduce = "all_reduce", Broadcast = "broadcast",
         AllGather = "all_gather", Gather = "gather", Scatter = "scatter",
         ReduceScatter = "reduce_scatter", Vote = "the commit vote", Close = "the closing vote",
+        Reduce = "reduce", AllToAll = "all_to_all", Exchange = "an exchange of reknit's own",
     }
 }
 
@@ -83,6 +84,19 @@ pub enum Operation {
         dtype: DType,
         op: ReduceOp,
     },
+    /// Every rank gets the result, so all but the root should give a copy.
+    Reduce {
+        data: Span,
+        dtype: DType,
+        op: ReduceOp,
+        root: usize,
+    },
+    /// The spans may be of any lengths.
+    AllToAll {
+        inputs: Vec<Span>,
+        outputs: Vec<Span>,
+        dtype: DType,
+    },
     /// `parts` are any number of spans, sent as if they lay end to end.
     Broadcast {
         parts: Vec<Span>,
@@ -118,19 +132,32 @@ pub struct Signature {
     op: ReduceOp,
     root: u32,
     bytes: u64,
+    /// Counts the calls of its rank on the communicator, from 1. Zero for a part of a call.
+    number: u64,
 }
 
 impl Signature {
     pub(crate) fn bare(kind: Kind) -> Self {
-        Self { kind, dtype: DType::U8, op: ReduceOp::Sum, root: 0, bytes: 0 }
+        Self { kind, dtype: DType::U8, op: ReduceOp::Sum, root: 0, bytes: 0, number: 0 }
     }
 
-    pub(crate) fn encode(self) -> [u64; 2] {
+    pub(crate) fn numbered(self, number: u64) -> Self {
+        Self { number, ..self }
+    }
+
+    pub(crate) fn numbers(&self, other: &Self) -> String {
+        match (self.number, other.number) {
+            (mine, theirs) if mine == theirs => format!("call {mine} of the group"),
+            (mine, theirs) => format!("their calls {mine} and {theirs} of the group"),
+        }
+    }
+
+    pub(crate) fn encode(self) -> [u64; 3] {
         let head = self.kind as u64 | (self.dtype as u64) << 8 | (self.op as u64) << 16;
-        [head | u64::from(self.root) << 32, self.bytes]
+        [head | u64::from(self.root) << 32, self.bytes, self.number]
     }
 
-    pub(crate) fn decode([head, bytes]: [u64; 2]) -> Option<Self> {
+    pub(crate) fn decode([head, bytes, number]: [u64; 3]) -> Option<Self> {
         let field = |shift: u32| (head >> shift & 0xff) as usize;
         Some(Self {
             kind: *Kind::ALL.get(field(0))?,
@@ -138,6 +165,7 @@ impl Signature {
             op: *ReduceOp::ALL.get(field(16))?,
             root: (head >> 32) as u32,
             bytes,
+            number,
         })
     }
 }
@@ -147,7 +175,11 @@ impl fmt::Display for Signature {
         let (kind, dtype) = (self.kind.name(), self.dtype.name());
         let count = self.bytes / self.dtype.size() as u64;
         match self.kind {
-            Kind::Barrier | Kind::Vote | Kind::Close => f.write_str(kind),
+            Kind::Barrier | Kind::Vote | Kind::Close | Kind::Exchange => f.write_str(kind),
+            Kind::AllToAll => write!(f, "{kind}({dtype})"),
+            Kind::Reduce => {
+                write!(f, "{kind}({count} x {dtype}, {}, root {})", self.op.name(), self.root)
+            }
             Kind::AllReduce | Kind::ReduceScatter => {
                 write!(f, "{kind}({count} x {dtype}, {})", self.op.name())
             }
@@ -165,6 +197,8 @@ impl Operation {
         let (kind, dtype, op, root, bytes) = match *self {
             Self::Barrier => return Signature::bare(Kind::Barrier),
             Self::AllReduce { data, dtype, op } => (Kind::AllReduce, dtype, op, 0, data.len()),
+            Self::Reduce { data, dtype, op, root } => (Kind::Reduce, dtype, op, root, data.len()),
+            Self::AllToAll { dtype, .. } => (Kind::AllToAll, dtype, sum, 0, 0),
             Self::Broadcast { ref parts, dtype, root } => {
                 (Kind::Broadcast, dtype, sum, root, parts.iter().map(|part| part.len()).sum())
             }
@@ -179,12 +213,12 @@ impl Operation {
                 (Kind::ReduceScatter, dtype, op, 0, output.len())
             }
         };
-        Signature { kind, dtype, op, root: root as u32, bytes: bytes as u64 }
+        Signature { kind, dtype, op, root: root as u32, bytes: bytes as u64, number: 0 }
     }
 
     /// Refuses what no group of this size could carry out.
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<(), String> {
-        let Signature { kind, dtype, op, root, bytes } = self.signature();
+        let Signature { kind, dtype, op, root, bytes, .. } = self.signature();
         let kind = kind.name();
         if root as usize >= size {
             return Err(format!("{kind} has root {root}, but the group has {size} ranks"));
@@ -194,6 +228,14 @@ impl Operation {
             return Err(format!("{kind} cannot take the {} of {}", op.name(), dtype.name()));
         }
         let list = match self {
+            Self::AllToAll { inputs, outputs, .. }
+                if [inputs.len(), outputs.len()] != [size; 2] =>
+            {
+                let (inputs, outputs) = (inputs.len(), outputs.len());
+                return Err(format!(
+                    "{kind} needs {size} inputs and outputs, but got {inputs} and {outputs}"
+                ));
+            }
             Self::Gather { outputs, root, .. } if root.is_none_or(|root| root == rank) => outputs,
             Self::Scatter { inputs, root, .. } if *root == rank => inputs,
             Self::ReduceScatter { inputs, .. } => inputs,

@@ -75,7 +75,37 @@ impl Span {
     }
 }
 
+/// Spans that are read or written piece by piece, as if they lay end to end.
+pub(crate) struct Tape(Vec<Span>);
+
+impl Tape {
+    pub(crate) fn new(mut spans: Vec<Span>) -> Self {
+        spans.reverse();
+        Self(spans)
+    }
+
+    /// Fills `slot` with the next bytes.
+    pub(crate) fn play(&mut self, slot: Span) {
+        self.wind(slot, |piece, slot| slot.copy_from(piece));
+    }
+
+    /// Takes the next bytes from `slot`.
+    pub(crate) fn record(&mut self, slot: Span) {
+        self.wind(slot, Span::copy_from);
+    }
+
+    fn wind(&mut self, mut slot: Span, copy: fn(Span, Span)) {
+        while let Some(span) = self.0.pop_if(|_| !slot.is_empty()) {
+            copy(span, slot);
+            let rest = span.part(slot.len, usize::MAX);
+            self.0.extend((!rest.is_empty()).then_some(rest));
+            slot = slot.part(span.len, usize::MAX);
+        }
+    }
+}
+
 /// Memory of a collective's own. Its spans must not be used once it is dropped.
+#[derive(Debug)]
 pub(crate) struct Buffer(Vec<Cell<u8>>);
 
 impl Buffer {

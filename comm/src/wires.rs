@@ -25,17 +25,22 @@ pub(crate) struct Wires {
 }
 
 /// What is left to send to one node, or to receive from it. The next span is the last.
-struct Flow(Vec<Span>);
+#[derive(Debug)]
+pub(crate) struct Flow(Vec<Span>);
 
 impl Flow {
-    fn new(mut spans: Vec<Span>) -> Self {
+    pub(crate) fn new(mut spans: Vec<Span>) -> Self {
         spans.retain(|span| !span.is_empty());
         spans.reverse();
         Self(spans)
     }
 
+    pub(crate) fn is_done(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Moves bytes until `io` would block. Gives whether any moved, or none if the socket is closed.
-    fn advance(&mut self, io: impl Fn(Span) -> Result<usize, Errno>) -> Option<bool> {
+    pub(crate) fn advance(&mut self, io: impl Fn(Span) -> Result<usize, Errno>) -> Option<bool> {
         let mut moved = false;
         while let Some(span) = self.0.last_mut() {
             match io(*span) {
@@ -96,7 +101,7 @@ impl Wires {
                 }
                 let is_open = sent.is_some() && received.is_some();
                 closed.extend((!is_open).then_some(*node));
-                is_open && !(out.0.is_empty() && into.0.is_empty())
+                is_open && !(out.is_done() && into.is_done())
             });
             if open.is_empty() && closed.is_empty() {
                 return Ok(());
@@ -110,7 +115,7 @@ impl Wires {
                 return Err(Error::Timeout { missing: closed, waited: self.timeout });
             };
             let wanted =
-                |flow: &Flow, flags| if flow.0.is_empty() { PollFlags::empty() } else { flags };
+                |flow: &Flow, flags| if flow.is_done() { PollFlags::empty() } else { flags };
             let mut waits: Vec<_> = open
                 .iter()
                 .map(|(_, socket, out, into)| {

@@ -176,7 +176,7 @@ fn ranks_that_disagree_see_both_sides_and_can_go_on() {
         assert_eq!(
             errors[0],
             "ranks disagree: rank 0 calls all_reduce(4 x float32, SUM), \
-         but rank 1 calls all_reduce(100004 x float32, SUM)"
+         but rank 1 calls all_reduce(100004 x float32, SUM) (call 1 of the group)"
         );
     }
 }
@@ -275,4 +275,51 @@ fn a_mean_in_half_precision_does_not_overflow_across_nodes() {
         .unwrap();
         assert_eq!(data[0].to_f32(), 40_000.0);
     });
+}
+
+#[test]
+fn all_to_all_takes_parts_of_any_sizes() {
+    let part = |from: usize, to: usize| values(from * 8 + to, LENGTHS[(from * 5 + to * 2) % 9]);
+    for nodes in THREE.into_iter().chain(["a", "abab", "abcab"]) {
+        on_each_rank(nodes, |rank, comm| {
+            let mut sent: Vec<_> = (0..nodes.len()).map(|to| part(rank, to)).collect();
+            let expected: Vec<_> = (0..nodes.len()).map(|from| part(from, rank)).collect();
+            let mut got: Vec<_> = expected.iter().map(|part| vec![0f32; part.len()]).collect();
+            let spans = |parts: &mut [Vec<f32>]| parts.iter_mut().map(|part| span(part)).collect();
+            let (inputs, outputs) = (spans(&mut sent), spans(&mut got));
+            comm.run(&Operation::AllToAll { inputs, outputs, dtype: DType::F32 }).unwrap();
+            assert!(got == expected, "{nodes}");
+        });
+    }
+}
+
+#[test]
+fn an_all_to_all_whose_sizes_do_not_fit_names_the_pair() {
+    for nodes in ["aa", "ab"] {
+        let errors = on_each_rank(nodes, |rank, comm| {
+            let mut data = [0f32; 3];
+            let (one, other) = (span(&mut data[..1]), span(&mut data[..1 + rank]));
+            let (inputs, outputs) = (vec![one, one], vec![other, one]);
+            comm.run(&Operation::AllToAll { inputs, outputs, dtype: DType::F32 }).unwrap_err()
+        });
+        for error in errors {
+            assert!(
+                error.to_string().ends_with("rank 0 sends 1 x float32 to rank 1, which expects 2")
+            );
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_has_skipped_a_call_is_found_out_by_its_number() {
+    for nodes in ["aa", "ab"] {
+        let errors = on_each_rank(nodes, |rank, comm| {
+            if rank == 1 {
+                comm.run(&Operation::Broadcast { parts: vec![], dtype: DType::U8, root: 2 })
+                    .unwrap_err();
+            }
+            comm.run(&Operation::Barrier).unwrap_err().to_string()
+        });
+        assert!(errors[0].ends_with("(their calls 1 and 2 of the group)"), "{errors:?}");
+    }
 }

@@ -106,7 +106,7 @@ impl<'de> Deserialize<'de> for Entries {
                     if entries.iter().any(|(seen, _)| seen.name == setting.name) {
                         return Err(refuse("is given twice; keep one"));
                     }
-                    let takes_keys = setting.name == "rdzv-conf";
+                    let takes_keys = matches!(setting.name, "rdzv-conf" | "mesh");
                     entries.push((
                         setting,
                         as_flag(&value)

@@ -100,6 +100,7 @@ impl<'a> Layers<'a> {
             during_reboot: self.get("during-reboot", values::action_during_reboot)?,
             max_restarts: self.get("max-restarts", values::number)?,
             join_timeout: self.get("join-timeout", values::duration)?,
+            mesh: self.get("mesh", values::mesh)?,
         })
     }
 }

@@ -57,6 +57,8 @@ pub struct RunConfig {
     pub wishes: Wishes,
     pub events: Option<PathBuf>,
     pub warm_start: bool,
+    /// For the shim: `auto`, `native` or `gloo`.
+    pub plane: &'static str,
     pub virtual_local_rank: bool,
     pub numa_binding: Option<&'static str>,
     pub signals: Vec<Signal>,
@@ -135,6 +137,9 @@ impl RunConfig {
             wishes: layers.wishes()?,
             events: layers.path("events"),
             warm_start: !layers.switch("no-warm-start")?,
+            plane: layers
+                .get("plane", |text| values::one_of("plane", text, &["auto", "native", "gloo"]))?
+                .unwrap_or("auto"),
             virtual_local_rank: layers.switch("virtual-local-rank")?,
             numa_binding: layers
                 .get("numa-binding", |text| values::one_of("mode", text, &modes))?,

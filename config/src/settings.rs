@@ -40,6 +40,8 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     "Size" {
         Torchrun "nproc-per-node" "N" "Workers on this node: a number, auto, cpu, gpu or xpu [default: 1]",
         Meeting "nnodes" "N|MIN:MAX" "Nodes in the job: it starts with at least MIN, and those beyond MAX are spares [default: 1]",
+        Both "mesh" "NAME=SIZE,..." "The layout, slowest dimension first, as in dp=4,tp=2 [default: dp=auto]",
+        Run "plane" "NAME" "What carries tensors: auto (NCCL for CUDA, native for the host), native or gloo [default: auto]",
     }
     "Recovery" {
         Both "on-failure" "ACTION" "auto, scale-in, repair, reboot, restart or stop [default: auto]",
@@ -94,7 +96,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     }
     "Lifetime" {
         Torchrun "signals-to-handle" "LIST" "Signals that are passed on and stop the job [default: SIGTERM,SIGINT,SIGHUP,SIGQUIT]",
-        Torchrun "shutdown-timeout" "TIME" "How long workers have before SIGKILL [default: 30s]",
+        Torchrun "shutdown-timeout" "TIME" "How long workers have to save and end before SIGKILL [default: 30s]",
         Run "agent" "SOCKET" "Be only the runner, for the `reknit agent` at this socket",
         Run "agent-timeout" "TIME" "How long that agent may stay away [default: 60s]",
         Agent "socket" "PATH" "The Unix socket at which runners find this agent",

@@ -68,6 +68,10 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     duration.filter(|&duration| duration <= MAX_DURATION).ok_or_else(problem)
 }
 
+pub(crate) fn mesh(text: &str) -> Result<reknit_protocol::Mesh, String> {
+    text.parse().map_err(|error: reknit_protocol::MeshError| error.to_string())
+}
+
 pub(crate) fn action(text: &str) -> Result<Action, String> {
     let name = one_of("action", text, &Action::ALL.map(Action::name))?;
     Ok(Action::ALL.into_iter().find(|action| action.name() == name).unwrap_or(Action::Auto))

@@ -34,10 +34,16 @@ pub fn check(parent: Option<&Plan>, plan: &Plan) -> Result<(), Flaw> {
         return Err(Flaw::BrokenChain);
     }
     let seats = || plan.members.iter().map(|holder| holder.seat);
-    let whole = layout.whole_replicas(&plan.members);
+    let is_listed = |replica: &Vec<Seat>| {
+        replica.iter().enumerate().all(|(at, &seat)| {
+            layout.position(seat) as usize == at
+                && layout.replica(seat) == layout.replica(replica[0])
+        })
+    };
     if !seats().is_sorted_by(|a, b| a < b)
-        || !plan.replicas.iter().flatten().copied().eq(seats())
-        || !whole.map(<[_]>::len).eq(plan.replicas.iter().map(Vec::len))
+        || !seats().all(layout.is_whole_among(seats()))
+        || plan.replicas.iter().map(Vec::len).sum::<usize>() != plan.members.len()
+        || !plan.replicas.iter().all(is_listed)
     {
         return Err(Flaw::BrokenReplicas);
     }

@@ -1,37 +1,57 @@
 //! The job at full size: its seats and their replicas.
 
-use reknit_protocol::{Holder, Seat, Start};
+use reknit_protocol::{Axis, Holder, Seat, Start};
 
-/// Each run of `replica_size` seats is a replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     seats: u32,
-    replica_size: u32,
+    replicas: Axis,
 }
 
 impl Layout {
     pub(crate) fn of(start: Start) -> Self {
-        Self { seats: start.seats, replica_size: (start.seats / start.replicas.max(1)).max(1) }
+        Self { seats: start.seats, replicas: start.mesh.replica_axis() }
     }
 
     /// A seat's place within its replica. Seats in the same position hold the same state.
     pub(crate) fn position(self, seat: Seat) -> u32 {
-        seat.0 % self.replica_size
+        self.replicas.group_number(seat)
     }
 
-    /// The replicas whose every seat is held, as runs of `holders`, which are in seat order.
-    pub(crate) fn whole_replicas(self, holders: &[Holder]) -> impl Iterator<Item = &[Holder]> {
-        let replica = move |holder: &Holder| holder.seat.0 / self.replica_size;
-        let runs = holders.chunk_by(move |a, b| replica(a) == replica(b) && a.seat < b.seat);
-        runs.filter(move |run| {
-            run.len() == self.replica_size as usize && run[0].seat.0 < self.seats
-        })
+    pub(crate) fn replica(self, seat: Seat) -> u32 {
+        self.replicas.coordinate(seat)
+    }
+
+    /// Says of a seat whether its replica is whole, when only the distinct seats `held` are.
+    pub(crate) fn is_whole_among<I: Iterator<Item = Seat>>(
+        self,
+        held: I,
+    ) -> impl Fn(Seat) -> bool + use<I> {
+        let replica = move |seat: Seat| self.replica(seat) as usize;
+        let mut counts = vec![0; self.replicas.size as usize];
+        held.filter(|seat| seat.0 < self.seats).for_each(|seat| counts[replica(seat)] += 1);
+        move |seat| seat.0 < self.seats && counts[replica(seat)] == self.replica_size()
+    }
+
+    /// Those of `holders` whose replica is whole.
+    pub(crate) fn in_whole_replicas(self, holders: &[Holder]) -> impl Iterator<Item = &Holder> {
+        let is_whole = self.is_whole_among(holders.iter().map(|holder| holder.seat));
+        holders.iter().filter(move |holder| is_whole(holder.seat))
+    }
+
+    pub(crate) fn by_replica(self, holders: &[Holder]) -> Vec<Vec<Seat>> {
+        self.replicas.slices(holders.iter().map(|holder| holder.seat))
     }
 
     /// The first seat whose state none of `copies` has.
     pub(crate) fn lost_state<'a>(self, copies: impl Iterator<Item = &'a Holder>) -> Option<Seat> {
-        let mut has = vec![false; self.replica_size as usize];
+        let mut has = vec![false; self.replica_size() as usize];
         copies.for_each(|holder| has[self.position(holder.seat) as usize] = true);
-        has.iter().position(|has| !has).map(|position| Seat(position as u32))
+        let lost = has.iter().position(|has| !has)? as u32;
+        (0..self.seats).map(Seat).find(|&seat| self.position(seat) == lost)
+    }
+
+    fn replica_size(self) -> u32 {
+        (self.seats / self.replicas.size).max(1)
     }
 }

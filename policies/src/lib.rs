@@ -5,8 +5,10 @@
 mod budgets;
 mod check;
 mod donors;
+mod groups;
 mod layout;
 mod planner;
 
 pub use check::{Flaw, check};
+pub use groups::{Group, GroupPlan};
 pub use planner::{Policy, PolicyPlanner};

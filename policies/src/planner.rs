@@ -1,8 +1,8 @@
 //! Chooses the action for a fault, and draws up the plan that carries it out.
 
 use reknit_protocol::{
-    Action, Begin, Block, Cause, Commit, Decision, Epoch, Fault, Holder, NodeId, Obstacle, Plan,
-    Planner, Seat, Situation, Stage, Start, Terms, Transfer,
+    Action, Begin, Block, Cause, Commit, Decision, Epoch, Fault, Holder, Mesh, MeshError, NodeId,
+    Obstacle, Plan, Planner, Seat, Situation, Stage, Start, Terms, Transfer,
 };
 
 use crate::budgets::Budgets;
@@ -15,12 +15,12 @@ pub struct Policy {
     /// What `Reboot` does meanwhile, and where it cannot reboot: `Auto` or `Repair`.
     pub during_reboot: Action,
     pub max_restarts: u32,
-    pub replica_size: u32,
+    pub mesh: Mesh,
 }
 
 impl From<Terms> for Policy {
-    fn from(Terms { on_failure, during_reboot, max_restarts, .. }: Terms) -> Self {
-        Self { on_failure, during_reboot, max_restarts, replica_size: 1 }
+    fn from(Terms { on_failure, during_reboot, max_restarts, mesh, .. }: Terms) -> Self {
+        Self { on_failure, during_reboot, max_restarts, mesh }
     }
 }
 
@@ -185,8 +185,19 @@ impl Planner for PolicyPlanner {
         plan.hold || self.action() != Action::ScaleIn
     }
 
+    fn has_all_state(&self, plan: &Plan, copies: &[Holder]) -> bool {
+        Layout::of(plan.start).lost_state(copies.iter()).is_none()
+    }
+
     fn joined(&mut self, seat: Seat) {
         self.budgets.joined(seat);
+    }
+
+    fn can_found(&self, seats: u32, founders: u32) -> Result<bool, MeshError> {
+        let layout =
+            Layout::of(Start { seats, mesh: self.policy.mesh.fit(seats)?, ..Start::default() });
+        let founders = || (0..founders).map(Seat);
+        Ok(founders().all(layout.is_whole_among(founders())))
     }
 
     fn afresh(
@@ -197,8 +208,8 @@ impl Planner for PolicyPlanner {
         members: Vec<Holder>,
     ) -> Plan {
         let seats = blocks.iter().map(|block| block.size).sum();
-        let Policy { replica_size, max_restarts, .. } = self.policy;
-        let start = Start { seats, replicas: seats / replica_size, max_restarts, ..start };
+        let Policy { mesh, max_restarts, .. } = self.policy;
+        let start = Start { seats, mesh: mesh.fit(seats).unwrap_or(mesh), max_restarts, ..start };
         let epoch = parent.map_or(Epoch(0), |parent| parent.epoch.next());
         Plan { blocks, ..plan_of(epoch, start, &members, Begin::Afresh) }
     }
@@ -249,7 +260,7 @@ fn has_seat(holders: &[Holder], seat: Seat) -> bool {
 }
 
 fn has_replica(plan: &Plan, holders: &[Holder]) -> bool {
-    Layout::of(plan.start).whole_replicas(holders).next().is_some()
+    Layout::of(plan.start).in_whole_replicas(holders).next().is_some()
 }
 
 fn left_out(parent: &Plan, plan: &Plan) -> Vec<Holder> {
@@ -265,15 +276,7 @@ fn child(parent: &Plan, holders: &[Holder], begin: Begin) -> Plan {
 
 /// The plan whose members are the whole replicas among `holders`, which are in seat order.
 fn plan_of(epoch: Epoch, start: Start, holders: &[Holder], begin: Begin) -> Plan {
-    let replicas = || Layout::of(start).whole_replicas(holders);
-    let mut members = Vec::with_capacity(holders.len());
-    replicas().for_each(|replica| members.extend_from_slice(replica));
-    Plan {
-        epoch,
-        start,
-        begin,
-        members,
-        replicas: replicas().map(|replica| replica.iter().map(|h| h.seat).collect()).collect(),
-        ..Plan::default()
-    }
+    let (layout, mut members) = (Layout::of(start), Vec::with_capacity(holders.len()));
+    members.extend(layout.in_whole_replicas(holders).cloned());
+    Plan { epoch, start, begin, replicas: layout.by_replica(&members), members, ..Plan::default() }
 }

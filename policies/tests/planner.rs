@@ -26,7 +26,7 @@ fn job(on_failure: Action, replica_size: u32) -> (PolicyPlanner, Plan) {
         on_failure,
         during_reboot: Action::Auto,
         max_restarts: 0,
-        replica_size,
+        mesh: format!("dp=auto,tp={replica_size}").parse().unwrap(),
     });
     let members = (0..8).map(|seat| holder(seat, seat)).collect();
     let plan = planner.afresh(None, Start::default(), vec![block(0), block(4)], members);
@@ -174,7 +174,7 @@ fn a_node_is_rebooted_only_where_that_can_help_and_only_so_often() {
 }
 
 #[test]
-fn a_stored_ledger_of_version_1_keeps_its_bytes() {
+fn a_stored_ledger_keeps_its_bytes_and_version_1_still_opens() {
     use reknit_protocol::{Ledger, LedgerError};
     let (planner, first) = job(Action::Auto, 2);
     let small = planner.after_fault(&first, &without(&first, &[7]), commit(), false);
@@ -184,11 +184,17 @@ fn a_stored_ledger_of_version_1_keeps_its_bytes() {
     let bytes = ledger.encode();
     assert_eq!(
         bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
-        "01030161000000000002000401016100000000040401016200000000020100000804000001020101\
-         00000000000200000400040402000000010200010302000008040000020204060507000300000400\
-         040403000746010000000102000104"
+        "02030161000000000002000401016100000000040401016200000000020100000801000401030200000000\
+         00000000010201010000000000020000040004040200000002000008010004010302000000000000000002\
+         020406050700030000040004040300074601000000"
     );
+    let first = "01030161000000000002000401016100000000040401016200000000020100000804000001020101\
+                 00000000000200000400040402000000010200010302000008040000020204060507000300000400\
+                 040403000746010000000102000104";
+    let byte = |at| u8::from_str_radix(&first[at..at + 2], 16).unwrap();
+    let first: Vec<u8> = (0..first.len()).step_by(2).map(byte).collect();
+    assert_eq!(Ledger::decode(&first).as_ref(), Ok(&ledger));
     assert_eq!(Ledger::decode(&bytes), Ok(ledger));
     assert!((0..bytes.len()).all(|cut| Ledger::decode(&bytes[..cut]) == Err(LedgerError::Damaged)));
-    assert_eq!(Ledger::decode(&[2]), Err(LedgerError::Version(2)));
+    assert_eq!(Ledger::decode(&[3]), Err(LedgerError::Version(3)));
 }

@@ -5,13 +5,17 @@
 
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Begin, Block, Contact, Epoch, Holder, NodeId, Outcome, Plan, Seat, Start, WorkerId};
+use crate::{
+    Begin, Block, Contact, Dimension, Epoch, Holder, Mesh, NodeId, Outcome, Plan, RunId, Seat,
+    Start, WorkerId,
+};
 
 /// The first byte of a stored ledger. Postcard numbers fields by position, so a change to any type
 /// in it needs a new version.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// The most seats in a job. It bounds what a stored ledger can unpack to.
 pub const MAX_SEATS: u32 = 1 << 20;
 
@@ -21,7 +25,7 @@ pub struct Revision(pub u64);
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum LedgerError {
-    #[error("it has format version {0}, and this release reads version {VERSION}")]
+    #[error("it has format version {0}, and this release reads versions 1 to {VERSION}")]
     Version(u8),
     #[error("it is damaged")]
     Damaged,
@@ -62,11 +66,21 @@ impl Ledger {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, LedgerError> {
-        let Packed { term, leader, ended, blocks, plans } = match bytes.split_first() {
-            Some((&VERSION, body)) => postcard::from_bytes(body).or(Err(LedgerError::Damaged))?,
-            Some((&other, _)) => return Err(LedgerError::Version(other)),
-            None => return Err(LedgerError::Damaged),
-        };
+        match bytes.split_first() {
+            Some((1, body)) => Self::unpack::<StartV1, ReplicasV1>(body),
+            Some((&VERSION, body)) => Self::unpack::<Start, ()>(body),
+            Some((&other, _)) => Err(LedgerError::Version(other)),
+            None => Err(LedgerError::Damaged),
+        }
+    }
+
+    fn unpack<S, R>(body: &[u8]) -> Result<Self, LedgerError>
+    where
+        S: DeserializeOwned + Into<Start>,
+        R: DeserializeOwned,
+    {
+        let Packed::<S, R> { term, leader, ended, blocks, plans } =
+            postcard::from_bytes(body).or(Err(LedgerError::Damaged))?;
         let plans = plans.into_iter().take(2).map(|plan| plan.unpack(&blocks).map(Arc::new));
         let plans = plans.collect::<Option<_>>().ok_or(LedgerError::Damaged)?;
         Ok(Self { term, leader, plans, ended })
@@ -74,25 +88,26 @@ impl Ledger {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Packed {
+struct Packed<S, R> {
     term: u32,
     leader: Contact,
     ended: Option<Outcome>,
     /// The newest plan's. Each holder of its parent is on a node that is still among them.
     blocks: Vec<Block>,
-    plans: Vec<PackedPlan>,
+    plans: Vec<PackedPlan<S, R>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct PackedPlan {
+struct PackedPlan<S, R> {
     epoch: Epoch,
-    start: Start,
+    start: S,
     begin: Begin,
     hold: bool,
     members: Vec<Run>,
     keepers: Vec<Run>,
     leavers: Vec<Run>,
-    replicas: Vec<Replicas>,
+    /// Only version 1 stores them. They follow from the mesh and the members.
+    replicas: R,
 }
 
 /// Holders on one node whose seats and workers both count up by one.
@@ -105,14 +120,28 @@ struct Run {
     node: Option<NodeId>,
 }
 
-/// Replicas that each have the seats of the one before, moved up by their number.
-#[derive(Serialize, Deserialize)]
-struct Replicas {
-    first: Vec<Seat>,
-    count: u32,
+type ReplicasV1 = Vec<(Vec<Seat>, u32)>;
+
+/// Version 1 has no mesh: each replica is a run of seats.
+#[derive(Deserialize)]
+struct StartV1 {
+    run: RunId,
+    attempt: u32,
+    seats: u32,
+    replicas: u32,
+    restarts: u32,
+    max_restarts: u32,
 }
 
-impl PackedPlan {
+impl From<StartV1> for Start {
+    fn from(StartV1 { run, attempt, seats, replicas, restarts, max_restarts }: StartV1) -> Self {
+        let dimensions = [(Dimension::Dp, replicas), (Dimension::Tp, seats / replicas.max(1))];
+        let mesh = Mesh::of(&dimensions[..if seats == replicas { 1 } else { 2 }]);
+        Self { run, attempt, seats, mesh, restarts, max_restarts }
+    }
+}
+
+impl PackedPlan<Start, ()> {
     fn new(plan: &Plan, blocks: &[Block]) -> Self {
         let follows = |a: &Holder, b: &Holder| {
             (a.seat.0 + 1, a.worker.0 + 1) == (b.seat.0, b.worker.0) && a.node == b.node
@@ -129,10 +158,7 @@ impl PackedPlan {
             }
         };
         let runs = |holders: &[Holder]| holders.chunk_by(follows).map(run).collect();
-        let repeats = |a: &Vec<Seat>, b: &Vec<Seat>| {
-            a.iter().map(|seat| Seat(seat.0 + a.len() as u32)).eq(b.iter().copied())
-        };
-        let replicas = plan.replicas.chunk_by(repeats);
+
         Self {
             epoch: plan.epoch,
             start: plan.start,
@@ -141,20 +167,21 @@ impl PackedPlan {
             members: runs(&plan.members),
             keepers: runs(&plan.keepers),
             leavers: runs(&plan.leavers),
-            replicas: replicas
-                .map(|alike| Replicas { first: alike[0].clone(), count: alike.len() as u32 })
-                .collect(),
+            replicas: (),
         }
     }
+}
 
+impl<S: Into<Start>, R> PackedPlan<S, R> {
     fn unpack(self, blocks: &[Block]) -> Option<Plan> {
         let runs = [&self.members, &self.keepers, &self.leavers].into_iter().flatten();
         let holders: u64 = runs.map(|run| u64::from(run.length)).sum();
-        let sizes = self.replicas.iter().map(|r| r.first.len().max(1) as u64 * u64::from(r.count));
+        let start: Start = self.start.into();
         let in_blocks: u64 = blocks.iter().map(|block| u64::from(block.size)).sum();
-        let counts =
-            [holders, sizes.fold(0, u64::saturating_add), in_blocks, self.start.seats.into()];
-        if counts.iter().any(|&count| count > u64::from(MAX_SEATS)) {
+        let counts = [holders, in_blocks, start.seats.into()];
+        if counts.iter().any(|&count| count > u64::from(MAX_SEATS))
+            || start.mesh.seats() != Some(start.seats)
+        {
             return None;
         }
         let holders = |runs: Vec<Run>| {
@@ -171,18 +198,14 @@ impl PackedPlan {
             }
             Some(holders)
         };
-        let replicas = self.replicas.iter().flat_map(|Replicas { first, count }| {
-            let moved =
-                |by: u32| first.iter().map(|seat| Seat(seat.0.saturating_add(by))).collect();
-            (0..*count).map(move |n| moved(n * first.len() as u32))
-        });
+        let members = holders(self.members)?;
         Some(Plan {
             epoch: self.epoch,
-            start: self.start,
+            start,
             begin: self.begin,
             blocks: blocks.to_vec(),
-            members: holders(self.members)?,
-            replicas: replicas.collect(),
+            replicas: start.mesh.replica_axis().slices(members.iter().map(|holder| holder.seat)),
+            members,
             keepers: holders(self.keepers)?,
             leavers: holders(self.leavers)?,
             hold: self.hold,

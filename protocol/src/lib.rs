@@ -11,6 +11,7 @@ mod event;
 mod fault;
 pub mod leader;
 mod ledger;
+mod mesh;
 mod messages;
 mod node;
 mod plan;
@@ -26,9 +27,10 @@ pub use decision::{Action, Decision, Obstacle};
 pub use event::{Event, NodeChange, Phase, Phases};
 pub use fault::{Cause, Exit, Fault, Raised, Signal};
 pub use ledger::{Ledger, LedgerError, MAX_SEATS, Revision};
+pub use mesh::{Axis, Dimension, Mesh, MeshError};
 pub use messages::{
-    FromAgent, Hello, Introduction, News, Notice, Order, Outcome, PeerMessage, Register, Section,
-    Standing, ToAgent, ToRunner, ToWorker, Tunnel, Welcome, Wishes,
+    FromAgent, Hello, Introduction, News, Notice, Order, Outcome, PeerMessage, Register, Remark,
+    Section, Standing, ToAgent, ToRunner, ToWorker, Tunnel, Welcome, Wishes,
 };
 pub use node::{Address, Backend, Block, Contact, Loss, Meeting, Profile, Terms, Venue};
 pub use plan::{Begin, Holder, Place, Plan, Start, Transfer};

@@ -9,8 +9,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Cause, Commit, Epoch, Event, Exit, Holder, Meeting, NodeId, Place, Plan, Profile, Seat,
-    Signal, Start, Venue, WorkerId,
+    Action, Cause, Commit, Epoch, Event, Exit, Holder, Meeting, Mesh, NodeId, Place, Plan, Profile,
+    Seat, Signal, Start, Venue, WorkerId,
 };
 
 /// News of one worker, on its way to the leader.
@@ -22,6 +22,8 @@ pub enum Notice {
     },
     /// The script has a `reknit.Job`.
     HasJob,
+    /// It keeps checkpoints, and can save when it is told to.
+    Saves,
     /// It holds seat 0, and its node is ready for the workers of the others.
     Hosting(Venue),
     /// It is a joiner, and its node has no record of the seat's set-up.
@@ -75,6 +77,8 @@ pub enum Order {
     Departed(Seat),
     /// The loop is closed on every member, as of this plan.
     Release(Epoch),
+    /// The workers are about to end. Those that keep checkpoints save this commit first.
+    Save(Commit),
     /// For the agent: run the reboot action, and come back for this block.
     Reboot(u32),
     /// For the agent: run the self-test.
@@ -124,10 +128,36 @@ pub enum ToRunner {
         name: String,
         members: u32,
     },
+    /// Asks for one end of a socket that two workers share under this name. Answered by `Memory`.
+    Pipe {
+        epoch: Epoch,
+        name: String,
+    },
     /// Asks for a socket to a group's ranks on another node. Answered by `Memory`.
     Tunnel(Tunnel),
     EnterSection(Section),
     LeaveSection,
+    /// The answer to `ToWorker::Save`, whether or not there was anything to save.
+    Saved,
+    Remark(Remark),
+}
+
+/// What a worker has to say for the screen and the event log.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Remark {
+    /// `step` is the first that the checkpoint does not hold.
+    Saved {
+        step: u64,
+        path: String,
+    },
+    Resumed {
+        step: u64,
+        path: String,
+    },
+    NotSaved {
+        step: u64,
+        reason: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -147,6 +177,11 @@ pub enum ToWorker {
     SetAside(Epoch),
     Departed(Seat),
     Release,
+    /// The runner has got a signal to stop, so the worker need not act on one of its own.
+    Stopping,
+    /// As `Halt`, and the worker is to save and then wait for its end. With no leader, there is
+    /// no commit to go by but the worker's own.
+    Save(Option<Commit>),
     /// The job goes on without this worker, or not at all.
     Dismiss,
     Done,
@@ -177,6 +212,7 @@ pub struct Wishes {
     pub during_reboot: Option<Action>,
     pub max_restarts: Option<u32>,
     pub join_timeout: Option<Duration>,
+    pub mesh: Option<Mesh>,
 }
 
 /// A runner's first message to an agent.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, NodeId, Seat, Start};
+use crate::{Action, Mesh, NodeId, Seat, Start};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Address {
@@ -65,16 +65,18 @@ pub struct Terms {
     /// `Auto` or `Repair`.
     pub during_reboot: Action,
     pub max_restarts: u32,
+    pub mesh: Mesh,
 }
 
 impl Terms {
-    pub fn flags(self) -> [String; 4] {
-        let Self { min_nodes, max_nodes, on_failure, during_reboot, max_restarts } = self;
+    pub fn flags(self) -> [String; 5] {
+        let Self { min_nodes, max_nodes, on_failure, during_reboot, max_restarts, mesh } = self;
         [
             format!("--nnodes {min_nodes}:{max_nodes}"),
             format!("--on-failure {on_failure}"),
             format!("--during-reboot {during_reboot}"),
             format!("--max-restarts {max_restarts}"),
+            format!("--mesh {mesh}"),
         ]
     }
 }

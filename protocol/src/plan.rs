@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Block, Commit, Contact, Epoch, NodeId, Rank, RunId, Seat, WorkerId};
+use crate::{Block, Commit, Contact, Epoch, Mesh, NodeId, Rank, RunId, Seat, WorkerId};
 
 /// A worker in its seat.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,8 +27,8 @@ pub struct Start {
     pub attempt: u32,
     /// The number of seats at full size.
     pub seats: u32,
-    /// The number of replicas at full size.
-    pub replicas: u32,
+    /// It fits that number.
+    pub mesh: Mesh,
     /// How much of `--max-restarts` is spent.
     pub restarts: u32,
     pub max_restarts: u32,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Block, Commit, Decision, Fault, Holder, Obstacle, Plan, Seat, Start, Time};
+use crate::{Block, Commit, Decision, Fault, Holder, MeshError, Obstacle, Plan, Seat, Start, Time};
 
 /// How far the workers have come since they started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,11 +45,17 @@ pub trait Planner {
     /// Whether the seats that `plan` leaves vacant should have joiners.
     fn refills(&self, plan: &Plan) -> bool;
 
+    /// Whether `copies` have the state of every position between them.
+    fn has_all_state(&self, plan: &Plan, copies: &[Holder]) -> bool;
+
     /// Learns that a joiner has taken `seat`.
     fn joined(&mut self, seat: Seat);
 
+    /// Whether the first `founders` of `seats` make whole replicas, and so can start.
+    fn can_found(&self, seats: u32, founders: u32) -> Result<bool, MeshError>;
+
     /// The plan in which `members`, one for each seat, start from the script's first line.
-    /// Of `start`, the sizes and the limit are filled in here.
+    /// Of `start`, the size, the mesh and the limit are filled in here.
     fn afresh(
         &self,
         parent: Option<&Plan>,

@@ -23,6 +23,8 @@ pub enum Edge {
     Switched,
     /// The plan has changed: take it up, move state, vote on [`Round::Enter`], and ask again.
     Enter,
+    /// The job is ending: save the state as it stands.
+    Save,
 }
 
 /// The fate of a round that a halt cut short.
@@ -53,6 +55,8 @@ pub struct Worker {
     commit: Option<Commit>,
     /// The job has gone on without it, and its script has yet to come to the edge.
     aside: bool,
+    /// The job is ending, with this commit if a leader has named one.
+    parting: Option<Option<Commit>>,
     stepped: bool,
     released: bool,
     notices: VecDeque<Notice>,
@@ -67,6 +71,7 @@ impl Worker {
             halted: None,
             commit: None,
             aside: false,
+            parting: None,
             stepped: false,
             released: false,
             notices: VecDeque::new(),
@@ -95,6 +100,11 @@ impl Worker {
         self.aside = true;
     }
 
+    /// Stops passing votes. No further plan will come, so `told` is the last verdict.
+    pub fn handle_save(&mut self, told: Option<Commit>) {
+        self.parting.get_or_insert(told);
+    }
+
     pub fn handle_release(&mut self) {
         self.released = true;
     }
@@ -113,7 +123,18 @@ impl Worker {
 
     /// Whether the script's epoch is over, so that nothing more can succeed in it.
     pub fn is_halted(&self) -> bool {
-        self.aside || self.plan.as_ref().is_some_and(|plan| Some(plan.epoch) <= self.halted)
+        self.aside
+            || self.is_parting()
+            || self.plan.as_ref().is_some_and(|plan| Some(plan.epoch) <= self.halted)
+    }
+
+    pub fn is_parting(&self) -> bool {
+        self.parting.is_some()
+    }
+
+    /// The newest epoch that it has heard of.
+    pub fn newest_epoch(&self) -> Epoch {
+        self.later.back().or(self.plan.as_ref()).map_or_else(Epoch::default, |plan| plan.epoch)
     }
 
     pub fn is_member(&self) -> bool {
@@ -165,11 +186,14 @@ impl Worker {
         if self.aside {
             return Some(Verdict::Failed);
         }
-        let (at, told) =
-            self.later.iter().enumerate().find_map(|(at, plan)| match &plan.begin {
-                Begin::AfterFault(told) => Some((at, told)),
-                _ => None,
-            })?;
+        let planned = self.later.iter().enumerate().find_map(|(at, plan)| match &plan.begin {
+            Begin::AfterFault(told) => Some((Some(at), told)),
+            _ => None,
+        });
+        let Some((at, told)) = planned.or_else(|| Some((None, self.parting.as_ref()?.as_ref()?)))
+        else {
+            return self.is_parting().then_some(Verdict::Failed);
+        };
         // A joiner that never loaded did not vote, so nothing can have passed on its behalf.
         let voted = self.commit.is_some() || told.number == 1 && self.is_founding();
         if voted && told.number > self.number() {
@@ -178,8 +202,10 @@ impl Worker {
             self.act_on(commit.clone());
             return Some(Verdict::Committed(commit));
         }
-        self.later.drain(..at);
-        self.switch();
+        if let Some(at) = at {
+            self.later.drain(..at);
+            self.switch();
+        }
         Some(Verdict::Failed)
     }
 
@@ -187,6 +213,9 @@ impl Worker {
         if std::mem::take(&mut self.aside) {
             (self.plan, self.commit) = (None, None);
             self.notices.push_back(Notice::Ready);
+        }
+        if self.is_parting() {
+            return Edge::Save;
         }
         let next_is_planned = self.later.front().map(Plan::is_at_edge);
         if !self.is_member() {

@@ -14,17 +14,41 @@ use crate::UsageError;
 use crate::connection::{Connection, dismissal, interruption};
 
 /// An address and a length in bytes. The package keeps that memory alive until the work is done.
-type Raw = (usize, usize);
+pub type Raw = (usize, usize);
 
 /// What it takes to say what a communicator's error means for the script.
 #[derive(Clone)]
-struct Context {
-    connection: Arc<Connection>,
-    epoch: Epoch,
-    timeout: Duration,
+pub struct Context {
+    pub connection: Arc<Connection>,
+    pub epoch: Epoch,
+    pub timeout: Duration,
+    /// A forked child, such as a loader process, has neither the memory nor the threads.
+    owner: u32,
 }
 
 impl Context {
+    pub fn new(connection: &Arc<Connection>, epoch: Epoch, timeout: Duration) -> Self {
+        Self { connection: Arc::clone(connection), epoch, timeout, owner: std::process::id() }
+    }
+
+    pub fn check_owner(&self) -> PyResult<()> {
+        if self.owner == std::process::id() {
+            return Ok(());
+        }
+        Err(UsageError::new_err(
+            "a worker's child, such as a loader process, cannot take part in collectives",
+        ))
+    }
+
+    pub fn pending(
+        &self,
+        py: Python<'_>,
+        started: Result<reknit_comm::Pending, Error>,
+    ) -> PyResult<Pending> {
+        let inner = started.map_err(|error| self.explain(py, error))?;
+        Ok(Pending { inner, context: self.clone() })
+    }
+
     fn explain(&self, py: Python<'_>, error: Error) -> PyErr {
         if let Error::Mismatch { mine, theirs, .. } = &error
             && theirs.kind == Kind::Close
@@ -54,8 +78,6 @@ impl Context {
 pub struct Communicator {
     inner: Arc<reknit_comm::Communicator>,
     context: Context,
-    /// A forked child, such as a loader process, has neither the memory nor the threads.
-    owner: u32,
 }
 
 #[pymethods]
@@ -76,50 +98,40 @@ impl Communicator {
         root: usize,
         background: bool,
     ) -> PyResult<Option<Pending>> {
-        self.check_owner()?;
+        self.context.check_owner()?;
         let operation = operation(kind, spans(inputs), spans(outputs), dtype, op, root)?;
         let explain = |error| self.context.explain(py, error);
         if background {
-            let inner = self.inner.start(operation).map_err(explain)?;
-            return Ok(Some(Pending { inner, context: self.context.clone() }));
+            return self.context.pending(py, self.inner.start(operation)).map(Some);
         }
         py.detach(move || self.inner.run(&operation)).map(|()| None).map_err(explain)
     }
 
+    /// Gives every rank's short message, in rank order.
+    fn exchange(&self, py: Python<'_>, message: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+        self.vote(py, Kind::Exchange, message)
+    }
+
     fn abort(&self) -> PyResult<()> {
-        self.check_owner().map(|()| self.inner.abort())
+        self.context.check_owner().map(|()| self.inner.abort())
     }
 }
 
 impl Communicator {
-    pub fn new(
-        inner: Arc<reknit_comm::Communicator>,
-        connection: Arc<Connection>,
-        epoch: Epoch,
-        timeout: Duration,
-    ) -> Self {
-        Self { inner, context: Context { connection, epoch, timeout }, owner: std::process::id() }
+    pub fn new(inner: Arc<reknit_comm::Communicator>, context: Context) -> Self {
+        Self { inner, context }
     }
 
     pub fn vote(&self, py: Python<'_>, kind: Kind, ballot: &[u8]) -> PyResult<Vec<Vec<u8>>> {
-        self.check_owner()?;
+        self.context.check_owner()?;
         py.detach(|| self.inner.vote(kind, ballot)).map_err(|error| self.context.explain(py, error))
-    }
-
-    fn check_owner(&self) -> PyResult<()> {
-        if self.owner == std::process::id() {
-            return Ok(());
-        }
-        Err(UsageError::new_err(
-            "a worker's child, such as a loader process, cannot take part in collectives",
-        ))
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
         // In a forked child, the address of the mapping may be another's by now.
-        if self.owner != std::process::id() {
+        if self.context.owner != std::process::id() {
             std::mem::forget(Arc::clone(&self.inner));
         }
     }
@@ -142,14 +154,19 @@ impl Pending {
         py.detach(|| self.inner.wait()).is_ok()
     }
 
-    fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.inner.wait()).map_err(|error| self.context.explain(py, error))
+    /// For a receive, gives the rank that has sent.
+    fn wait(&self, py: Python<'_>) -> PyResult<usize> {
+        py.detach(|| self.inner.source()).map_err(|error| self.context.explain(py, error))
     }
 }
 
-fn spans(raw: Vec<Raw>) -> Vec<Span> {
+pub fn span((address, len): Raw) -> Span {
     // SAFETY: see `Raw`; the module is private to the package.
-    raw.into_iter().map(|(address, len)| unsafe { Span::new(address as *mut u8, len) }).collect()
+    unsafe { Span::new(address as *mut u8, len) }
+}
+
+fn spans(raw: Vec<Raw>) -> Vec<Span> {
+    raw.into_iter().map(span).collect()
 }
 
 fn operation(
@@ -171,6 +188,10 @@ fn operation(
         (Some(Kind::AllReduce), [], &[data]) => {
             Operation::AllReduce { data, dtype: reducible()?, op }
         }
+        (Some(Kind::Reduce), [], &[data]) => {
+            Operation::Reduce { data, dtype: reducible()?, op, root }
+        }
+        (Some(Kind::AllToAll), ..) => Operation::AllToAll { inputs, outputs, dtype },
         (Some(Kind::Broadcast), [], _) => Operation::Broadcast { parts: outputs, dtype, root },
         (Some(Kind::AllGather), &[input], _) => {
             Operation::Gather { input, outputs, dtype, root: None }

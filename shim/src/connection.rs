@@ -8,9 +8,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use pyo3::exceptions::PySystemExit;
+use pyo3::exceptions::{PyRuntimeError, PySystemExit};
 use pyo3::prelude::*;
-use reknit_comm::Communicator;
+use reknit_comm::{Communicator, Post};
 use reknit_protocol::worker::Worker;
 use reknit_protocol::{Epoch, Plan, Seat, ToRunner, ToWorker, Welcome, WorkerId};
 
@@ -24,16 +24,39 @@ pub type Reply = Result<Option<OwnedFd>, String>;
 struct Group {
     epoch: Epoch,
     seats: Vec<Seat>,
-    communicator: Weak<Communicator>,
+    communicator: Weak<dyn Waits>,
 }
+
+/// Something in which this worker waits for the other members of a group.
+pub trait Waits: Send + Sync {
+    fn abort(&self);
+    fn depart(&self, rank: usize);
+}
+
+macro_rules! waits {
+    ($($name:ty),*) => {$(
+        impl Waits for $name {
+            fn abort(&self) {
+                self.abort();
+            }
+
+            fn depart(&self, rank: usize) {
+                self.depart(rank);
+            }
+        }
+    )*};
+}
+waits!(Communicator, Post);
 
 pub struct State {
     pub worker: Worker,
     pub halted: Option<Epoch>,
     /// The job goes on without this worker, or the runner is gone.
     pub dismissed: bool,
+    /// The runner has got a signal to stop.
+    pub stopping: bool,
     groups: Vec<Group>,
-    departed: Vec<Seat>,
+    pub departed: Vec<Seat>,
     /// Replies come in the order of the requests, so they are matched by number.
     asked: u64,
     answered: u64,
@@ -65,6 +88,7 @@ impl Connection {
             worker: Worker::new(id, plan),
             halted: None,
             dismissed: false,
+            stopping: false,
             groups: Vec::new(),
             departed: Vec::new(),
             asked: 0,
@@ -116,6 +140,12 @@ impl Connection {
         }
     }
 
+    /// Whether `holds` comes true within `timeout`. It needs no GIL, so any thread may wait in it.
+    pub fn holds_within(&self, timeout: Duration, holds: impl Fn(&State) -> bool) -> bool {
+        let waited = self.changed.wait_timeout_while(self.lock(), timeout, |state| !holds(state));
+        holds(&waited.unwrap_or_else(PoisonError::into_inner).0)
+    }
+
     /// A runner that is gone is noticed by the listening thread.
     pub fn tell(&self, message: &ToRunner) {
         self.with(|_| drop(socket::send(&self.stream, message)));
@@ -133,11 +163,27 @@ impl Connection {
         })
     }
 
+    pub fn ask_for_fd(
+        &self,
+        py: Python<'_>,
+        epoch: Epoch,
+        request: &ToRunner,
+    ) -> PyResult<OwnedFd> {
+        match self.ask(py, request)? {
+            Ok(Some(fd)) => Ok(fd),
+            _ if self.lock().is_over(epoch) => Err(interruption()),
+            Ok(None) => Err(PyRuntimeError::new_err("this worker has no free file descriptor")),
+            Err(reason) => {
+                Err(PyRuntimeError::new_err(format!("a group cannot be made: {reason}")))
+            }
+        }
+    }
+
     /// From now on the communicator is aborted with its epoch, and told of members that leave.
-    pub fn enrol(&self, epoch: Epoch, seats: Vec<Seat>, communicator: &Arc<Communicator>) {
+    pub fn enrol(&self, epoch: Epoch, seats: Vec<Seat>, communicator: Weak<dyn Waits>) {
         self.with(|state| {
             state.groups.retain(|group| group.communicator.strong_count() > 0);
-            state.groups.push(Group { epoch, seats, communicator: Arc::downgrade(communicator) });
+            state.groups.push(Group { epoch, seats, communicator });
             state.end_waits();
         });
     }
@@ -167,6 +213,11 @@ impl Connection {
 }
 
 impl State {
+    /// Whether nothing more can succeed in `epoch`.
+    pub fn is_over(&self, epoch: Epoch) -> bool {
+        self.dismissed || Some(epoch) <= self.halted
+    }
+
     fn handle(&mut self, message: ToWorker, fd: Option<OwnedFd>) {
         match message {
             ToWorker::Plan(plan) => self.worker.handle_plan(*plan),
@@ -178,6 +229,11 @@ impl State {
                 self.halted = self.halted.max(Some(epoch));
                 self.worker.handle_set_aside();
             }
+            ToWorker::Save(told) => {
+                self.halted = self.halted.max(Some(self.worker.newest_epoch()));
+                self.worker.handle_save(told);
+            }
+            ToWorker::Stopping => self.stopping = true,
             ToWorker::Departed(seat) => self.departed.push(seat),
             ToWorker::Release => self.worker.handle_release(),
             ToWorker::Dismiss => self.dismissed = true,
@@ -196,7 +252,7 @@ impl State {
     fn end_waits(&self) {
         for Group { epoch, seats, communicator } in &self.groups {
             let Some(communicator) = communicator.upgrade() else { continue };
-            if self.dismissed || Some(*epoch) <= self.halted {
+            if self.is_over(*epoch) {
                 communicator.abort();
             }
             let gone = seats.iter().enumerate().filter(|(_, seat)| self.departed.contains(seat));

@@ -5,6 +5,8 @@
 mod communicator;
 mod connection;
 mod link;
+mod mesh;
+mod post;
 mod socket;
 
 use pyo3::exceptions::{PyBaseException, PyValueError};
@@ -35,5 +37,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<link::PlanView>()?;
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<communicator::Pending>()?;
+    module.add_class::<post::Post>()?;
+    module.add_class::<mesh::MeshView>()?;
     module.add_function(wrap_pyfunction!(communicator::checksum, module)?)
 }

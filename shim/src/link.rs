@@ -1,6 +1,5 @@
 //! The link to the runner, as Python sees it.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,13 +8,15 @@ use pyo3::prelude::*;
 use reknit_comm::{Kind, Topology};
 use reknit_protocol::worker::{Edge, Verdict, VoteError};
 use reknit_protocol::{
-    Cause, Commit, Epoch, NodeId, Notice, Plan, Round, Seat, Section, Sums, ToRunner, Tunnel,
-    Welcome, WorkerId, wire,
+    Cause, Commit, Epoch, Mesh, NodeId, Notice, Plan, Remark, Round, Seat, Section, Sums, ToRunner,
+    Tunnel, Welcome, WorkerId, wire,
 };
 
 use crate::UsageError;
-use crate::communicator::Communicator;
-use crate::connection::{Connection, dismissal, interruption};
+use crate::communicator::{Communicator, Context};
+use crate::connection::{Connection, State, dismissal, interruption};
+use crate::mesh::MeshView;
+use crate::post::Post;
 
 /// The most characters of a reason or a name that are sent to the runner.
 const MAX_TEXT: usize = 4096;
@@ -29,6 +30,8 @@ pub struct PlanView {
     epoch: u64,
     /// The members' seats, in rank order.
     seats: Vec<u32>,
+    /// The workers in them, by numbers that no two processes share.
+    workers: Vec<u64>,
     replicas: Vec<Vec<u32>>,
     /// Each as (donor, joiner).
     transfers: Vec<(u32, u32)>,
@@ -39,6 +42,7 @@ impl From<&Plan> for PlanView {
         Self {
             epoch: plan.epoch.0,
             seats: plan.members.iter().map(|holder| holder.seat.0).collect(),
+            workers: plan.members.iter().map(|holder| holder.worker.0).collect(),
             replicas: plan
                 .replicas
                 .iter()
@@ -56,8 +60,7 @@ pub struct Link {
     seat: u32,
     #[pyo3(get)]
     full_seats: u32,
-    #[pyo3(get)]
-    full_replicas: u32,
+    mesh: Mesh,
     #[pyo3(get)]
     is_joiner: bool,
     #[pyo3(get)]
@@ -88,10 +91,15 @@ impl Link {
             connection,
             seat: seat.0,
             full_seats: start.seats,
-            full_replicas: start.replicas,
+            mesh: start.mesh,
             is_joiner,
             record,
         })
+    }
+
+    #[getter]
+    fn mesh(&self) -> MeshView {
+        MeshView(self.mesh)
     }
 
     /// The plan that the script is in, if it is a member of it.
@@ -112,6 +120,46 @@ impl Link {
         self.connection.with(|state| Some(Epoch(epoch)) <= state.halted)
     }
 
+    /// Waits until `epoch` is over, or one of `seats` has exited. Gives whether it is over.
+    fn await_halt(&self, py: Python<'_>, epoch: u64, seats: Vec<u32>, timeout: Duration) -> bool {
+        let (connection, epoch) = (&self.connection, Epoch(epoch));
+        let is_gone = |state: &State| state.departed.iter().any(|seat| seats.contains(&seat.0));
+        py.detach(|| {
+            connection.holds_within(timeout, |state| state.is_over(epoch) || is_gone(state))
+        });
+        connection.with(|state| state.is_over(epoch))
+    }
+
+    /// Whether the runner says within `timeout` that it will have this worker save.
+    fn await_stop(&self, py: Python<'_>, timeout: Duration) -> bool {
+        let is_told = |state: &State| state.stopping || state.worker.is_parting();
+        py.detach(|| {
+            self.connection.holds_within(timeout, |state| state.dismissed || is_told(state))
+        });
+        self.connection.with(|state| !state.dismissed && is_told(state))
+    }
+
+    /// Whether the job is ending, and this worker is to save.
+    #[getter]
+    fn is_parting(&self) -> bool {
+        self.connection.with(|state| state.worker.is_parting())
+    }
+
+    /// The address at which other nodes reach this one. None in a job of one node.
+    #[getter]
+    fn host(&self) -> Option<String> {
+        self.connection.with(|state| {
+            let plan = state.worker.plan()?;
+            let node = &plan.holders().find(|holder| holder.seat.0 == self.seat)?.node;
+            Some(plan.contact(node)?.address.host.clone()).filter(|host| !host.is_empty())
+        })
+    }
+
+    #[getter]
+    fn newest_epoch(&self) -> u64 {
+        self.connection.with(|state| state.worker.newest_epoch().0)
+    }
+
     /// `seats` are the group's members in its rank order. No peer is waited for.
     fn open(
         &self,
@@ -122,21 +170,51 @@ impl Link {
         timeout: Duration,
     ) -> PyResult<Communicator> {
         let epoch = Epoch(epoch);
-        let rank = seats.iter().position(|&seat| seat == self.seat);
-        let rank = rank.ok_or_else(|| PyValueError::new_err("this worker is not in the group"))?;
-        let nodes = self.nodes_of(epoch, &seats).ok_or_else(interruption)?;
+        let (rank, nodes) = self.place_among(epoch, &seats)?;
         let topology = Topology::new(rank, &nodes);
         let members = topology.neighbours().len() as u32;
-        let memory =
-            self.ask_for_fd(py, epoch, &ToRunner::Memory { epoch, name: name.clone(), members })?;
+        let memory = self.connection.ask_for_fd(
+            py,
+            epoch,
+            &ToRunner::Memory { epoch, name: name.clone(), members },
+        )?;
         let sockets = topology.peers().map(|peer| {
             let tunnel = Tunnel { epoch, group: name.clone(), peer: nodes[peer].clone() };
-            self.ask_for_fd(py, epoch, &ToRunner::Tunnel(tunnel))
+            self.connection.ask_for_fd(py, epoch, &ToRunner::Tunnel(tunnel))
         });
         let sockets = sockets.collect::<PyResult<_>>()?;
         let inner = Arc::new(reknit_comm::Communicator::open(memory, topology, sockets, timeout)?);
-        self.connection.enrol(epoch, seats.into_iter().map(Seat).collect(), &inner);
-        Ok(Communicator::new(inner, Arc::clone(&self.connection), epoch, timeout))
+        self.connection.enrol(
+            epoch,
+            seats.into_iter().map(Seat).collect(),
+            Arc::downgrade(&inner) as _,
+        );
+        Ok(Communicator::new(inner, Context::new(&self.connection, epoch, timeout)))
+    }
+
+    /// As `open`, for the group's sends and receives.
+    fn open_post(
+        &self,
+        epoch: u64,
+        name: String,
+        seats: Vec<u32>,
+        timeout: Duration,
+    ) -> PyResult<Post> {
+        let epoch = Epoch(epoch);
+        let (rank, nodes) = self.place_among(epoch, &seats)?;
+        let inner = Arc::new(reknit_comm::Post::open(rank, timeout)?);
+        self.connection.enrol(
+            epoch,
+            seats.into_iter().map(Seat).collect(),
+            Arc::downgrade(&inner) as _,
+        );
+        Ok(Post {
+            inner,
+            context: Context::new(&self.connection, epoch, timeout),
+            name,
+            rank,
+            nodes,
+        })
     }
 
     /// Casts a ballot, and gives the tally once the vote has passed.
@@ -184,12 +262,21 @@ impl Link {
             Edge::Vote => Some("vote"),
             Edge::Switched => Some("switched"),
             Edge::Enter => Some("enter"),
+            Edge::Save => Some("save"),
         })
     }
 
-    /// Waits to be released after the closing vote.
-    fn leave(&self, py: Python<'_>) -> PyResult<()> {
-        self.connection.wait(py, |state| state.worker.leave().then_some(()))
+    /// Waits to be released after the closing vote. False if the job ends first.
+    fn leave(&self, py: Python<'_>) -> PyResult<bool> {
+        self.connection.wait(py, |State { worker, .. }| {
+            worker.leave().then_some(true).or(worker.is_parting().then_some(false))
+        })
+    }
+
+    /// Says that there is nothing more to save, and waits for the end. It raises `SystemExit`.
+    fn part(&self, py: Python<'_>) -> PyResult<()> {
+        self.connection.tell(&ToRunner::Saved);
+        self.connection.wait(py, |_| None)
     }
 
     /// A donor's newest commit, for its joiner's `load`.
@@ -204,8 +291,20 @@ impl Link {
         self.connection.with(|state| state.worker.load(commit)).map_err(refusal)
     }
 
-    fn announce_job(&self) {
-        self.connection.tell(&ToRunner::Notice(Notice::HasJob));
+    fn announce_job(&self, saves: bool) {
+        for notice in [Notice::HasJob].into_iter().chain(saves.then_some(Notice::Saves)) {
+            self.connection.tell(&ToRunner::Notice(notice));
+        }
+    }
+
+    /// Has the runner tell of a checkpoint. `text` is its path, or why there is none.
+    fn remark(&self, py: Python<'_>, kind: &str, step: u64, text: &str) -> PyResult<()> {
+        self.connection.tell(&ToRunner::Remark(match kind {
+            "saved" => Remark::Saved { step, path: clipped(text) },
+            "resumed" => Remark::Resumed { step, path: clipped(text) },
+            _ => Remark::NotSaved { step, reason: clipped(text) },
+        }));
+        self.connection.ask(py, &ToRunner::Flush).map(drop)
     }
 
     /// Says that set-up is over. A founder's record is safe with the runner when this returns.
@@ -241,24 +340,16 @@ impl Link {
 }
 
 impl Link {
-    /// The node of each seat. None if the script's plan is no longer that of `epoch`.
-    fn nodes_of(&self, epoch: Epoch, seats: &[u32]) -> Option<Vec<NodeId>> {
-        self.connection.with(|state| {
+    /// This worker's rank among `seats`, and the node of each, in the script's plan of `epoch`.
+    fn place_among(&self, epoch: Epoch, seats: &[u32]) -> PyResult<(usize, Vec<NodeId>)> {
+        let rank = seats.iter().position(|&seat| seat == self.seat);
+        let rank = rank.ok_or_else(|| PyValueError::new_err("this worker is not in the group"))?;
+        let nodes: Option<Vec<_>> = self.connection.with(|state| {
             let members = &state.worker.plan().filter(|plan| plan.epoch == epoch)?.members;
             let rank = |seat: &u32| members.binary_search_by_key(seat, |holder| holder.seat.0).ok();
             seats.iter().map(|seat| Some(members[rank(seat)?].node.clone())).collect()
-        })
-    }
-
-    fn ask_for_fd(&self, py: Python<'_>, epoch: Epoch, request: &ToRunner) -> PyResult<OwnedFd> {
-        match self.connection.ask(py, request)? {
-            Ok(Some(fd)) => Ok(fd),
-            _ if self.is_halted(epoch.0) => Err(interruption()),
-            Ok(None) => Err(PyRuntimeError::new_err("this worker has no free file descriptor")),
-            Err(reason) => {
-                Err(PyRuntimeError::new_err(format!("a group cannot be made: {reason}")))
-            }
-        }
+        });
+        Ok((rank, nodes.ok_or_else(interruption)?))
     }
 
     /// An exit is seen on a pidfd, and would overtake a notice that is still in the socket.

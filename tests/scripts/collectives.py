@@ -86,7 +86,21 @@ for backend in (None, "gloo"):
         assert (dist.get_rank(ends), dist.get_world_size(ends)) == (RANK // 2, 2)
         dist.broadcast(tensor := data(RANK), src=2, group=ends)
         same(tensor, data(2))
+        if backend:
+            dist.monitored_barrier(ends)
 dist.barrier()
+
+if RANK:
+    dist.send_object_list([texts[RANK]], 0)
+    dist.send(data(RANK), 0, tag=1)
+else:
+    for source in (2, 1):
+        dist.recv_object_list(objects := [None], source)
+        assert objects == [texts[source]]
+    for _ in range(2):
+        same(data(dist.recv(tensor := data(0), tag=1)), tensor)
+dist.all_reduce(tensor := data(RANK), dist._make_nccl_premul_sum(0.5))
+same(tensor, sum(everyone()) / 2)
 
 with pytest.raises(
     reknit.UsageError, match=r"calls all_reduce\(\d x float32, SUM\), but rank . calls all_reduce"
@@ -96,8 +110,11 @@ with pytest.raises(
     reknit.UsageError, match=r"new_group\(\[0, [12]\]\), but rank . calls new_group"
 ):
     dist.new_group([0, 1] if RANK else [0, 2])
-with pytest.raises(reknit.UsageError, match="has no send"):
-    dist.send(torch.zeros(1), (RANK + 1) % SIZE)
+if RANK < 2:
+    with pytest.raises(
+        reknit.UsageError, match="sends 1 x float32 with tag 3, but rank 1 receives 2"
+    ):
+        [dist.send, dist.recv][RANK](torch.zeros(RANK + 1), 1 - RANK, tag=3)
 
 dist.destroy_process_group()
 dist.init_process_group("reknit")

@@ -1,6 +1,7 @@
 """Lets a worker kill itself at a named point of its script."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -12,6 +13,12 @@ from pathlib import Path
 def wait_until(condition):
     while not condition():
         time.sleep(0.002)
+
+
+def there_is_a_plan_after(epoch):
+    log = Path(os.environ.get("REKNIT_EVENTS", "events.jsonl"))
+    events = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
+    return any(e["event"] == "plan" and e["epoch"] > epoch for e in events)
 
 
 def called_from(function, frame=None):
@@ -57,7 +64,7 @@ class Kills:
         status = Path(f"/proc/self/task/{main.native_id}/status")
 
         def blocked():
-            here = sys._current_frames()[main.ident].f_code.co_name == function
+            here = called_from(function, sys._current_frames()[main.ident])
             return here and "(sleeping)" in status.read_text()
 
         wait_until(blocked)

@@ -17,7 +17,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import reknit
-from kills import Kills, called_from, wait_until
+from kills import Kills, called_from, there_is_a_plan_after, wait_until
 
 SHARDS = 8
 MAX_STEPS = 20_000
@@ -115,12 +115,6 @@ def evaluate():
     return total.tolist()
 
 
-def there_is_a_later_plan():
-    log = Path(os.environ.get("REKNIT_EVENTS", "events.jsonl"))
-    events = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
-    return any(e["event"] == "plan" and e["epoch"] > job.epoch for e in events)
-
-
 settings = Settings(**json.loads(sys.argv[1]))
 kills = Kills(settings.kills)
 kills.at("joiner starts" if reknit.is_joiner() else "first line")
@@ -157,7 +151,7 @@ with open(f"diary-{os.getpid()}.jsonl", "w", buffering=1) as diary:
         kills.step = step.index
         ranks = dist.get_world_size()
         if settings.await_growth and ranks < full_size and stepped_in == job.epoch:
-            wait_until(there_is_a_later_plan)
+            wait_until(lambda: there_is_a_plan_after(job.epoch))
         stepped_in = job.epoch
         with step:
             counter.steps += 1

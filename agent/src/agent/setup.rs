@@ -200,6 +200,7 @@ fn alone(
         on_failure: wishes.on_failure.or(defaults.on_failure).unwrap_or(Action::Auto),
         during_reboot: wishes.during_reboot.or(defaults.during_reboot).unwrap_or(Action::Auto),
         max_restarts: wishes.max_restarts.or(defaults.max_restarts).unwrap_or(0),
+        mesh: wishes.mesh.or(defaults.mesh).unwrap_or_default(),
     };
     let given = config.name.as_deref().filter(|_| !register.is_named);
     let node = given.map_or_else(|| register.node.clone(), NodeId::new);

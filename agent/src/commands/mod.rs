@@ -1,6 +1,7 @@
 //! One module for each subcommand, and the event loop that they all run on.
 
 pub mod agent;
+pub mod plan;
 pub mod run;
 pub mod stacks;
 pub mod store;

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Begin, Cause, Event, Fault, Holder, NodeChange, Outcome, Phases, Stage};
+use reknit_protocol::{
+    Begin, Cause, Event, Fault, Holder, NodeChange, Outcome, Phases, Remark, Stage,
+};
 use serde_json::{Map, Value, json};
 
 use crate::error::exit_code;
@@ -97,6 +99,16 @@ pub(super) fn fields(event: &Event) -> Option<(&'static str, Value)> {
         Event::LoopClosed => ("loop_closed", json!({})),
         Event::Ended(_) => return None,
     })
+}
+
+pub(super) fn remark(remark: &Remark) -> (&'static str, Value) {
+    match remark {
+        Remark::Saved { step, path } => ("checkpoint_saved", json!({ "step": step, "path": path })),
+        Remark::Resumed { step, path } => ("resumed", json!({ "step": step, "path": path })),
+        Remark::NotSaved { step, reason } => {
+            ("checkpoint_failed", json!({ "step": step, "message": reason }))
+        }
+    }
 }
 
 pub(super) fn ended(outcome: &Outcome, root_cause: Option<&Fault>) -> Value {

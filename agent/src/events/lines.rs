@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Action, Cause, Event, Fault, NodeChange, NodeId, Phase, Seat, Stage};
+use reknit_protocol::{
+    Action, Cause, Event, Fault, NodeChange, NodeId, Phase, Remark, Seat, Stage,
+};
 
 pub(super) fn line(event: &Event) -> Option<String> {
     Some(match event {
@@ -63,6 +65,16 @@ pub(super) fn line(event: &Event) -> Option<String> {
     })
 }
 
+pub(super) fn remark(remark: &Remark) -> String {
+    match remark {
+        Remark::Saved { path, .. } => format!("saved {path}"),
+        Remark::Resumed { step, path } => format!("resuming at step {step}, from {path}"),
+        Remark::NotSaved { step, reason } => format!(
+            "the checkpoint before step {step} was not saved, and the earlier ones stand: {reason}"
+        ),
+    }
+}
+
 fn node_line(node: &NodeId, change: &NodeChange, seats: &[Seat]) -> String {
     let list = seat_list(seats);
     let who =
@@ -99,15 +111,15 @@ pub fn who(Fault { holder, rank, pid, .. }: &Fault) -> String {
 
 /// As in "rank 2" or "ranks 0, 3-7". The numbers are in order.
 pub fn numbers(noun: &str, numbers: &[u32]) -> String {
+    format!("{noun}{} {}", if numbers.len() == 1 { "" } else { "s" }, ranges(numbers))
+}
+
+pub fn ranges(numbers: &[u32]) -> String {
     let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, _, .., last] => format!("{first}-{last}"),
         few => few.iter().map(u32::to_string).collect::<Vec<_>>().join(", "),
     });
-    format!(
-        "{noun}{} {}",
-        if numbers.len() == 1 { "" } else { "s" },
-        runs.collect::<Vec<_>>().join(", ")
-    )
+    runs.collect::<Vec<_>>().join(", ")
 }
 
 fn count(number: u32, noun: &str) -> String {

@@ -8,8 +8,8 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-pub use lines::{numbers, who};
-use reknit_protocol::{Event, Fault, Outcome};
+pub use lines::{numbers, ranges, who};
+use reknit_protocol::{Event, Fault, Outcome, Remark};
 use serde_json::{Value, json};
 
 use crate::console::Console;
@@ -56,6 +56,12 @@ impl EventLog {
         if let Some((kind, fields)) = json::fields(event) {
             self.write(kind, fields);
         }
+    }
+
+    pub fn remark(&mut self, remark: &Remark) {
+        let (kind, fields) = json::remark(remark);
+        self.console.say(lines::remark(remark));
+        self.write(kind, fields);
     }
 
     pub fn ended(&mut self, outcome: &Outcome, root_cause: Option<&Fault>) {

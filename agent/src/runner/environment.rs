@@ -43,6 +43,7 @@ pub fn shared(job: &Job) -> Variables {
         ("LOCAL_WORLD_SIZE", job.seats.to_string()),
         ("TORCHELASTIC_SIGNALS_TO_HANDLE", signals.join(",")),
         (SOCKET_VARIABLE, format!("{SOCKET_PREFIX}{}", job.token)),
+        ("REKNIT_WORKER_PLANE", job.config.plane.into()),
     ];
     if job.is_alone() {
         let place = Place { block: 0, first_seat: Seat(0), nodes: 1, seats: job.seats };

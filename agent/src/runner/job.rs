@@ -49,11 +49,15 @@ impl Job {
         };
         // Under nohup the terminal may close, and the job is to go on.
         config.signals.retain(|&signal| signal.0 != nix::libc::SIGHUP || !is_ignored(signal.0));
-        let id = uuid::Uuid::new_v4();
+        let (id, seats) = (uuid::Uuid::new_v4(), seats(&config)?);
+        // Nodes may differ in size, so among them only the leader can judge this.
+        if let (Some(mesh), None, None) = (config.wishes.mesh, &config.meeting, &config.agent) {
+            mesh.fit(seats).map_err(|misfit| Error::WrongCall(format!("--mesh: {misfit}")))?;
+        }
         Ok(Self {
             name: config.job.clone().unwrap_or_else(|| id.to_string()),
             introduction: OnceCell::new(),
-            seats: seats(&config)?,
+            seats,
             python,
             token: uuid::Uuid::new_v4().simple().to_string()[..12].to_owned(),
             config,

@@ -1,7 +1,9 @@
-//! Hands the same shared memory to every member of a group, and then lets go of it.
+//! Hands the same shared memory to every member of a group, or a socket's ends to two workers, and
+//! then lets go of it.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 
 use reknit_protocol::Epoch;
 
@@ -21,10 +23,8 @@ impl Memories {
         let key = (epoch, name);
         let mut waiting = match self.0.remove(&key) {
             Some(waiting) => waiting,
-            None if self.0.len() >= MAX_WAITING => {
-                return Err(format!("more than {MAX_WAITING} groups wait for a member"));
-            }
             None => {
+                self.check_room()?;
                 let memory =
                     reknit_comm::create_memory(members as usize).map_err(|e| e.to_string())?;
                 Waiting { memory, members_left: members }
@@ -37,6 +37,24 @@ impl Memories {
         let copy = waiting.memory.try_clone().map_err(|error| error.to_string());
         self.0.insert(key, waiting);
         copy
+    }
+
+    pub fn give_pipe(&mut self, epoch: Epoch, name: String) -> Result<OwnedFd, String> {
+        let key = (epoch, name);
+        if let Some(other_end) = self.0.remove(&key) {
+            return Ok(other_end.memory);
+        }
+        self.check_room()?;
+        let (mine, theirs) = UnixStream::pair().map_err(|error| error.to_string())?;
+        self.0.insert(key, Waiting { memory: theirs.into(), members_left: 1 });
+        Ok(mine.into())
+    }
+
+    fn check_room(&self) -> Result<(), String> {
+        if self.0.len() >= MAX_WAITING {
+            return Err(format!("more than {MAX_WAITING} groups wait for a member"));
+        }
+        Ok(())
     }
 
     pub fn clear(&mut self) {

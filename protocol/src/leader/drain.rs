@@ -1,14 +1,16 @@
 //! Lets a node leave a job that goes on: at a step's edge where it can, and else by a restart.
 
 use super::roster::Status;
-use super::{Leader, State};
-use crate::{Holder, Loss, NodeChange, NodeId, Order, Outcome, Planner, Signal, Time};
+use super::{Attempt, Leader, State};
+use crate::{Holder, Loss, NodeChange, NodeId, Obstacle, Order, Outcome, Planner, Signal, Time};
 
 impl<P: Planner> Leader<P> {
     pub(super) fn on_drain(&mut self, id: &NodeId, signal: Signal) {
         if !self.is_leaving(id) {
             self.roster.set_status(id, Status::Draining(signal));
-            self.emit_node(id, NodeChange::Draining);
+            if self.office.terms.max_nodes > 1 {
+self.emit_node(id, NodeChange::Draining);
+}
         }
     }
 
@@ -42,7 +44,11 @@ impl<P: Planner> Leader<P> {
         let stays =
             |h: &&Holder| !self.is_leaving(&h.node) && !self.attempt.finished.contains(&h.worker);
         let staying: Vec<Holder> = self.plan.holders().filter(stays).cloned().collect();
-        if staying.is_empty() {
+        let Attempt { saves, opened, released, ref closed, .. } = self.attempt;
+        let can_save = saves && opened && !released && closed.is_empty();
+        if staying.is_empty() && can_save {
+            return self.halt_to_save(signal, now);
+        } else if staying.is_empty() {
             return self.end(Outcome::Stopped(signal));
         }
         // Once the loop is closing, the workers get the time that is left to finish.
@@ -51,8 +57,21 @@ impl<P: Planner> Leader<P> {
         }
         match self.planner.shrink(&self.plan, &staying).filter(|_| self.attempt.opened) {
             Some(plan) => self.store(plan),
+            None if can_save => self.halt_to_save(signal, now),
             None => needed.iter().for_each(|(id, signal)| self.dismiss(id, *signal)),
         }
+    }
+
+    /// Ends a halt that a drain began. The workers save, and those of nodes that stay start again.
+    pub(super) fn part(&mut self, signal: Signal, now: Time) {
+        if self
+            .needed()
+            .all(|holder| self.roster.get(&holder.node).is_none() || self.is_leaving(&holder.node))
+        {
+            return self.end(Outcome::Stopped(signal));
+        }
+        let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
+        self.restart_or_stop(decision, now);
     }
 
     fn dismiss(&mut self, id: &NodeId, signal: Signal) {

@@ -99,7 +99,10 @@ impl<P: Planner> Leader<P> {
         let decision = self.planner.decide_joiner(&self.plan, &fault);
         self.emit(Event::Fault { fault, stage: self.stage(None) });
         match decision.action {
-            Action::Restart | Action::Stop => return self.restart_or_stop(decision, now),
+            Action::Restart | Action::Stop => {
+                self.order_keepers_to_save();
+                return self.restart_or_stop(decision, now);
+            }
             Action::Auto | Action::Repair | Action::Reboot => self.start_joiner(seat, now),
             Action::ScaleIn => drop(self.attempt.given_up.insert(seat)),
         }

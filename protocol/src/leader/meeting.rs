@@ -2,7 +2,7 @@
 
 use super::roster::Status;
 use super::{Leader, Office, State};
-use crate::{Action, Decision, Event, MAX_SEATS, NodeId, Outcome, Planner, Start, Time};
+use crate::{Action, Decision, Event, MAX_SEATS, MeshError, NodeId, Outcome, Planner, Start, Time};
 
 /// Up to this many nodes, each arrival is counted and told of. Counting is a walk of them all.
 pub(super) const MAX_COUNTED: u32 = 64;
@@ -66,7 +66,7 @@ impl<P: Planner> Leader<P> {
         if !worth_counting {
             return;
         }
-        let order = self.seating(is_first);
+        let mut order = self.seating(is_first);
         let State::Meeting(wait) = &mut self.state else { return };
         if order.len() < least {
             wait.enough_since = None;
@@ -85,6 +85,12 @@ impl<P: Planner> Leader<P> {
             return self.end(Outcome::BadInput(problem));
         }
 
+        let present = order.len();
+        match self.founding_nodes(&order) {
+            Err(misfit) => return self.end(Outcome::BadInput(format!("--mesh: {misfit}"))),
+            Ok(0) => return self.wait_for_a_replica(present, now),
+            Ok(nodes) => order.truncate(nodes),
+        }
         self.roster.lay_out(&order, terms.max_nodes);
         let blocks = self.roster.blocks.clone();
         let mut members = Vec::new();
@@ -97,6 +103,40 @@ impl<P: Planner> Leader<P> {
             None => Start { run: self.office.run, ..Start::default() },
         };
         self.store(self.planner.afresh(parent, start, blocks, members));
+    }
+
+    /// How many of the nodes make whole replicas. The others join once theirs is whole too.
+    fn founding_nodes(&self, order: &[NodeId]) -> Result<usize, MeshError> {
+        let nodes = order.iter().filter_map(|id| self.roster.get(id));
+        let sizes: Vec<u32> = nodes.map(|node| node.profile.seats).collect();
+        let mut founders: u32 = sizes.iter().sum();
+        for (at, size) in sizes.iter().enumerate().rev() {
+            let absent = self.office.terms.max_nodes - at as u32 - 1;
+            if self.planner.can_found(founders + absent * sizes[0], founders)? {
+                return Ok(at + 1);
+            }
+            founders -= size;
+        }
+        Ok(0)
+    }
+
+    /// There are as many nodes as `--nnodes` asks for, but no whole replica among them.
+    fn wait_for_a_replica(&mut self, present: usize, now: Time) {
+        let State::Meeting(wait) = &mut self.state else { return };
+        wait.enough_since = None;
+        let is_news = std::mem::replace(&mut wait.told, present) != present;
+        if wait.due <= now {
+            self.end(Outcome::CannotGoOn(format!(
+                "the {present} nodes that came in time hold no whole replica of --mesh {}; \
+                 start more of them, or raise --rdzv-conf join_timeout",
+                self.office.terms.mesh,
+            )));
+        } else if is_news {
+            self.emit(Event::Waiting {
+                present: present as u32,
+                needed: self.office.terms.max_nodes,
+            });
+        }
     }
 
     fn wait_for_nodes(&mut self, present: usize, is_news: bool, is_late: bool) {

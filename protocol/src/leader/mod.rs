@@ -78,6 +78,8 @@ struct Attempt {
     given_up: BTreeSet<Seat>,
     /// Some founder has reached the loop.
     opening: bool,
+    /// The workers keep checkpoints.
+    saves: bool,
     /// The opening vote has passed.
     opened: bool,
     /// The newest plan is a planned change that the members have yet to enter.

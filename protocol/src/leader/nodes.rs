@@ -198,6 +198,7 @@ impl<P: Planner> Leader<P> {
             self.emit(Event::Node { node, change: NodeChange::GivenUp, seats });
             if self.plan.members.is_empty() {
                 let decision = self.planner.decide_stuck(&self.plan, Obstacle::NoWholeReplica);
+                self.order_keepers_to_save();
                 self.restart_or_stop(decision, now);
             }
         }

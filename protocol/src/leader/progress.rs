@@ -18,6 +18,7 @@ impl<P: Planner> Leader<P> {
                 self.tell(&node, FromAgent::Event(event));
             }
             Notice::HasJob => self.has_job = true,
+            Notice::Saves => self.attempt.saves = true,
             Notice::Hosting(venue) => self.order_all(Order::Meet(venue)),
             Notice::NeedsRecord => self.on_needs_record(&holder),
             Notice::Lent { to, record } => self.on_lent(to, record),

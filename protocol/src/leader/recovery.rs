@@ -18,6 +18,8 @@ pub(super) struct Halt {
     answers: BTreeMap<WorkerId, bool>,
     /// Once any worker has passed a vote, all have cast it. So this stands even if that one dies.
     newest: Option<Commit>,
+    /// A drain that the job cannot train through has begun this halt, with that signal.
+    parting: Option<Signal>,
 }
 
 impl Halt {
@@ -74,7 +76,15 @@ impl<P: Planner> Leader<P> {
             silent: workers.filter(|worker| !self.attempt.finished.contains(worker)).collect(),
             answers: BTreeMap::new(),
             newest: None,
+            parting: None,
         });
+    }
+
+    pub(super) fn halt_to_save(&mut self, signal: Signal, now: Time) {
+        self.halt(now);
+        if let State::Halting(halt) = &mut self.state {
+            halt.parting = Some(signal);
+        }
     }
 
     pub(super) fn on_halted(&mut self, worker: WorkerId, epoch: Epoch, commit: Option<Commit>) {
@@ -130,6 +140,10 @@ impl<P: Planner> Leader<P> {
         let is_copy = |h: &&Holder| halt.answers.get(&h.worker).is_some_and(|&has| has || founding);
         let mut copies: Vec<Holder> = self.plan.holders().filter(is_copy).cloned().collect();
 
+        if let Some(signal) = halt.parting {
+            self.order_save(halt.newest, &copies);
+            return self.part(signal, now);
+        }
         let stage = self.stage_at(&halt, &copies);
         self.attempt.opened |= halt.newest.is_some();
         let decision = self.decide(&halt.faults, &copies, stage, now);
@@ -144,7 +158,25 @@ impl<P: Planner> Leader<P> {
             (Action::Auto | Action::ScaleIn | Action::Repair, Some(commit)) => {
                 self.go_on_from(commit, &copies, &halt, decision, now);
             }
-            _ => self.restart_or_stop(decision, now),
+            (_, newest) => {
+                self.order_save(newest, &copies);
+                self.restart_or_stop(decision, now);
+            }
+        }
+    }
+
+    fn order_save(&mut self, newest: Option<Commit>, copies: &[Holder]) {
+        if let Some(commit) =
+            newest.filter(|_| self.attempt.saves && self.planner.has_all_state(&self.plan, copies))
+        {
+            self.order_all(Order::Save(commit));
+        }
+    }
+
+    /// For a job that stands in a plan after a fault, with nobody to train.
+    pub(super) fn order_keepers_to_save(&mut self) {
+        if let (Begin::AfterFault(commit), true) = (&self.plan.begin, self.attempt.saves) {
+            self.order_all(Order::Save(commit.clone()));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::mem::discriminant;
 
-use crate::{Holder, Notice, Section, Time};
+use crate::{Holder, Notice, Section, Signal, Time};
 
 /// How deep sections may nest.
 pub const MAX_SECTION_DEPTH: usize = 64;
@@ -16,6 +16,9 @@ pub(super) struct Local {
     pub(super) needs_record: bool,
     /// It was signalled to end, so its news no longer counts.
     pub(super) ending: bool,
+    /// It was told to save and has not answered, so it keeps the signal that it is owed waiting.
+    pub(super) saving: bool,
+    pub(super) owed: Option<Signal>,
     /// The newest of each kind of notice that stays true.
     pub(super) told: Vec<Notice>,
     barriers: u32,
@@ -31,6 +34,8 @@ impl Local {
             connected: false,
             needs_record: false,
             ending: false,
+            saving: false,
+            owed: None,
             told: Vec::new(),
             barriers: 0,
             at_barrier: false,
@@ -39,11 +44,17 @@ impl Local {
     }
 
     pub(super) fn note(&mut self, notice: &Notice) {
-        use Notice::{Closed, Entered, Hosting, Ready, Started};
-        if matches!(notice, Started { .. } | Hosting(_) | Ready | Entered(_) | Closed) {
+        use Notice::{Closed, Entered, Hosting, Ready, Saves, Started};
+        if matches!(notice, Started { .. } | Hosting(_) | Saves | Ready | Entered(_) | Closed) {
             self.told.retain(|older| discriminant(older) != discriminant(notice));
             self.told.push(notice.clone());
         }
+    }
+
+    /// Whether it keeps checkpoints, and is in the loop where it would save one.
+    pub(super) fn can_save(&self) -> bool {
+        let has = |notice| self.told.contains(&notice);
+        self.connected && !self.ending && has(Notice::Saves) && has(Notice::Ready)
     }
 
     pub(super) fn set_aside(&mut self) {

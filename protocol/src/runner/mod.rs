@@ -4,6 +4,7 @@
 //! agent between faults, and so that an agent that starts again can learn it all from here.
 
 mod local;
+mod saving;
 mod shims;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -12,8 +13,8 @@ use std::time::Duration;
 use self::local::Local;
 pub use self::local::MAX_SECTION_DEPTH;
 use crate::{
-    Begin, Cause, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Place, Plan, Seat, Signal,
-    Standing, Start, Time, ToRunner, ToWorker, Tunnel, Venue, WorkerId,
+    Begin, Cause, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Place, Plan, Remark, Seat,
+    Signal, Standing, Start, Time, ToRunner, ToWorker, Tunnel, Venue, WorkerId,
 };
 
 /// How long a killed worker may take to end before the runner goes on without it.
@@ -43,6 +44,8 @@ pub enum Input {
     /// From the worker itself, or a notice about its process.
     Message(WorkerId, ToRunner),
     Exited(WorkerId, Exit),
+    /// The runner has got a signal to stop, and has asked the leader to go on without it.
+    Stopping,
     /// The time that `deadline` gave has come.
     Tick,
 }
@@ -61,10 +64,17 @@ pub enum Output {
         name: String,
         members: u32,
     },
+    /// Answer a worker's request for a socket to another worker of this node.
+    GivePipe {
+        worker: WorkerId,
+        epoch: Epoch,
+        name: String,
+    },
     /// Answer a worker's request for a socket to another node.
     GiveTunnel(WorkerId, Tunnel),
     /// The workers of the attempt may start, and meet there.
     Meet(Venue),
+    Remark(Remark),
     /// Nobody will ask again for the memory of any epoch so far.
     DropMemory,
     /// The job is over, and its workers on this node have ended or are beyond reach.
@@ -129,6 +139,7 @@ impl Runner {
             Input::Connected(worker) => self.on_connected(worker),
             Input::Message(worker, message) => self.on_message(worker, message, now),
             Input::Exited(worker, exit) => self.on_exited(worker, exit),
+            Input::Stopping => self.tell_all(&ToWorker::Stopping),
             Input::Tick => self.check_sections(now),
         }
         self.clear(now);
@@ -225,6 +236,9 @@ impl Runner {
         if self.outcome.is_some() {
             return;
         }
+        if matches!(outcome, Outcome::CannotGoOn(_)) {
+            self.save(None);
+        }
         if let Outcome::Stopped(signal) = outcome {
             // The workers may handle the signal, and need their collectives to save.
             self.end_all(signal, now);
@@ -269,6 +283,7 @@ impl Runner {
                     self.released = true;
                     self.tell_all(&ToWorker::Release);
                 }
+                Order::Save(commit) => self.save(Some(&commit)),
                 Order::Reboot(_) | Order::Check | Order::End(_) => {}
             }
         }
@@ -305,8 +320,15 @@ impl Runner {
 
     fn end_all(&mut self, signal: Signal, now: Time) {
         for (&worker, local) in self.workers.iter_mut().filter(|(_, local)| !local.ending) {
+            // One that keeps checkpoints leaves SIGTERM to its runner, and must be told to go.
+            let is_deaf = signal == Signal::TERM && local.can_save() && !self.released;
             local.ending = true;
-            self.outputs.push_back(Output::Signal(worker, signal));
+            if local.saving {
+                local.owed = Some(signal);
+            } else {
+                self.outputs.push_back(Output::Signal(worker, signal));
+                self.outputs.extend(is_deaf.then_some(Output::ToWorker(worker, ToWorker::Dismiss)));
+            }
         }
         self.clearing = Some(Clearing { deadline: now + self.grace, killed: false });
     }
@@ -314,7 +336,8 @@ impl Runner {
     /// Gets workers that have outlived their signal out of every wait in the shim.
     fn dismiss_all(&mut self) {
         self.outputs.push_back(Output::DropMemory);
-        self.tell_all(&ToWorker::Dismiss);
+        let idle = self.workers.iter().filter(|(_, local)| local.connected && !local.saving);
+        self.outputs.extend(idle.map(|(&worker, _)| Output::ToWorker(worker, ToWorker::Dismiss)));
     }
 
     /// New workers start only once the old ones are gone, for they need the same ports and devices.

@@ -50,7 +50,9 @@ impl Runner {
         };
         match message {
             ToRunner::Flush => self.outputs.push_back(reply(ToWorker::Done)),
-            ToRunner::Memory { epoch, .. } | ToRunner::Tunnel(Tunnel { epoch, .. })
+            ToRunner::Memory { epoch, .. }
+            | ToRunner::Pipe { epoch, .. }
+            | ToRunner::Tunnel(Tunnel { epoch, .. })
                 if Some(epoch) <= self.halted =>
             {
                 self.outputs
@@ -59,6 +61,11 @@ impl Runner {
             ToRunner::Memory { epoch, name, members } => {
                 self.outputs.push_back(Output::GiveMemory { worker, epoch, name, members });
             }
+            ToRunner::Pipe { epoch, name } => {
+                self.outputs.push_back(Output::GivePipe { worker, epoch, name });
+            }
+            ToRunner::Saved => self.on_saved(worker),
+            ToRunner::Remark(remark) => self.outputs.push_back(Output::Remark(remark)),
             ToRunner::Tunnel(tunnel) => self.outputs.push_back(Output::GiveTunnel(worker, tunnel)),
             // A script that leaves its loop when told to stop has no leader left to release it.
             ToRunner::Notice(Notice::Closed) if local.ending => {

@@ -16,8 +16,10 @@ if TYPE_CHECKING or not (sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)
     from . import _backend
     from ._batches import Batches
     from ._job import Job
+    from ._mesh import coordinate, mesh
     from ._session import is_joiner
     from ._step import Shard, Step
+    from ._stream import Stream
 
     _backend.install()
 
@@ -27,7 +29,10 @@ __all__ = [
     "Job",
     "Shard",
     "Step",
+    "Stream",
     "UsageError",
     "__version__",
+    "coordinate",
     "is_joiner",
+    "mesh",
 ]

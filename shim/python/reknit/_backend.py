@@ -8,31 +8,35 @@ import multiprocessing
 import os
 import sys
 import traceback
+from collections import Counter
 from types import TracebackType
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from . import _ddp, _group, _job, _memory, _session, _step, _torch
+from . import _ddp, _group, _job, _memory, _mesh, _session, _step, _torch
+from ._call import Call, Members
 from ._errors import JoinRefused, Stranded
 from ._group import BACKEND, Group
 from ._native import Interrupted, UsageError
-from ._session import Members
 
 _GROUP_TEXT_BYTES = 256
 # The path of a Unix socket has 107 bytes at most, with the name that multiprocessing gives it.
 _SOCKET_FOLDER_BYTES = 80
 _failed = False
+# How many groups of each list of seats this worker has made.
+_made: Counter[tuple[int, ...]] = Counter()
 
 
 def install() -> None:
     dist.Backend.register_backend(
         BACKEND, _create_group, extended_api=True, devices=["cpu", "cuda"]
     )
-    _torch.bypass_rendezvous(BACKEND, _meet)
-    _torch.before_new_group(_choose_backend)
+    _torch.groups.bypass_rendezvous(BACKEND, _meet)
+    _torch.groups.before_new_group(_choose_backend)
     _ddp.install()
+    _mesh.install()
     _step.install()
 
 
@@ -70,18 +74,27 @@ def _create_group(options: Any, _backend_options: object) -> Any:
         session.world = session.world._replace(timeout=options.timeout)
         return Group(session, session.world)
     seats = tuple(session.seats[rank] for rank in options.global_ranks_in_group)
-    if list(seats) == session.seats:
-        # It takes in the seats of nodes that come later.
-        name = f"{options.group_id[:8]} of all seats"
-        return Group(session, Members(name, session.world.seats, options.timeout))
+    if planned := _mesh.group_being_made():
+        label, seats = planned
+        name = f"{label} of seat {seats[0]}"
+    else:
+        is_all = list(seats) == session.seats
+        # A group of all takes in the seats of nodes that come later.
+        seats = session.world.seats if is_all else seats
+        _made[seats] += 1
+        label = f"{_made[seats]} of positions {[session.mesh.position_of(s) for s in seats]}"
+        name = f"{_made[seats]} of {'all seats' if is_all else f'seats {list(seats)}'}"
+    is_in_one_replica = len(set(map(session.mesh.replica_of, seats))) == 1
     return Group(
-        session, Members(f"{options.group_id[:8]} of seats {list(seats)}", seats, options.timeout)
+        session, Members(name, seats, options.timeout, label if is_in_one_replica else None)
     )
 
 
 def _choose_backend(ranks: list[int], backend: str, all_ranks_call: bool) -> str:
     """Any other backend would connect to peers, which a joiner's set-up must not do."""
     session = _session.current()
+    if backend == BACKEND and not _session.is_launched() and torch.cuda.is_available():
+        return "cpu:gloo,cuda:nccl" if dist.is_nccl_available() else backend
     if session is None or _group.world() is None:
         return backend
     if session.in_loop:
@@ -96,7 +109,7 @@ def _choose_backend(ranks: list[int], backend: str, all_ranks_call: bool) -> str
             text = f"{text[:200]}... #{hash(tuple(ranks))})"
         mine = _memory.from_bytes(text.ljust(_GROUP_TEXT_BYTES).encode())
         asked = [torch.empty_like(mine) for _ in session.seats]
-        session.collective(session.world, "all_gather", [mine], asked, is_check=True)
+        session.collective(session.world, Call("all_gather", [mine], asked), is_check=True)
         for rank, theirs in enumerate(_memory.read(tensor).decode().rstrip() for tensor in asked):
             if theirs != text:
                 raise UsageError(
@@ -119,6 +132,8 @@ def _report(_kind: type[BaseException], error: BaseException, trace: TracebackTy
     elif isinstance(error, Stranded):
         kind, text = "stranded", str(error)
     elif isinstance(error, Interrupted):
+        with contextlib.suppress(SystemExit):
+            _job.save_before_leaving()
         kind, text = (
             "stranded",
             f"{_place_in_script(trace)}a collective outside `with "
@@ -153,7 +168,7 @@ def _at_exit() -> None:
         if not _failed:
             with contextlib.suppress(Interrupted, SystemExit):
                 _job.close_at_exit()
-                session.abandon_work()
+                session.finish_collectives()
     finally:
         # No collective may write to a tensor that the interpreter is about to free.
-        session.abort()
+        session.close()

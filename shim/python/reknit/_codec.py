@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+from base64 import b64decode, b64encode
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _memory, _torch
+from . import _memory, _mesh, _torch
 from ._native import UsageError
 
 try:
@@ -43,11 +44,7 @@ class Encoder:
             raise UsageError(
                 f"{path[:200]} is nested more than {MAX_DEPTH} deep, or contains itself"
             )
-        if (
-            kind in (Tensor, nn.Parameter)
-            and value.layout == torch.strided
-            and not (value.is_meta or value.is_quantized)
-        ):
+        if is_tensor(value):
             return ["tensor", self._index(value)]
         if kind in _SEQUENCES.values() or kind is collections.deque:
             items = [self.encode(item, f"{path}[{at}]", depth + 1) for at, item in enumerate(value)]
@@ -94,22 +91,30 @@ class Encoder:
             ]
         raise UsageError(
             f"{path} is a {kind.__qualname__}, which cannot be sent to a joiner; a state_dict may "
-            "hold dense tensors, NumPy arrays, numbers, text, and plain containers of those"
+            "hold dense tensors, DTensors, NumPy arrays, numbers, text, "
+            "and plain containers of those"
         )
 
     def _index(self, tensor: Tensor) -> int:
-        key = (
-            _torch.storage_id(tensor),
-            tensor.storage_offset(),
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-            tensor.is_conj(),
-        )
+        key = identity(tensor)
         if key not in self._indices:
             self._indices[key] = len(self.tensors)
             self.tensors.append(tensor.detach())
         return self._indices[key]
+
+
+def is_tensor(value: Any) -> bool:
+    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    return (is_plain or _torch.tensors.is_dtensor(value)) and not (
+        value.is_meta or value.is_quantized
+    )
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for two objects that are one tensor."""
+    held = _torch.tensors.local(tensor)
+    place = _torch.tensors.storage_id(held), held.storage_offset(), held.stride()
+    return place, held.shape, tensor.shape, held.dtype, held.is_conj(), held is tensor
 
 
 def decode(description: Any, tensors: list[Tensor]) -> Any:
@@ -157,21 +162,50 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def pack(tensor: Tensor) -> tuple[list[Any], Tensor]:
-    """A tensor's form, and its elements on the host in the order in which they lie in memory.
+def to_json(value: Any, path: str) -> Any:
+    """For small values: their tensors' bytes are inside."""
+    encoder = Encoder()
+    description = encoder.encode(value, path)
+    packed = map(pack, encoder.tensors)
+    return [description, [[form, b64encode(_memory.read(host)).decode()] for form, host in packed]]
 
-    Kernels round differently for different strides, so a joiner's must be its donor's.
-    """
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
-    if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
-        order = list(range(tensor.dim()))
-    host = _memory.on_host(tensor.permute(order))
-    return [
-        str(tensor.dtype).removeprefix("torch."),
-        list(host.shape),
-        order,
-        tensor.device.type,
-    ], host
+
+def from_json(whole: Any) -> Any:
+    description, packed = whole
+    hosts = [allocate(form) for form, _ in packed]
+    for host, (_, text) in zip(hosts, packed, strict=True):
+        _memory.write(host, b64decode(text))
+    return decode(
+        description, [unpack(form, host) for (form, _), host in zip(packed, hosts, strict=True)]
+    )
+
+
+def layout_of(tensor: Any) -> list[Any] | None:
+    """How a DTensor is cut: its mesh, its placements, and the shape and strides of the whole."""
+    if not _torch.tensors.is_dtensor(tensor):
+        return None
+    placements = list(map(_torch.meshes.describe_placement, tensor.placements))
+    return [_mesh.name_of(tensor.device_mesh), placements, list(tensor.shape), tensor.stride()]
+
+
+def form_of(tensor: Tensor) -> list[Any]:
+    """All but the elements. Kernels round differently for different strides, so they are kept."""
+    held = _torch.tensors.local(tensor)
+    order = sorted(range(held.dim()), key=lambda dim: -held.stride()[dim])
+    if held.is_contiguous() or not held.permute(order).is_contiguous():
+        order = list(range(held.dim()))
+    dtype, shape = str(held.dtype).removeprefix("torch."), [held.size(dim) for dim in order]
+    return [dtype, shape, order, held.device.type, layout_of(tensor)]
+
+
+def is_sharded(form: list[Any]) -> bool:
+    return form[4] is not None
+
+
+def pack(tensor: Tensor) -> tuple[list[Any], Tensor]:
+    """A tensor's form, and the elements that this worker holds, as they lie in memory."""
+    form = form_of(tensor)
+    return form, _memory.on_host(_torch.tensors.local(tensor).permute(form[2]))
 
 
 def allocate(form: list[Any]) -> Tensor:
@@ -179,5 +213,14 @@ def allocate(form: list[Any]) -> Tensor:
 
 
 def unpack(form: list[Any], host: Tensor) -> Tensor:
-    _, _, order, device = form
-    return host.permute([order.index(dim) for dim in range(len(order))]).to(device)
+    _, _, order, device, layout = form
+    held = host.permute([order.index(dim) for dim in range(len(order))]).to(device)
+    if layout is None:
+        return held
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements, shape, stride = layout
+    cuts = list(map(_torch.meshes.placement_from, placements))
+    return DTensor.from_local(
+        held, _mesh.named(mesh), cuts, shape=torch.Size(shape), stride=tuple(stride)
+    )

@@ -17,7 +17,7 @@ _made: list[weakref.ref[DistributedDataParallel]] = []
 
 
 def install() -> None:
-    _torch.around_ddp_state_sync(_syncing_state)
+    _torch.ddp.around_ddp_state_sync(_syncing_state)
     no_sync = DistributedDataParallel.no_sync
 
     @functools.wraps(no_sync)
@@ -46,12 +46,30 @@ def _syncing_state(ddp: DistributedDataParallel) -> Iterator[None]:
 def adopt(ddp: DistributedDataParallel) -> None:
     if ddp not in instances():
         _made.append(weakref.ref(ddp))
-        _torch.note_trained_parameters(ddp)
+        _torch.ddp.note_trained_parameters(ddp)
 
 
 def instances() -> list[DistributedDataParallel]:
     """In the order in which they were made, which is the same on every rank."""
     return [ddp for reference in _made if (ddp := reference()) is not None]
+
+
+def rebuild(ddp: DistributedDataParallel) -> None:
+    """Gives it a new reducer. Gloo and NCCL sum in an order that depends on the buckets, so there
+    they must be the same in every step."""
+    session = _session.current()
+    if session is None or not is_delegated(ddp):
+        return _torch.ddp.rebuild_reducer(ddp)
+    session.skips_calls = True
+    try:
+        _torch.ddp.rebuild_reducer(ddp, fix_buckets=True)
+    finally:
+        session.skips_calls = False
+
+
+def is_delegated(ddp: DistributedDataParallel) -> bool:
+    session = _session.current()
+    return session is not None and any(map(session.delegated.device_for, ddp.parameters()))
 
 
 def shared_buffers(ddp: DistributedDataParallel) -> list[Tensor]:

@@ -6,21 +6,27 @@ import contextlib
 import dis
 import inspect
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 from torch.utils.data import Subset
 
-from . import _batches, _ddp, _group, _seeds, _session, _step
-from ._batches import Batches, Feed, check_count
+from . import _batches, _ddp, _group, _seeds, _session, _sigterm, _step
+from ._batches import Batches, BatchesFeed, check_count
+from ._checkpoint_folder import Folder
+from ._checkpoints import Checkpoints
 from ._native import MAX_SECTION_DEPTH, Interrupted, UsageError
-from ._rounds import ResilientRounds, Rounds
+from ._resilient_rounds import ResilientRounds
+from ._rounds import Rounds
 from ._state import State, Stateful
-from ._step import Step
+from ._step import Feed, Step
+from ._stream import Stream, StreamFeed
 
 T = TypeVar("T")
 Callback = TypeVar("Callback", bound=Callable[..., object])
@@ -34,6 +40,14 @@ def close_at_exit() -> None:
     """Closes a loop that was left while something still held its iterator."""
     if _looping:
         _looping._close(early=True)
+        if _looping._session and _looping._lacks_last_checkpoint and _looping.is_main:
+            _looping._session.link.give_up("stranded", "the last checkpoint was not saved")
+
+
+def save_before_leaving() -> None:
+    """For a worker that an interruption between two steps is about to end."""
+    if _looping and isinstance(_looping._rounds, ResilientRounds):
+        _looping._rounds.save_alone()
 
 
 def _is_at_break(frame: FrameType | None) -> bool:
@@ -49,6 +63,17 @@ def _is_at_break(frame: FrameType | None) -> bool:
     return instruction.startswith(("POP_TOP", "POP_ITER", "RETURN_", "JUMP_", "STORE_", "DELETE_"))
 
 
+def _check_equal(told: list[tuple[int, bytes]], advice: str) -> None:
+    (first, expected), *others = ((rank, json.loads(facts)) for rank, facts in told)
+    for rank, theirs in others:
+        for fact in expected | theirs:
+            if theirs.get(fact) != expected.get(fact):
+                raise UsageError(
+                    f"{fact} differs between rank {first} and rank {rank}, and must be equal; "
+                    f"{advice}"
+                )
+
+
 class Job:
     """Holds the state that a joiner needs, and runs the loop.
 
@@ -58,6 +83,10 @@ class Job:
         seed: With the step and the shard, it decides every random number in the loop.
         commit: ``"update"`` commits at the first optimizer or scaler step. ``"end"`` commits at
             the end of the block, and keeps a copy of the state to go back to.
+        checkpoint_dir: A folder that all nodes share. The job resumes from it, and saves to it at
+            its end, on SIGTERM, and before a restart or a stop.
+        checkpoint_every: Also saves in the background, after every so many steps.
+        keep: How many checkpoints stay; all of them if None.
     """
 
     def __init__(
@@ -67,6 +96,9 @@ class Job:
         shards: int | None = None,
         seed: int = 0,
         commit: Literal["update", "end"] = "update",
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        keep: int | None = 3,
     ) -> None:
         self._session = session = _session.current()
         if _session.is_launched() and (session is None or _group.world() is None):
@@ -79,8 +111,17 @@ class Job:
             raise UsageError(f'reknit.Job needs dist.init_process_group("reknit"); {found}')
         if commit not in ("update", "end"):
             raise UsageError(f'commit must be "update" or "end", not {commit!r}')
+        saves = checkpoint_dir is not None
+        if checkpoint_every is not None and not saves:
+            raise UsageError("checkpoint_every needs a checkpoint_dir")
+        every = (
+            None if checkpoint_every is None else check_count("checkpoint_every", checkpoint_every)
+        )
+        keep = None if keep is None else check_count("keep", keep)
         self._state = State(state)
-        self._rounds = ResilientRounds(self._state, session) if session else Rounds(self._state)
+        self._rounds = (
+            ResilientRounds(self._state, session, saves) if session else Rounds(self._state)
+        )
         replicas = self._rounds.full_replicas
         self.shards = replicas if shards is None else check_count("shards", shards)
         if not replicas <= self.shards <= MAX_SHARDS:
@@ -93,6 +134,16 @@ class Job:
         self._has_steps = False
         self._sections = 0
         _batches.job_shards = self.shards
+        self._step: Step | None = None
+        self._checkpoints: Checkpoints | None = None
+        self._lacks_last_checkpoint = False
+        if checkpoint_dir is not None:
+            folder = Folder(Path(checkpoint_dir).expanduser().absolute(), keep)
+            facts = {"shards": self.shards, "seed": self.seed}
+            self._checkpoints = Checkpoints(self._rounds, folder, every, facts)
+            self._rounds.rider = self._state.own["checkpoints"] = self._checkpoints
+            self._rounds.on_epoch.append(self._checkpoints.on_epoch)
+            self._rounds.on_parting = self._save_alone
 
     @property
     def is_main(self) -> bool:
@@ -119,26 +170,47 @@ class Job:
             self._rounds.on_epoch.append(callback)
         return callback
 
-    def steps(self, n: int | None, start: int = 0, data: Batches | None = None) -> Iterator[Step]:
+    def steps(
+        self, n: int | None, start: int = 0, data: Batches | Stream | None = None
+    ) -> Iterator[Step]:
         """Yields steps from `start` until step `n - 1` has committed; for ever if `n` is None."""
         if self._has_steps or (self._session and _looping):
             raise UsageError(
                 "a job has one loop; for passes over the data, "
                 "use step.pass_index and step.ends_pass"
             )
-        if data is not None and not isinstance(data, Batches):
-            raise UsageError(f"data must be a reknit.Batches, not a {type(data).__qualname__}")
+        if data is not None and not isinstance(data, (Batches, Stream)):
+            raise UsageError(
+                f"data must be a reknit.Batches or a reknit.Stream, not a {type(data).__qualname__}"
+            )
         end = None if n is None else check_count("n", n, least=0)
         start = check_count("start", start, least=0)
-        feed = None if data is None else Feed(data, self.shards, self.seed, end)
+        feed: Feed | None = None
+        if isinstance(data, Stream):
+            feed = self._state.own["stream"] = StreamFeed(data, self.shards, self.seed)
+        elif data is not None:
+            feed = BatchesFeed(data, self.shards, self.seed, end, self._checkpoints is not None)
         self._has_steps = True
         return self._loop(start, end, feed)
 
     def _loop(self, start: int, end: int | None, feed: Feed | None) -> Iterator[Step]:
+        def is_over(step: int) -> bool:
+            is_used_up = isinstance(feed, StreamFeed) and feed.is_used_up
+            return is_used_up or (end is not None and step >= end)
+
         try:
             self._open(start, end, feed)
-            while (index := self._rounds.reach_edge(end)) is not None:
-                step = Step(index, self._rounds, self.shards, self.seed, self._commit, feed)
+            while True:
+                index = self._rounds.reach_edge(is_over)
+                if index is None:
+                    if self._close(early=False):
+                        return
+                    continue
+                if self._checkpoints and not self._checkpoints.at_edge(index):
+                    continue
+                step = self._step = Step(
+                    index, self._rounds, self.shards, self.seed, self._commit, feed
+                )
                 _seeds.seed_all(self.seed, index, "before")
                 try:
                     yield step
@@ -155,7 +227,6 @@ class Job:
                     raise UsageError(
                         f"step {index} was not entered; write `with step:` inside the loop"
                     )
-            self._close(early=False)
         finally:
             self._place = "closed"
             if feed:
@@ -164,24 +235,30 @@ class Job:
     def _open(self, start: int, end: int | None, feed: Feed | None) -> None:
         global _looping
         _looping = self
-        self._state.survey()
-        facts: dict[str, Any] = {}
+        rounds, checkpoints = self._rounds, self._checkpoints
+        if checkpoints and _session.is_joiner():
+            checkpoints.check_as_joiner()
+        if checkpoints and self._session:
+            _sigterm.leave_to_runner(self._session.link)
+        rounds.end_set_up()
         if not _session.is_joiner():
-            facts = {"shards": self.shards, "seed": self.seed, "commit": self._commit, "n": end}
-            facts["the number of steps in a pass"] = feed and feed.steps_per_pass
-            facts |= {
-                f"the state of {name!r}": checksum
-                for name, checksum in self._state.fingerprints().items()
+            sums = {f"the state of {name!r}": n for name, n in self._state.fingerprints().items()}
+            told = rounds.gather(json.dumps(sums).encode(), among_copies=True)
+            advice = (
+                "make it from the same seed or broadcast it, "
+                "or give --mesh if ranks hold different parts of the model"
+            )
+            _check_equal(list(zip(rounds.copies(), told, strict=True)), advice)
+            facts: dict[str, Any] = {
+                "shards": self.shards,
+                "seed": self.seed,
+                "commit": self._commit,
+                "n": end,
             }
-        told = self._rounds.open(start, json.dumps(facts).encode())
-        everyone = {rank: json.loads(theirs) for rank, theirs in told}
-        for rank, theirs in everyone.items():
-            for fact in everyone[0] | theirs:
-                if theirs.get(fact) != everyone[0].get(fact):
-                    raise UsageError(
-                        f"{fact} differs between rank 0 and rank {rank}, and must be equal; "
-                        "make it from the same seed on every rank, or broadcast it"
-                    )
+            facts["the number of steps in a pass"] = feed and feed.steps_per_pass
+            facts["checkpoint_every"] = checkpoints and checkpoints.every
+            start = checkpoints.open(start) if checkpoints else start
+            _check_equal(rounds.open(start, json.dumps(facts).encode()), "give every rank the same")
         self._place = "loop"
 
     def _leave(self, step: Step) -> None:
@@ -198,10 +275,41 @@ class Job:
         with contextlib.suppress(UsageError, SystemExit):
             self._close(early=True)
 
-    def _close(self, early: bool) -> None:
-        if self._place == "loop":
-            self._place = "closed"
-            self._rounds.close(early)
+    def _close(self, early: bool) -> bool:
+        if self._place != "loop":
+            return True
+        self._place = "closed"
+        # A worker that leaves alone must not vote on anything but the loop's end.
+        if self._checkpoints and not early:
+            self._checkpoints.save()
+        if not self._rounds.close(early):
+            self._place = "loop"
+            return False
+        _sigterm.take_back()
+        if self._checkpoints:
+            saved = self._checkpoints.save() if early else self._checkpoints.newest()
+            self._lacks_last_checkpoint = saved is None
+        return True
+
+    def save(self) -> Path | None:
+        """Saves the last committed step and waits for it. Every rank calls it, between steps.
+
+        Gives the checkpoint's folder, or None if it could not be saved.
+        """
+        if self._checkpoints is None:
+            raise UsageError("job.save() needs Job(checkpoint_dir=...)")
+        if self._place in ("set-up", "run") or _step.active():
+            raise UsageError(
+                "job.save() belongs between steps; "
+                "call it in the loop, after the `with step:` block"
+            )
+        return self._checkpoints.save()
+
+    def _save_alone(self, step: int, epoch: int) -> None:
+        """Only the state at a step's edge is worth saving."""
+        is_at_edge = _step.active() is None and not (self._step and self._step._broken)
+        if self._checkpoints and is_at_edge:
+            self._checkpoints.save_alone(step, epoch)
 
     def run(self, name: str, fn: Callable[[], T]) -> T:
         """Runs a collective phase that is not a step, such as an evaluation.
@@ -221,6 +329,7 @@ class Job:
         self._place = "run"
         try:
             while True:
+                self._rounds.require_seat(f"job.run({name!r})")
                 try:
                     self._rounds.check()
                     self._rounds.begin(whole=False)
@@ -233,7 +342,6 @@ class Job:
                     if not self._rounds.was_interrupted(error):
                         raise
                 self._rounds.undo()
-                self._rounds.require_seat(f"job.run({name!r})")
         finally:
             self._place = "loop"
             self._rounds.refuse_collectives(refusal)

@@ -8,15 +8,50 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from . import _torch
 from ._native import UsageError
+
+
+def plain(tensors: list[Tensor]) -> list[Tensor]:
+    """The tensors that hold the bytes of these, which must be dense."""
+    if all(type(t) is Tensor and t.layout == torch.strided and t.is_cpu for t in tensors):
+        return tensors
+    for tensor in tensors:
+        if _torch.tensors.is_dtensor(tensor):
+            raise UsageError(
+                "a collective takes no DTensor; give it to_local(), or use redistribute()"
+            )
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+            raise UsageError(
+                "the reknit backend takes dense tensors, "
+                "and sparse ones only to all_reduce their SUM"
+            )
+    return list(map(_torch.tensors.local, tensors))
+
+
+def joined(tensors: list[Tensor]) -> Tensor | None:
+    """A flat view of tensors that lie end to end in one storage, if they do."""
+    if not tensors or not all(
+        t.is_contiguous() and t.numel() and not (t.is_conj() or t.is_neg()) for t in tensors
+    ):
+        return None
+    first, end = tensors[0], tensors[0].storage_offset()
+    storage = _torch.tensors.storage_id(first)
+    for tensor in tensors:
+        if (_torch.tensors.storage_id(tensor), tensor.storage_offset(), tensor.dtype) != (
+            storage,
+            end,
+            first.dtype,
+        ):
+            return None
+        end += tensor.numel()
+    return first.as_strided((end - first.storage_offset(),), (1,))
 
 
 def on_host(tensor: Tensor) -> Tensor:
     """The tensor itself if its bytes lie in order in host memory, and otherwise such a copy."""
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
-        raise UsageError(
-            "the reknit backend takes dense tensors only, not sparse, quantized or meta ones"
-        )
+        raise UsageError("reknit moves dense tensors only, not sparse, quantized or meta ones")
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()

@@ -12,18 +12,19 @@ import os
 import pickle
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FrameType
 
 from torch import Tensor
 
 from . import _memory, _torch
+from ._call import Call, Members
 from ._errors import JoinRefused
 
 MAX_BYTES = 16 << 20
 MAX_CALLS = 20_000
-_OWN_RESULTS = ("gather(", "scatter(", "reduce_scatter(")
+_OWN_RESULTS = ("gather", "scatter", "reduce", "reduce_scatter", "all_to_all", "recv")
 _OVERWRITTEN, _TOO_LARGE = -1, -2
 
 
@@ -43,7 +44,7 @@ def _site() -> int:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         # reknit's own frames differ between a record and a replay, and a warm and a cold start.
-        ours = frame.f_globals.get("__package__") == __package__
+        ours = str(frame.f_globals.get("__package__")).partition(".")[0] == __package__
         if not ours and not os.path.basename(frame.f_code.co_filename).startswith("_reknit_"):
             lines.append(frame.f_lineno or 0)
         frame = frame.f_back
@@ -56,27 +57,31 @@ class Recorder:
         self._entries: list[_Entry] = []
         self._bytes = 0
         # Each is held, so that no other tensor gets its storage's id before the state is known.
-        self._large_broadcasts: list[tuple[_Entry, list[Tensor]]] = []
+        self._large: list[tuple[_Entry, list[Tensor]]] = []
 
-    def add(self, call: str, outputs: list[Tensor]) -> None:
-        if len(self._entries) == MAX_CALLS:
-            return
+    def add(self, call: str, outputs: list[Tensor]) -> Callable[[], None]:
+        """Notes a call, and gives what records its result once that is there."""
         sizes = [tensor.nbytes for tensor in outputs]
         entry = _Entry(call, sizes, _site(), sum(sizes))
-        self._entries.append(entry)
-        if self._bytes + entry.length <= MAX_BYTES:
-            self._bytes += entry.length
-            entry.result = b"".join(map(_memory.read, outputs))
-            return
-        entry.length = _TOO_LARGE
-        if call.startswith("broadcast"):
-            self._large_broadcasts.append((entry, outputs))
+        if len(self._entries) < MAX_CALLS:
+            self._entries.append(entry)
+
+        def record() -> None:
+            if self._bytes + entry.length <= MAX_BYTES:
+                self._bytes += entry.length
+                entry.result = b"".join(map(_memory.read, outputs))
+                return
+            entry.length = _TOO_LARGE
+            if call.startswith(("broadcast", "scatter")):
+                self._large.append((entry, outputs))
+
+        return record
 
     def finish(self, state: Iterable[Tensor]) -> bytes:
         """`state` is all that a donor will overwrite, and so needs no record."""
-        storages = {_torch.storage_id(tensor) for tensor in state}
-        for entry, outputs in self._large_broadcasts:
-            if all(_torch.storage_id(tensor) in storages for tensor in outputs):
+        storages = {_torch.tensors.storage_id(tensor) for tensor in state}
+        for entry, outputs in self._large:
+            if all(_torch.tensors.storage_id(tensor) in storages for tensor in outputs):
                 entry.length = _OVERWRITTEN
         index = json.dumps([[e.call, e.sizes, e.site, e.length] for e in self._entries]).encode()
         return b"".join(
@@ -98,9 +103,18 @@ class Replayer:
         self._next = 0
         self._object_sizes: list[int] | None = None
 
-    def replay(self, call: str, outputs: list[Tensor], is_root: bool, is_check: bool) -> None:
-        entry = self._find(call)
-        if self._source != self._seat and outputs and call.startswith(_OWN_RESULTS):
+    def replay(self, call: str, members: Members, made: Call, is_check: bool) -> None:
+        entry, outputs = self._find(call), made.outputs
+        if made.root is None:
+            raise JoinRefused(
+                "its set-up receives from any rank; name src, or skip it if reknit.is_joiner()"
+            )
+        is_root = members.seats[made.root] == self._seat
+        # Inside a replica, the same position of another replica got the same.
+        is_own = made.kind in _OWN_RESULTS and members.role is None
+        if made.kind == "reduce" and not is_root:
+            return
+        if self._source != self._seat and outputs and is_own and entry.length != _OVERWRITTEN:
             raise JoinRefused(
                 f"{call} in set-up gives each seat its own result, and this node has only seat "
                 f"{self._source}'s; use all_gather or broadcast, or skip it if reknit.is_joiner()"
@@ -116,7 +130,7 @@ class Replayer:
                 "are recorded in all; put that data in the Job's dict, or skip the call "
                 "if reknit.is_joiner()"
             )
-        if is_root and self._replace_objects(entry):
+        if is_root and made.kind == "broadcast" and self._replace_objects(entry):
             return
         sizes = [tensor.nbytes for tensor in outputs]
         if sizes != entry.sizes:
@@ -154,7 +168,7 @@ class Replayer:
         A joiner must have those that were sent. The sizes come in one broadcast, the pickles in
         the next.
         """
-        objects = _torch.objects_being_broadcast()
+        objects = _torch.groups.objects_being_broadcast()
         if objects is None:
             return False
         sizes, self._object_sizes = self._object_sizes, None

@@ -1,4 +1,4 @@
-"""This worker's place in its job: the plan it is in, and the communicators of that epoch."""
+"""This worker's place in its job: the plan it is in, and the way from a call to its plane."""
 
 from __future__ import annotations
 
@@ -6,47 +6,56 @@ import os
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
 
 from torch import Tensor
 
 from . import _memory, _torch
-from ._native import SOCKET_VARIABLE, WORKER_VARIABLE, Communicator, Link, UsageError
+from ._call import Call, Members
+from ._delegated_plane import DelegatedPlane
+from ._native import SOCKET_VARIABLE, WORKER_VARIABLE, Link, Plan, UsageError
+from ._native_plane import NativePlane
 from ._replay import Recorder, Replayer
 from ._work import Work
 
 _session: Session | None = None
 
 
-class Members(NamedTuple):
-    """A group, in terms that no epoch changes."""
-
-    name: str
-    seats: tuple[int, ...]
-    timeout: timedelta
-
-
 class Session:
     def __init__(self, link: Link) -> None:
-        self.link, self.seat, self.pid = link, link.seat, os.getpid()
+        self.link, self.seat, self.mesh, self.pid = link, link.seat, link.mesh, os.getpid()
         self.world = Members("world", tuple(range(link.full_seats)), timedelta(minutes=30))
+        self.delegated = DelegatedPlane(link)
         # Until a joiner enters a plan, the job looks to it as if it were at full size.
-        plan = link.plan
-        self.epoch, self.seats = (plan.epoch, plan.seats) if plan else (0, list(self.world.seats))
-        self.replica = link.seat * link.full_replicas // link.full_seats
-        self.replicas = len(plan.replicas) if plan else link.full_replicas
+        self.epoch, self.seats = 0, list(self.world.seats)
+        self.replica, self.replicas = self.mesh.replica_of(self.seat), self.mesh.replicas
+        self._take_up(link.plan)
+        # Groups come first, since the others ask them for ranks.
         self.on_switch: list[Callable[[], None]] = []
         # Why no collective may be called at present.
         self.refusal: str | None = None
         self.in_loop = False
         self.syncing_state = False
+        # Every rank has the result of each call already.
+        self.skips_calls = False
         # The script has entered DDP's no_sync, and no gradients have been reduced since.
         self.gradients_held_back = False
         # Inside step.shards(), whether all replicas have shares of one size.
         self.even_shares: bool | None = None
+        self.in_last_shard = False
         self._set_up: Recorder | Replayer | None = None
-        self._communicators: dict[str, Communicator] = {}
         self._in_flight: list[Work] = []
+
+    def _take_up(self, plan: Plan | None) -> None:
+        if plan:
+            self.epoch, self.seats, replicas = plan.epoch, plan.seats, plan.replicas
+            self.replica = next(at for at, seats in enumerate(replicas) if self.seat in seats)
+            self.replicas = len(replicas)
+            self.delegated.switch(dict(zip(self.seats, plan.workers, strict=True)))
+        self._held = set(self.seats)
+        self._present: dict[str, Members] = {}
+        self.native = NativePlane(
+            self.link, self.epoch, lambda members: list(self.present(members).seats)
+        )
 
     def begin_set_up(self) -> None:
         self._set_up = (
@@ -55,6 +64,7 @@ class Session:
 
     def end_set_up(self, state: Callable[[], list[Tensor]]) -> None:
         """Only a founder asks for the state's tensors, so that a joiner keeps nobody waiting."""
+        self.finish_work()
         set_up, self._set_up = self._set_up, None
         self.link.ready(set_up.finish(state()) if isinstance(set_up, Recorder) else None)
         self.in_loop = True
@@ -63,10 +73,20 @@ class Session:
     def is_halted(self) -> bool:
         return self.link.is_halted(self.epoch)
 
-    def present(self, members: Members) -> list[int]:
-        """The seats of a group that are held in this epoch."""
-        held = set(self.seats)
-        return [seat for seat in members.seats if seat in held]
+    @property
+    def copies(self) -> Members:
+        """The seats that hold the same state as this one."""
+        seats = tuple(self.mesh.copies_of(self.seat))
+        is_all = seats == self.world.seats
+        return self.world if is_all else Members(f"copies of {seats[0]}", seats, self.world.timeout)
+
+    def present(self, members: Members) -> Members:
+        """A group with only the seats that are held in this epoch."""
+        known = self._present.get(members.name)
+        if known is None or known.timeout != members.timeout:
+            seats = tuple(seat for seat in members.seats if seat in self._held)
+            known = self._present[members.name] = members._replace(seats=seats)
+        return known
 
     def switch(self) -> bool:
         """Takes up the plan that the link has moved to, if that is a new one."""
@@ -74,70 +94,55 @@ class Session:
         plan = self.link.plan
         if plan is None or (plan.epoch == self.epoch):
             return False
-        self.epoch, self.seats, self.replicas = plan.epoch, plan.seats, len(plan.replicas)
-        self.replica = next(at for at, seats in enumerate(plan.replicas) if self.seat in seats)
-        self._communicators.clear()
+        self._take_up(plan)
         for callback in self.on_switch:
             callback()
         return True
 
-    def communicator(self, members: Members) -> Communicator:
-        if members.name not in self._communicators:
-            opened = self.link.open(
-                self.epoch, members.name, self.present(members), members.timeout
-            )
-            self._communicators[members.name] = opened
-        return self._communicators[members.name]
-
     def collective(
-        self,
-        members: Members,
-        kind: str,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        op: str = "SUM",
-        root: int = 0,
-        background: bool = False,
-        is_check: bool = False,
+        self, members: Members, call: Call, background: bool = False, is_check: bool = False
     ) -> Work:
-        """Every collective of the script comes through here. A check gathers equal values."""
+        """Every call of the script comes through here. A check gathers equal values."""
+        kind = call.kind
+        if self.skips_calls:
+            return Work(call.outputs)
         if self.refusal:
             raise UsageError(f"{kind} {self.refusal}")
-        dtypes = {tensor.dtype for tensor in inputs + outputs}
+        call = call._replace(inputs=_memory.plain(call.inputs), outputs=_memory.plain(call.outputs))
+        dtypes = {tensor.dtype for tensor in call.inputs + call.outputs}
         if len(dtypes) > 1 and kind != "broadcast":
             raise UsageError(
                 f"{kind} needs tensors of one type, but got {sorted(map(str, dtypes))}"
             )
-        dtype = str(dtypes.pop()).removeprefix("torch.") if len(dtypes) == 1 else "uint8"
-        if _torch.in_backward():
-            self.gradients_held_back = False
-        elif self.even_shares is not None and kind != "broadcast":
-            self._check_shares(kind)
+        in_backward = _torch.tensors.in_backward()
+        self.gradients_held_back &= not in_backward
+        spans_replicas = members.role is None and self.mesh.replicas > 1
+        if self.even_shares is not None and spans_replicas and kind != "broadcast":
+            self._check_shares(kind, in_backward)
         if self._set_up is None:
-            return self._submit(members, kind, inputs, outputs, dtype, op, root, background)
+            return self._submit(members, call, background)
 
-        call = f"{kind}({dtype}) in group {members.name}"
+        text = f"{kind}({call.dtype}) in group {members.role or members.name}"
         # DDP's parameters, buffers and gradients need no record: a donor overwrites them.
         overwritten = (self.syncing_state and kind == "broadcast") or (
-            _torch.in_backward() and kind == "all_reduce"
+            in_backward and kind == "all_reduce"
         )
+        needs_record = kind not in ("barrier", "send") and not overwritten
         if isinstance(self._set_up, Recorder):
-            work = self._submit(
-                members, kind, inputs, outputs, dtype, op, root, background and overwritten
-            )
-            if kind != "barrier" and not overwritten:
-                self._set_up.add(call, outputs)
-            return work
-        if kind == "barrier":
-            if members.name == self.world.name:
-                self.link.joiner_barrier()
-        elif not overwritten:
-            is_root = kind == "broadcast" and members.seats[root] == self.seat
+            work = self._submit(members, call, background and (overwritten or call.is_message))
+            return work.and_then(self._set_up.add(text, call.outputs)) if needs_record else work
+        if kind == "barrier" and members.name == self.world.name:
+            self.link.joiner_barrier()
+        elif needs_record:
             is_check = is_check or (self.syncing_state and kind == "all_gather")
-            self._set_up.replay(call, outputs, is_root, is_check)
-        return Work(outputs)
+            self._set_up.replay(text, members, call, is_check)
+        return Work(call.outputs)
 
-    def _check_shares(self, kind: str) -> None:
+    def _check_shares(self, kind: str, in_backward: bool) -> None:
+        # A pipeline schedule has FSDP sync its gradients after the backward passes.
+        is_gradient_sync = in_backward or _torch.fsdp.is_reducing()
+        if is_gradient_sync and (self.in_last_shard or self.even_shares):
+            return
         problem = (
             f"{kind} inside step.shards() needs shares of one size on all replicas, "
             "which a scale-in "
@@ -150,41 +155,40 @@ class Session:
             warnings.warn(problem, stacklevel=1)
 
     def finish_work(self) -> None:
-        """Waits for every collective that was started, and raises if one has failed."""
+        """Waits for every call that was started, and raises if one has failed."""
         for work in self._in_flight:
             work.wait()
         self._in_flight.clear()
 
     def abandon_work(self) -> None:
-        """Waits until no collective touches a tensor any more."""
+        """Waits until no call touches a tensor any more."""
         for work in self._in_flight:
-            work.is_success()
+            work.abandon()
         self._in_flight.clear()
 
-    def abort(self) -> None:
-        for communicator in self._communicators.values():
-            communicator.abort()
-        self.abandon_work()
+    def finish_collectives(self) -> None:
+        """For the exit. A receive may have been posted for a message that never comes."""
+        for work in self._in_flight:
+            if work.is_a_duty:
+                work.abandon()
 
-    def _submit(
-        self,
-        members: Members,
-        kind: str,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        dtype: str,
-        op: str,
-        root: int,
-        background: bool,
-    ) -> Work:
-        inputs, staged = list(map(_memory.on_host, inputs)), list(map(_memory.on_host, outputs))
-        spans = _memory.spans(inputs), _memory.spans(staged)
-        pending = self.communicator(members).submit(kind, *spans, dtype, op, root, background)
-        work = Work(outputs, pending, staged, inputs)
-        if pending is None:
-            work.wait()
+    def close(self) -> None:
+        self.native.abort()
+        self.delegated.abort()
+        self.abandon_work()
+        self.delegated.close()
+
+    def _submit(self, members: Members, call: Call, background: bool) -> Work:
+        present = self.present(members)
+        if self.delegated.takes(present, call):
+            work = self.delegated.submit(self.epoch, present, call)
         else:
+            work = self.native.submit(members, call, background)
+        if background:
+            work.is_a_duty = call.kind != "recv"
             self._in_flight = [w for w in self._in_flight if w.is_unfinished()] + [work]
+        else:
+            work.wait()
         return work
 
 

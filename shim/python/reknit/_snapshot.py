@@ -22,21 +22,23 @@ class _Value:
     __slots__ = ("_copy", "_lazy", "_tensor", "_version")
 
     def __init__(self, tensor: Tensor, must_copy: bool) -> None:
-        self._tensor, self._copy = tensor, _torch.lazy_copy(tensor)
-        self._lazy, self._version = self._copy is not None, _torch.version(tensor)
+        self._tensor, self._copy = tensor, _torch.tensors.lazy_copy(tensor)
+        self._lazy, self._version = self._copy is not None, _torch.tensors.version(tensor)
         if must_copy and not self._lazy:
             self._copy = tensor.detach().clone()
 
     def saved(self, owner: str) -> Tensor:
         if self._copy is not None:
             return self._copy
-        if _torch.version(self._tensor) != self._version:
+        if _torch.tensors.version(self._tensor) != self._version:
             raise Stranded(f"{owner} was changed {_WAY_OUT}")
         return self._tensor
 
     def put_back(self, owner: str) -> None:
         saved = self.saved(owner)
-        if saved is not self._tensor and not (self._lazy and _torch.is_unwritten(self._tensor)):
+        if saved is not self._tensor and not (
+            self._lazy and _torch.tensors.is_unwritten(self._tensor)
+        ):
             self._tensor.detach().copy_(saved)
 
 
@@ -60,11 +62,12 @@ class Snapshot:
 
     def __init__(self, state: State, whole: bool) -> None:
         self._state = state
+        state.reshard()
         self._training = [module.training for module in state.modules]
         self._buffers = [
             (module, name, buffer, None if buffer is None else buffer.detach().clone())
             for module in state.modules
-            for name, buffer in _torch.own_buffers(module).items()
+            for name, buffer in _torch.tensors.own_buffers(module).items()
         ]
         parameters = state.parameters()
         self._parameters = [
@@ -94,6 +97,7 @@ class Snapshot:
         ]
 
     def restore(self) -> None:
+        _torch.fsdp.forget_pass(self._state.sharded)
         for module, training in zip(self._state.modules, self._training, strict=True):
             module.training = training
         for module, name, buffer, value in self._buffers:
@@ -102,11 +106,11 @@ class Snapshot:
         for parameter, requires_grad, entry, grad in self._parameters:
             entry.put_back("a parameter")
             parameter.requires_grad_(requires_grad)
-            _torch.restore_grad(ddps, parameter, grad.saved("a gradient") if grad else None)
+            _torch.ddp.restore_grad(ddps, parameter, grad.saved("a gradient") if grad else None)
         for group, settings in self._settings:
             group.update(settings)
         for kept in self._kept:
             kept.restore()
         for target in self._state.objects.values():
             if isinstance(target, torch.amp.GradScaler):
-                _torch.forget_unscaling(target)
+                _torch.tensors.forget_unscaling(target)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _codec, _ddp, _memory, _torch
+from . import _codec, _ddp, _memory, _names, _torch
 from ._native import UsageError, checksum
 
 T = TypeVar("T")
@@ -65,6 +65,11 @@ class State:
             value for value in self.objects.values() if isinstance(value, torch.optim.Optimizer)
         ]
         self._unregistered: list[nn.Module] = []
+        self.sharded: list[Any] = []
+        # reknit's own, which change only as a round commits.
+        self.own: dict[str, Stateful] = {}
+        # The optimizers that the last committed step has updated, whose gradients are spent.
+        self.updated: list[torch.optim.Optimizer] = []
 
     def survey(self) -> None:
         """Finds the modules, once set-up has made them all."""
@@ -80,28 +85,34 @@ class State:
         self.modules = _unique(
             registered + [module for root in self._unregistered for module in root.modules()]
         )
+        self.sharded = _torch.fsdp.among(self.modules)
+
+    def reshard(self) -> None:
+        """After a forward pass alone, FSDP leaves whole parameters in the place of their shards."""
+        for module in self.sharded:
+            module.reshard()
 
     def parameters(self) -> list[Tensor]:
-        own = [p for module in self.modules for p in _torch.own_parameters(module).values()]
+        own = [p for module in self.modules for p in _torch.tensors.own_parameters(module).values()]
         return _unique(
             own + [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
         )
 
     def _loose_parameters(self) -> list[Tensor]:
-        housed = {id(p) for module in self.modules for p in _torch.own_parameters(module).values()}
+        housed = {
+            id(p) for module in self.modules for p in _torch.tensors.own_parameters(module).values()
+        }
         return [parameter for parameter in self.parameters() if id(parameter) not in housed]
 
     def tensors(self) -> list[Tensor]:
-        encoder = _codec.Encoder()
-        encoder.encode(self._everything(), "the state")
-        return encoder.tensors
+        return list(map(_torch.tensors.local, self.export()[1]))
 
     def fingerprints(self) -> dict[str, int]:
         sums = {}
         for name, value in self.objects.items():
             encoder = _codec.Encoder()
             description = encoder.encode(value.state_dict(), f"{name}.state_dict()")
-            tensors = [_memory.on_host(tensor) for tensor in encoder.tensors]
+            tensors = [_memory.on_host(_torch.tensors.local(t)) for t in encoder.tensors]
             sums[str(name)] = checksum(json.dumps(description).encode(), _memory.spans(tensors))
         return sums
 
@@ -109,12 +120,22 @@ class State:
         encoder = _codec.Encoder()
         return encoder.encode(self._everything(), "the state"), encoder.tensors
 
+    def export_with_names(self) -> tuple[Any, list[Tensor], dict[str, Any]]:
+        """As `export` without spent gradients, and the dict as PyTorch's checkpoints name it."""
+        everything, encoder = self._everything(), _codec.Encoder()
+        spent = {id(p) for o in self.updated for group in o.param_groups for p in group["params"]}
+        everything["grads"] = [None if id(p) in spent else p.grad for p in self.parameters()]
+        named = _names.canonical(self.objects, everything["objects"])
+        return encoder.encode(everything, "the state"), encoder.tensors, named
+
     def _everything(self) -> dict[str, Any]:
+        self.reshard()
         parameters = self.parameters()
         return {
             "objects": {name: value.state_dict() for name, value in self.objects.items()},
+            "own": {name: value.state_dict() for name, value in self.own.items()},
             "unregistered": [module.state_dict() for module in self._unregistered],
-            "buffers": [dict(_torch.own_buffers(module)) for module in self.modules],
+            "buffers": [dict(_torch.tensors.own_buffers(module)) for module in self.modules],
             "training": [module.training for module in self.modules],
             # An optimizer may hold parameters that are in no module, such as master weights.
             "loose": self._loose_parameters(),
@@ -124,13 +145,17 @@ class State:
 
     def load(self, description: Any, tensors: list[Tensor]) -> None:
         state = _codec.decode(description, tensors)
+        self.reshard()
+        self.updated = []
+        for name in self.own.keys() & state["own"].keys():
+            self.own[name].load_state_dict(state["own"][name])
         # Buffers come first, since one that has changed its shape would not load.
         for module, buffers, training in zip(
             self.modules, state["buffers"], state["training"], strict=True
         ):
             module.training = training
             for name, buffer in buffers.items():
-                put_buffer(module, name, _torch.own_buffers(module).get(name), buffer)
+                put_buffer(module, name, _torch.tensors.own_buffers(module).get(name), buffer)
         for name, value in self.objects.items():
             load_exactly(value, state["objects"][name])
         for module, saved in zip(self._unregistered, state["unregistered"], strict=True):
@@ -142,7 +167,7 @@ class State:
             self.parameters(), state["grads"], state["requires_grad"], strict=True
         ):
             parameter.requires_grad_(wanted)
-            _torch.restore_grad(ddps, parameter, grad)
+            _torch.ddp.restore_grad(ddps, parameter, grad)
 
 
 def put_buffer(module: nn.Module, name: str, holder: Tensor | None, value: Tensor | None) -> None:
@@ -157,4 +182,4 @@ def put_buffer(module: nn.Module, name: str, holder: Tensor | None, value: Tenso
             if 0 not in holder.stride():
                 holder.detach().copy_(value)
         value = holder
-    _torch.own_buffers(module)[name] = value
+    _torch.tensors.own_buffers(module)[name] = value

@@ -8,16 +8,19 @@ import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _ddp, _seeds, _torch
-from ._batches import Feed
+from . import _ddp, _seeds
+from ._batches import BatchesFeed
 from ._native import Interrupted, UsageError
 from ._rounds import Rounds
+from ._stream import StreamFeed
+
+Feed: TypeAlias = BatchesFeed | StreamFeed
 
 _AFTER_COMMIT = (
     "comes after the step's commit point, where a failure could not be undone; use step.mean() "
@@ -112,6 +115,7 @@ class Step:
             lambda: defaultdict(list)
         )
         self._means: dict[str, float] = {}
+        self._updated: list[torch.optim.Optimizer] = []
 
     @property
     def pass_index(self) -> int:
@@ -160,13 +164,14 @@ class Step:
             self._rounds.share_buffers()
         self._rounds.enter_shards(self._even)
         with _ddp.without_buffer_sync(), contextlib.ExitStack() as held_back:
-            for ddp in _ddp.instances() if len(self.share) > 1 else ():
-                held_back.enter_context(_torch.hold_back_sync(ddp))
+            if len(self.share) > 1:
+                self._rounds.hold_back_sync(held_back)
             for index in self.share:
                 if not self.committed:
                     self._rounds.check()
                 if index == self.share[-1]:
                     held_back.close()
+                    self._rounds.enter_last_shard()
                 if self._feed and index not in self._batches:
                     self._batches[index] = self._feed.batch(self.index, self.share, index)
                 _seeds.seed_all(self._seed, self.index, index, use)
@@ -189,6 +194,8 @@ class Step:
         # DDP lets an evaluation change this, and a joiner has run none.
         for ddp in _ddp.instances():
             ddp.require_forward_param_sync = True
+        if isinstance(self._feed, StreamFeed):
+            self._feed.begin_step(self.share)
         _seeds.seed_all(self._seed, self.index)
         _active = self
         return self
@@ -215,12 +222,16 @@ class Step:
         )
         if interrupted:
             self._rounds.undo()
+        elif self.committed:
+            self._rounds.state.updated = self._updated
         self._broken = not (
             error is None or interrupted or (isinstance(error, SystemExit) and not error.code)
         )
         return interrupted
 
     def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._updated:
+            self._updated.append(optimizer)
         if self.committed or self._commit == "end":
             return
         state = self._rounds.state
@@ -239,7 +250,12 @@ class Step:
             # The script may have caught the `Interrupted` that ended its shards.
             self._rounds.check()
         self._check_shards_are_done(what)
+        stream = self._feed if isinstance(self._feed, StreamFeed) else None
+        if stream:
+            stream.before_vote(lambda cursors: self._rounds.gather(cursors, among_copies=True))
         sums = self._rounds.commit("step", self.index, self._sums())
+        if stream:
+            stream.on_commit()
         self.committed = True
         self._means = {name: total / count for name, (total, count) in sums.items()}
 
@@ -260,8 +276,10 @@ class Step:
             )
 
     def _steps_per_pass(self) -> int:
-        if self._feed is None:
-            raise UsageError("passes need data: call job.steps(n, data=reknit.Batches(...))")
+        if not isinstance(self._feed, BatchesFeed):
+            raise UsageError(
+                "passes need data of a known length: call job.steps(n, data=reknit.Batches(...))"
+            )
         return self._feed.steps_per_pass
 
 

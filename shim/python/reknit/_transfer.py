@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from . import _codec, _memory
+from ._call import Call, Members
 from ._errors import JoinRefused
 from ._native import UsageError, checksum
-from ._session import Members, Session
+from ._session import Session
 from ._state import State
 
 _HEADER = struct.Struct("<QQ")  # The length of the description, and the checksum of all.
@@ -34,6 +35,10 @@ def transfer(session: Session, state: State) -> None:
         _take(session, channel._replace(timeout=timedelta.max), state)
 
 
+def _broadcast(session: Session, channel: Members, parts: list[Tensor]) -> None:
+    session.native.submit(channel, Call("broadcast", [], parts), background=False)
+
+
 def _give(session: Session, channel: Members, state: State) -> None:
     hosts: list[Tensor] = []
     try:
@@ -51,13 +56,13 @@ def _give(session: Session, channel: Members, state: State) -> None:
     text = json.dumps(message).encode()
     header = _HEADER.pack(len(text), checksum(text, _memory.spans(hosts)))
     for parts in ([_memory.from_bytes(header)], [_memory.from_bytes(text)], hosts):
-        session.collective(channel, "broadcast", [], parts)
+        _broadcast(session, channel, parts)
 
 
 def _take(session: Session, channel: Members, state: State) -> None:
     def receive(length: int) -> bytes:
         buffer = torch.empty(length, dtype=torch.uint8, device="cpu")
-        session.collective(channel, "broadcast", [], [buffer])
+        _broadcast(session, channel, [buffer])
         return _memory.read(buffer)
 
     length, expected = _HEADER.unpack(receive(_HEADER.size))
@@ -65,7 +70,7 @@ def _take(session: Session, channel: Members, state: State) -> None:
     message = json.loads(text)
     forms = message.get("tensors", [])
     hosts = [_codec.allocate(form) for form in forms]
-    session.collective(channel, "broadcast", [], hosts)
+    _broadcast(session, channel, hosts)
     if checksum(text, _memory.spans(hosts)) != expected:
         raise RuntimeError("the state that came from the donor does not match its checksum")
     if "error" in message:

@@ -1,4 +1,4 @@
-"""A collective in flight, and its future."""
+"""A call in flight, and its future."""
 
 from __future__ import annotations
 
@@ -7,44 +7,84 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from . import _memory, _torch
-from ._native import Pending
+from . import _torch
+from ._call import Pending
 
 
-class Work(dist.Work):
-    """Holds the tensors of a collective until it is done."""
+class Work(_torch.groups.SourcedWork):
+    """Holds the tensors of a call until it is done."""
 
     def __init__(
-        self,
-        outputs: list[Tensor],
-        pending: Pending | None = None,
-        staged: list[Tensor] | None = None,
-        inputs: list[Tensor] | None = None,
+        self, outputs: list[Tensor], pending: Pending | None = None, held: object = None
     ) -> None:
         super().__init__()
         self.pending = pending
-        self._outputs, self._staged, self._inputs = outputs, staged, inputs
+        self._outputs, self._held = outputs, held
+        self._then: list[Callable[[], object]] = []
+        self._source = 0
+        # Whether a peer would miss it if this worker exited first.
+        self.is_a_duty = True
+        self._is_muted = False
         self._future: _Future | None = None
         self._lock = threading.RLock()
 
-    def wait(self, timeout: object = None) -> bool:
-        """Raises `Interrupted` if the collective failed, and does so each time it is called."""
-        if self.pending:
-            self.pending.wait()
+    @staticmethod
+    def of_all(works: list[Work]) -> Work:
+        if len(works) == 1:
+            return works[0]
+        return Work([output for work in works for output in work._outputs], _All(works))
+
+    def giving(self, outputs: list[Tensor]) -> Work:
+        """Makes `outputs` its result, as the script knows them."""
+        self._outputs = outputs
+        return self
+
+    def and_then(self, action: Callable[[], object]) -> Work:
+        """Has `action` run once the call has succeeded, before any wait for it returns."""
         with self._lock:
-            if self._staged:
-                _memory.copy_back(zip(self._outputs, self._staged, strict=True))
-            self.pending = self._staged = self._inputs = None
+            if self.pending:
+                self._then.append(action)
+            else:
+                action()
+        return self
+
+    def wait(self, timeout: object = None) -> bool:
+        """Raises `Interrupted` if the call failed, and does so each time it is called."""
+        if self._is_muted:
+            return True
+        if pending := self.pending:
+            self._source = pending.wait()
+        with self._lock:
+            actions, self._then = self._then, []
+            for action in actions:
+                action()
+            self.pending = self._held = None
             future, self._future = self._future, None
         if future:
             future.set_result(self._outputs)
         return True
 
+    def abandon(self) -> None:
+        """Waits until its tensors are no longer in use, and has PyTorch let go of it."""
+        self.is_success()
+        self._is_muted = True
+        try:
+            _torch.tensors.forget_functional_work(self._outputs)
+        finally:
+            self._is_muted = False
+
+    def source_rank(self) -> int:
+        self.wait()
+        return self._source
+
+    def synchronize(self) -> None:
+        self.wait()
+
     def is_completed(self) -> bool:
-        return (self.pending is None or self.pending.is_done()) and self.wait()
+        pending = self.pending
+        return (pending is None or pending.is_done()) and self.wait()
 
     def is_unfinished(self) -> bool:
         """Whether it is running, has failed, or has yet to hand its result over."""
@@ -52,7 +92,8 @@ class Work(dist.Work):
         return pending is not None and not (pending.is_done() and pending.finish() and self.wait())
 
     def is_success(self) -> bool:
-        return self.pending is None or self.pending.finish()
+        pending = self.pending
+        return pending is None or pending.finish()
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -66,8 +107,8 @@ class Work(dist.Work):
         # DDP waits for its futures in C++, where an error would lose its type and the buckets'
         # order would depend on a thread. So the thread of the backward pass completes them, just
         # before DDP looks.
-        if _torch.in_backward():
-            if not _torch.after_backward(self.wait):
+        if _torch.tensors.in_backward():
+            if not _torch.tensors.after_backward(self.wait):
                 self.wait()
         elif self.pending is None:
             self.wait()
@@ -82,6 +123,24 @@ class Work(dist.Work):
             # Only for those who wait in C++. The future's own methods raise the error itself.
             if not future.done():
                 future.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
+
+
+class _All:
+    """The calls of a coalesced collective."""
+
+    def __init__(self, works: list[Work]) -> None:
+        self._works = works
+
+    def is_done(self) -> bool:
+        return all((pending := work.pending) is None or pending.is_done() for work in self._works)
+
+    def finish(self) -> bool:
+        return min((work.is_success() for work in self._works), default=True)
+
+    def wait(self) -> int:
+        for work in self._works:
+            work.wait()
+        return 0
 
 
 class _Future(torch.futures.Future[Any]):

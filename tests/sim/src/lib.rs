@@ -12,7 +12,7 @@ mod script;
 mod store;
 mod world;
 
-use reknit_protocol::{Action, Event, Outcome};
+use reknit_protocol::{Action, Event, Mesh, Outcome};
 pub use world::run;
 
 /// A bug that is put in on purpose, to show that the checks would catch it.
@@ -33,7 +33,9 @@ pub struct Scenario {
     pub min_nodes: u32,
     pub max_nodes: u32,
     pub seats_per_node: u32,
-    pub replica_size: u32,
+    pub mesh: Mesh,
+    /// Whether the workers save before they are ended.
+    pub saves: bool,
     pub on_failure: Action,
     pub during_reboot: Action,
     pub steps: u64,
@@ -44,17 +46,19 @@ pub struct Scenario {
 impl Scenario {
     /// A layout and a policy that depend on the seed alone.
     pub fn of(seed: u64) -> Self {
-        // Nodes, the least and the most that train, seats on each, and seats in a replica.
-        const LAYOUTS: [(usize, u32, u32, u32, u32); 9] = [
-            (1, 1, 1, 4, 1),
-            (1, 1, 1, 6, 2),
-            (2, 2, 2, 2, 1),
-            (3, 3, 3, 1, 1),
-            (3, 3, 3, 2, 1),
-            (4, 3, 3, 2, 2),
-            (4, 2, 4, 1, 1),
-            (5, 2, 4, 2, 1),
-            (4, 4, 4, 2, 4),
+        // Nodes, the least and the most that train, seats on each, and the mesh.
+        const LAYOUTS: [(usize, u32, u32, u32, &str); 11] = [
+            (1, 1, 1, 4, "dp=4"),
+            (1, 1, 1, 6, "dp=3,tp=2"),
+            (2, 2, 2, 2, "dp=4"),
+            (3, 3, 3, 1, "dp=3"),
+            (3, 3, 3, 2, "dp=6"),
+            (4, 3, 3, 2, "dp=3,tp=2"),
+            (4, 2, 4, 1, "dp=4"),
+            (5, 2, 4, 2, "dp=8"),
+            (4, 4, 4, 2, "dp=2,pp=2,tp=2"),
+            (5, 4, 4, 2, "pp=2,dp=2,tp=2"),
+            (4, 2, 4, 1, "dp=2,pp=2"),
         ];
         use Action::{Auto, Reboot, Repair, Restart, ScaleIn};
         const ACTIONS: [(Action, Action); 7] = [
@@ -66,15 +70,15 @@ impl Scenario {
             (Auto, Auto),
             (Restart, Auto),
         ];
-        let (nodes, min_nodes, max_nodes, seats_per_node, replica_size) =
-            LAYOUTS[seed as usize % 9];
+        let (nodes, min_nodes, max_nodes, seats_per_node, mesh) = LAYOUTS[seed as usize % 11];
         let (on_failure, during_reboot) = ACTIONS[seed as usize % 7];
         Self {
             nodes,
             min_nodes,
             max_nodes,
             seats_per_node,
-            replica_size,
+            mesh: mesh.parse().expect("a mesh from the table"),
+            saves: seed.is_multiple_of(2),
             on_failure,
             during_reboot,
             steps: 16,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use reknit_policies::{Policy, PolicyPlanner};
+use reknit_policies::PolicyPlanner;
 use reknit_protocol::agent::{self, Agent, FIRST_GUEST};
 use reknit_protocol::runner::{self, Runner};
 use reknit_protocol::{
@@ -58,6 +58,7 @@ impl World {
             on_failure: scenario.on_failure,
             during_reboot: scenario.during_reboot,
             max_restarts: 1000,
+            mesh: scenario.mesh,
         };
         let is_alone = scenario.max_nodes == 1;
         let contact = Contact {
@@ -84,8 +85,7 @@ impl World {
         if is_alone {
             self.store = Store::anew(runner.plan());
         }
-        let planner =
-            PolicyPlanner::new(Policy { replica_size: scenario.replica_size, ..terms.into() });
+        let planner = PolicyPlanner::new(terms.into());
         (node.agent, node.instance) = (Some(Agent::new(planner, settings, self.now)), instance);
         self.send(host, STORE, Lane::Store, Message::Read { instance });
         if self.nodes[host].is_draining {
@@ -297,11 +297,12 @@ impl World {
                     Welcome::Joiner { record: Some(_), .. } => None,
                     Welcome::Joiner { .. } => panic!("a joiner gets no record of set-up"),
                 };
-                *script = Some(Script::new(worker, plan, self.scenario.steps));
+                *script = Some(Script::new(worker, plan, &self.scenario));
             }
             (ToWorker::Plan(plan), Some(script)) => script.worker.handle_plan(*plan),
             (ToWorker::Halt(epoch), Some(script)) => script.worker.handle_halt(epoch),
             (ToWorker::SetAside(_), Some(script)) => script.worker.handle_set_aside(),
+            (ToWorker::Save(told), Some(script)) => script.on_save(told),
             (ToWorker::Release, Some(script)) => script.worker.handle_release(),
             _ => {}
         }

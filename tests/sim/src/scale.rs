@@ -51,8 +51,14 @@ fn profile(index: u32, seats: u32, terms: Terms) -> Profile {
 
 pub fn lose_a_node(nodes: u32, seats: u32) -> Cost {
     let (on_failure, during_reboot) = (Action::Auto, Action::Auto);
-    let terms =
-        Terms { min_nodes: nodes, max_nodes: nodes, on_failure, during_reboot, max_restarts: 0 };
+    let terms = Terms {
+        min_nodes: nodes,
+        max_nodes: nodes,
+        on_failure,
+        during_reboot,
+        max_restarts: 0,
+        mesh: Default::default(),
+    };
     let settings = Settings {
         profile: profile(0, seats, terms),
         timeouts: Timeouts::default(),

@@ -9,7 +9,7 @@ use reknit_protocol::{
     Ballot, Commit, Epoch, Holder, Notice, Plan, Round, RunId, Seat, Sums, ToRunner, WorkerId,
 };
 
-use crate::Planted;
+use crate::{Planted, Scenario};
 
 /// A vote, by run, epoch and number.
 type Vote = (RunId, Epoch, u64);
@@ -41,6 +41,8 @@ enum Place {
     Voting(Round),
     AwaitingVerdict(Round),
     Closed,
+    /// It has saved, and waits to be ended.
+    Parted,
     Done,
 }
 
@@ -54,12 +56,46 @@ pub(crate) struct Script {
     pub(crate) sizes: Vec<usize>,
     pub(crate) said: Vec<ToRunner>,
     is_joiner: bool,
+    /// The step that the leader has said to save.
+    to_save: Option<u64>,
 }
 
 impl Script {
-    pub(crate) fn new(id: WorkerId, plan: Option<Plan>, steps: u64) -> Self {
+    pub(crate) fn new(
+        id: WorkerId,
+        plan: Option<Plan>,
+        Scenario { steps, saves, .. }: &Scenario,
+    ) -> Self {
+        let said = saves.then_some(ToRunner::Notice(Notice::Saves)).into_iter().collect();
         let (is_joiner, worker, place) = (plan.is_none(), Worker::new(id, plan), Place::SetUp);
-        Self { id, worker, place, steps, state: vec![], sizes: vec![], said: vec![], is_joiner }
+        Self {
+            id,
+            worker,
+            place,
+            steps: *steps,
+            state: vec![],
+            sizes: vec![],
+            said,
+            is_joiner,
+            to_save: None,
+        }
+    }
+
+    pub(crate) fn on_save(&mut self, told: Option<Commit>) {
+        self.to_save = told.as_ref().map(|commit| commit.next_step);
+        self.worker.handle_save(told);
+    }
+
+    fn save(&mut self) -> Place {
+        if let (Some(_), Some(step)) = (self.worker.commit(), self.to_save) {
+            assert_eq!(
+                self.state.len() as u64,
+                step,
+                "invariant 2: survivors save different steps"
+            );
+        }
+        self.said.push(ToRunner::Saved);
+        Place::Parted
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -84,8 +120,9 @@ impl Script {
                     Verdict::Failed => self.after(&round, false),
                 })
             }
+            Place::Closed if self.worker.is_parting() => Some(self.save()),
             Place::Closed => self.worker.leave().then_some(Place::Done),
-            Place::Done => None,
+            Place::Parted | Place::Done => None,
         };
         next.map(|place| self.place = place).is_some()
     }
@@ -105,7 +142,7 @@ impl Script {
 
     fn at_edge(&mut self) -> Option<Place> {
         let step = self.state.len() as u64;
-        if self.worker.is_member() && step == self.steps {
+        if self.worker.is_member() && step == self.steps && !self.worker.is_parting() {
             return Some(Place::Voting(Round::Close { early: false }));
         }
         match self.worker.edge() {
@@ -114,6 +151,7 @@ impl Script {
             Edge::Vote => Some(Place::Voting(Round::Edge)),
             Edge::Switched => Some(Place::AtEdge),
             Edge::Enter => Some(Place::Entering),
+            Edge::Save => Some(self.save()),
         }
     }
 
@@ -185,7 +223,7 @@ impl Script {
 
     fn after(&self, round: &Round, committed: bool) -> Place {
         match round {
-            _ if !self.worker.is_member() => Place::AtEdge,
+            _ if !self.worker.is_member() || self.worker.is_parting() => Place::AtEdge,
             // As real scripts do, it evaluates whether or not the step committed.
             Round::Step(step) if step % 3 == 0 => Place::Voting(Round::Run("eval".into())),
             Round::Run(_) if !committed => Place::Voting(round.clone()),

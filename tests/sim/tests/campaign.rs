@@ -46,7 +46,7 @@ fn judge(scenario: Scenario, run: &Run) {
         scenario.on_failure
     };
     if action == Action::Repair && !lost_its_last_node {
-        let least = scenario.min_nodes * scenario.seats_per_node / scenario.replica_size;
+        let least = scenario.mesh.replica_axis().size * scenario.min_nodes / scenario.max_nodes;
         assert!(
             run.fewest_replicas >= least as usize,
             "invariant 5: a repair trains below full size"

@@ -203,6 +203,13 @@ impl Dispatcher {
         }
     }
 
+    fn hand_over(&self, worker: WorkerId, fd: Result<std::os::fd::OwnedFd, String>) {
+        match fd {
+            Ok(fd) => self.tell_worker(worker, ToWorker::Memory(Ok(())), Some(fd)),
+            Err(reason) => self.tell_worker(worker, ToWorker::Memory(Err(reason)), None),
+        }
+    }
+
     /// Passes work between the parts until none has any left.
     fn settle(&mut self) {
         loop {
@@ -244,20 +251,21 @@ impl Dispatcher {
             Output::ToWorker(worker, message) => self.tell_worker(worker, message, None),
             Output::ToLeader(worker, notice) => self.tell_leader(News::Notice(worker, notice)),
             Output::GiveMemory { worker, epoch, name, members } => {
-                match self.memories.give(epoch, name, members) {
-                    Ok(memory) => self.tell_worker(worker, ToWorker::Memory(Ok(())), Some(memory)),
-                    Err(reason) => self.tell_worker(worker, ToWorker::Memory(Err(reason)), None),
-                }
+                let memory = self.memories.give(epoch, name, members);
+                self.hand_over(worker, memory);
             }
-            Output::GiveTunnel(worker, tunnel) => match UnixStream::pair() {
-                Ok((workers, agents)) => {
+            Output::GivePipe { worker, epoch, name } => {
+                let end = self.memories.give_pipe(epoch, name);
+                self.hand_over(worker, end);
+            }
+            Output::GiveTunnel(worker, tunnel) => {
+                let end = UnixStream::pair().map(|(workers, agents)| {
                     let _ = self.tunnels.send((tunnel, agents.into()));
-                    self.tell_worker(worker, ToWorker::Memory(Ok(())), Some(workers.into()));
-                }
-                Err(error) => {
-                    self.tell_worker(worker, ToWorker::Memory(Err(error.to_string())), None)
-                }
-            },
+                    workers.into()
+                });
+                self.hand_over(worker, end.map_err(|error| error.to_string()));
+            }
+            Output::Remark(remark) => self.log.remark(&remark),
             Output::Meet(venue) => self.workers.meet(venue),
             Output::DropMemory => self.memories.clear(),
             Output::Exit(outcome) => {

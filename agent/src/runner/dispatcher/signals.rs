@@ -1,6 +1,8 @@
 //! What a signal to the runner means: among nodes it drains this one, and alone it stops the job.
+//! A job that keeps checkpoints goes through the leader either way, to agree on the step to save.
 
 use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use reknit_protocol::runner::Input;
 use reknit_protocol::{News, Outcome, Signal};
 use tokio::time::Instant;
 
@@ -17,16 +19,20 @@ impl Dispatcher {
         // Any other signal is a warning to the whole job, such as a scheduler gives.
         let asks_to_leave = [SIGTERM, SIGINT, SIGHUP, SIGQUIT].contains(&signal.0);
         if asks_to_leave
-            && self.job.host().is_some()
+            && (self.job.host().is_some() || self.runner.has_state_to_save())
             && self.agent.is_some()
             && self.drain.is_none()
         {
             self.drain = Some((signal, Instant::now() + grace));
             self.tell_leader(News::Drain(signal));
+            self.handle(Input::Stopping);
             if !self.live.is_empty() {
-                return self
-                    .console
-                    .say(format!("got {signal}; this node leaves the job, within {grace:?}"));
+                let what = if self.job.host().is_some() {
+                    "this node leaves the job"
+                } else {
+                    "the job saves and stops"
+                };
+                return self.console.say(format!("got {signal}; {what}, within {grace:?}"));
             }
         } else if !self.live.is_empty() {
             self.console

@@ -1,0 +1,93 @@
+"""Autograd, tensors and modules."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], object]) -> bool:
+    """Has `callback` run at the end of the backward pass; False if its last node has run."""
+    if torch._C._current_autograd_node() is None:
+        return False
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
+    return True
+
+
+def version(tensor: Tensor) -> int:
+    """A number that changes when the tensor is changed in place."""
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for views of one tensor. Unlike its address, asking does not count as a write."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def lazy_copy(tensor: Tensor) -> Tensor | None:
+    """A copy that costs nothing unless one of the two is written to, where that can be had."""
+    # A write moves the original, which a CUDA graph or a NumPy view of it would not follow.
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if is_plain and tensor.is_cpu and tensor.untyped_storage().resizable():
+        try:
+            return torch._lazy_clone(tensor.detach())
+        except RuntimeError:
+            pass
+    return None
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether a tensor has not been written to since its last `lazy_copy`."""
+    return bool(torch._C._is_cow_tensor(tensor))
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
+def is_dtensor(value: object) -> bool:
+    # Importing the module takes a second, and nothing is one before that.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """A DTensor's shard, the result of a functional collective, or else the tensor itself."""
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    is_async = type(tensor).__name__ == "AsyncCollectiveTensor"
+    result: Tensor = tensor.trigger_wait() if is_async else tensor
+    return result
+
+
+def forget_functional_work(outputs: Iterable[Tensor]) -> None:
+    """PyTorch holds the work of a functional collective until its result is waited for."""
+    c10d: Any = torch._C._distributed_c10d
+    for output in outputs if c10d._get_work_registry_size() else ():
+        torch.ops._c10d_functional.wait_tensor(output)
+
+
+def unwrapped(module: nn.Module) -> str | None:
+    """The name of the child that `module` only wraps, and that checkpoints name in its place."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return "module"
+    return next(
+        (n for n in ("_orig_mod", "_checkpoint_wrapped_module") if n in module._modules), None
+    )
