@@ -2,46 +2,13 @@
 
 import json
 import sys
-import textwrap
 
 import pytest
 
 from harness import BIN, SCRIPTS
+from small_jobs import job, the_one_error
 
 full = pytest.mark.full
-PRELUDE = """
-import os, sys, uuid, signal, pathlib
-import torch, torch.distributed as dist, reknit
-from torch.nn.parallel import DistributedDataParallel as DDP
-
-def die_once(seat, name="died"):
-    if os.environ["RANK"] == str(seat) and not os.path.exists(name):
-        pathlib.Path(name).touch()
-        os.kill(os.getpid(), signal.SIGKILL)
-
-def work(step):
-    optimizer.zero_grad()
-    for shard in step.shards():
-        (model(torch.randn(2, 4)).square().mean() * shard.weight).backward()
-
-dist.init_process_group("reknit")
-torch.manual_seed(0)
-model = DDP(torch.nn.Linear(4, 1))
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-state = {"model": model, "optimizer": optimizer}
-"""
-
-
-def job(body):
-    return PRELUDE + textwrap.dedent(body)
-
-
-def the_one_error(run):
-    run.finish(2)
-    errors = [line for line in run.stderr.splitlines() if "error" in line.lower()]
-    assert len(errors) == 1 and "Traceback" not in run.stderr
-    assert run.events("ended")[0]["outcome"] == "bad_input"
-    return errors[0]
 
 
 def test_every_collective_gives_what_arithmetic_gives(launch):

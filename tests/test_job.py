@@ -3,6 +3,8 @@
 import collections
 import json
 import random
+import shutil
+from pathlib import Path
 
 import numpy
 import pytest
@@ -10,6 +12,7 @@ import torch
 
 import reknit
 from reknit import _codec, _seeds
+from reknit._checkpoint_folder import Folder
 from reknit._state import load_exactly
 
 
@@ -164,3 +167,101 @@ def test_an_optimizers_moments_are_not_rounded_to_its_parameters_type():
     torch.testing.assert_close(
         joiner.state_dict()["state"], donor.state_dict()["state"], rtol=0, atol=0
     )
+
+
+class Counting:
+    """A stream whose state is an array, and which notes how much it was asked to read."""
+
+    def __init__(self, shard, read):
+        self.shard, self.next, self.read = shard, numpy.zeros(1, dtype=int), read
+
+    def __iter__(self):
+        while self.next[0] < 5 + self.shard:
+            self.next += 1
+            self.read.append(self.shard)
+            yield [self.shard, int(self.next[0]), random.random()]
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def streamed(steps, factory, **options):
+    job, seen = make_job(shards=2, **options)[0], []
+    for step in job.steps(steps, data=reknit.Stream(factory)):
+        with step:
+            seen += [shard.batch for shard in step.shards()]
+    return seen
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+def test_a_stream_goes_on_from_its_cursors_and_ends_with_its_shortest_shard(tmp_path, has_state):
+    def factory(shard, _shards):
+        return Counting(shard, read) if has_state else iter(Counting(shard, read))
+
+    read = []
+    whole = streamed(None, factory)
+    assert [batch[:2] for batch in whole] == [[s, n] for n in range(1, 6) for s in range(2)]
+    first = streamed(3, factory, checkpoint_dir=tmp_path)
+    read.clear()
+    assert first + streamed(None, factory, checkpoint_dir=tmp_path) == whole
+    assert read.count(0) == (2 if has_state else 5)
+    assert streamed(None, factory, checkpoint_dir=tmp_path) == []
+
+
+def test_a_stream_without_a_batch_is_refused():
+    with pytest.raises(reknit.UsageError, match="the stream of shard 1 has no batch"):
+        streamed(None, lambda shard, _: range(1 - shard))
+
+
+def resumed(folder, steps):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
+    job = reknit.Job({"model": model, "optimizer": optimizer}, checkpoint_dir=folder)
+    ran = []
+    for step in job.steps(steps):
+        with step:
+            model.bias.grad = torch.ones(1)
+            optimizer.step()
+        ran.append(step.index)
+    return ran, model.bias.item()
+
+
+def test_a_checkpoint_of_version_1_opens(tmp_path):
+    shutil.copytree(Path(__file__).parent / "fixtures/checkpoints-1", tmp_path / "old")
+    assert resumed(tmp_path / "old", 3) == ([2], resumed(tmp_path / "new", 3)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("reknit.json", lambda old: old.replace(b'"version": 1', b'"version": 9'), "version 9"),
+        ("__0_0.distcp", lambda old: old[:100], "cannot be read .* move it away"),
+        (
+            "reknit-0.json",
+            lambda old: old.replace(b'"model.bias": ', b'"model.bias": 1'),
+            "checksum",
+        ),
+        ("reknit-0.json", lambda old: old.replace(b'["model", ', b'["other", '), "does not fit"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_used_is_refused_and_kept(tmp_path, name, change, message):
+    resumed(tmp_path, 2)
+    (path := tmp_path / "step-00000002" / name).write_bytes(change(path.read_bytes()))
+    with pytest.raises(reknit.UsageError, match=message):
+        resumed(tmp_path, 3)
+    assert path.exists()
+
+
+def test_a_worker_that_the_job_has_left_behind_publishes_nothing(tmp_path):
+    folder = Folder(tmp_path, keep=None)
+    folder.mark("first", 0)
+    for token, epoch in (("first", 1), ("second", 0)):
+        folder.mark(token, epoch)
+        (late := folder.unfinished("first", "0-5")).mkdir()
+        with pytest.raises(OSError, match="has taken .* over"):
+            folder.publish(late, 5, "first", 0)
+    assert folder.steps() == []

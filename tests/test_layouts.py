@@ -115,10 +115,9 @@ def test_a_layout_is_repaired_on_gpus(launch, alone, layout):
 
 @full
 def test_with_no_whole_replica_the_survivors_keep_the_state_until_one_is(launch, alone):
-    kills = [at("forward", 3, 0), at("forward", 3, 3)]
-    run = train(launch, "tensor", "--on-failure scale-in", kills)
+    run = train(launch, "tensor", "--on-failure scale-in", [at("forward", 3, 0, along=3)])
     assert_close(result(run), alone())
-    assert_only_the_killed_were_replaced(run, kills)
+    assert_only_the_killed_were_replaced(run, [0, 3])
     assert run.events("decision")[-1]["reason"].endswith("no replica is whole")
 
 

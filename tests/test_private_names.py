@@ -1,6 +1,7 @@
 """What reknit._torch assumes of PyTorch's private names, so that a new release fails here first."""
 
 import contextlib
+from datetime import timedelta
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from reknit import _ddp, _torch
+import reknit
+from reknit import _ddp, _names, _torch
 
 
 @pytest.fixture
@@ -144,3 +146,70 @@ def test_delayed_gradients_are_held_back_and_restored_in_their_buffer(world, mon
         ddp(torch.ones(1)).sum().backward()
     ddp(torch.ones(1)).sum().backward()
     assert calls == [12]
+
+
+def test_a_reducer_with_fixed_buckets_has_them_from_its_first_step(world):
+    def hook(sizes, bucket):
+        sizes.append(bucket.buffer().numel())
+        (future := torch.futures.Future()).set_result(bucket.buffer())
+        return future
+
+    net = nn.Sequential(*(nn.Linear(width, width + 1, bias=False) for width in (600, 601, 602)))
+    ddp, sizes = DistributedDataParallel(net, bucket_cap_mb=1), []
+    ddp.register_comm_hook(sizes, hook)
+    _torch.ddp.rebuild_reducer(ddp, fix_buckets=True)
+    for _ in range(3):
+        ddp(torch.ones(600)).sum().backward()
+    assert sizes == [602 * 603, 601 * 602, 600 * 601] * 3
+
+
+def test_placements_can_be_described_and_made_again():
+    from torch.distributed.tensor.placement_types import Partial, Replicate, Shard, _StridedShard
+
+    for placement in (Shard(1), _StridedShard(0, split_factor=2), Replicate(), Partial("avg")):
+        made = _torch.meshes.placement_from(_torch.meshes.describe_placement(placement))
+        assert made == placement and type(made) is type(placement)
+
+
+def test_fsdp_trains_on_after_a_backward_pass_that_was_cut_short(world):
+    from torch.distributed.fsdp import fully_shard
+
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    for module in (*net, net):
+        fully_shard(module, mesh=reknit.mesh("cpu"))
+
+    def gradients():
+        net(torch.ones(2)).sum().backward()
+        grads = [_torch.tensors.local(parameter.grad) for parameter in net.parameters()]
+        net.zero_grad()
+        return grads
+
+    expected = gradients()
+    (hidden := torch.ones(2, requires_grad=True)).register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        net(hidden).sum().backward()
+    _torch.fsdp.forget_pass(_torch.fsdp.among(net.modules()))
+    net.zero_grad()
+    torch.testing.assert_close(gradients(), expected)
+
+
+def test_wrappers_are_left_out_of_a_checkpoints_names(world):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    net = nn.ModuleDict({"module": checkpoint_wrapper(nn.Linear(1, 1, bias=False))})
+    net = torch.compile(DistributedDataParallel(net))
+    assert list(_names.canonical({"net": net}, {"net": net.state_dict()})["net"]) == [
+        "module.weight"
+    ]
+
+
+def test_nccls_options_and_calls_have_the_names_that_are_used():
+    options = _torch.groups.nccl_options(timedelta(seconds=5))
+    options.config.blocking = 0
+    assert (
+        options.config.blocking == 0 and len(dist.ProcessGroupNCCL.get_runtime_nccl_version()) == 3
+    )
+    for name in ("eager_connect_single_device", "get_error", "abort", "alltoall_base"):
+        assert hasattr(dist.ProcessGroupNCCL, name)
+    assert _torch.groups.all_gather_single(dist.ProcessGroupNCCL)
+    assert _torch.groups.reduce_scatter_single(dist.ProcessGroupNCCL)

@@ -195,6 +195,8 @@ def test_ddp_takes_any_of_its_arguments(launch, fault_free, ddp):
 @full
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_tensors_go_through_the_host_and_survive_a_repair(launch, fault_free):
-    trained = Trained(train(launch, "repair", device="cuda", kills=[at("forward", 5, 0)]).finish())
+@pytest.mark.parametrize("plane", ["auto", "native", "gloo"])
+def test_cuda_tensors_survive_a_repair(launch, fault_free, plane):
+    kills, flags = [at("forward", 5, 0)], f"--plane {plane}"
+    trained = Trained(train(launch, "repair", flags=flags, device="cuda", kills=kills).finish())
     trained.assert_close_to(fault_free(device="cuda"))

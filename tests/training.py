@@ -12,9 +12,9 @@ def train(launch, on_failure, ranks=4, flags="", **settings):
     return launch(SCRIPTS / "trainer.py", json.dumps(settings), ranks=ranks, flags=flags)
 
 
-def at(point, step, seat):
-    """Has the holder of `seat` kill itself, once."""
-    return {"point": point, "step": step, "seat": seat}
+def at(point, step, seat, along=None):
+    """Has the holder of `seat` kill itself, once, and that of the seat `along` in the same instant."""
+    return {"point": point, "step": step, "seat": seat, "along": along}
 
 
 class Trained:

@@ -15,10 +15,13 @@ def wait_until(condition):
         time.sleep(0.002)
 
 
-def there_is_a_plan_after(epoch):
+def events():
     log = Path(os.environ.get("REKNIT_EVENTS", "events.jsonl"))
-    events = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
-    return any(e["event"] == "plan" and e["epoch"] > epoch for e in events)
+    return [json.loads(line) for line in log.read_text().split("\n")[:-1]]
+
+
+def there_is_a_plan_after(epoch):
+    return any(e["event"] == "plan" and e["epoch"] > epoch for e in events())
 
 
 def called_from(function, frame=None):
@@ -37,23 +40,28 @@ class Kills:
     def _due(self, point):
         for mark, kill in self.kills:
             if kill["point"] == point and kill["step"] in (None, self.step) and not mark.exists():
-                yield mark, kill["seat"] in (None, self.seat)
+                yield mark, kill["seat"] in (None, self.seat), kill.get("along")
 
     @staticmethod
-    def _die(mark):
+    def _die(mark, along=None):
         with contextlib.suppress(FileExistsError):  # Another worker was first.
             mark.touch(exist_ok=False)
+            if along is not None:
+                # Both are stopped first, so that neither answers the halt for the other.
+                started = [e for e in events() if e["event"] == "worker_started"]
+                pids = f"{[e['pid'] for e in started if e['seat'] == along][-1]} {os.getpid()}"
+                os.system(f"kill -STOP {pids}; kill -KILL {pids}")
             os.kill(os.getpid(), signal.SIGKILL)
 
     def at(self, point):
         due = list(self._due(point))
-        for mark, mine in due:
+        for mark, mine, along in due:
             if mine:
-                self._die(mark)
+                self._die(mark, along)
 
     def inside(self, point, function):
         """The victim dies while it waits in `function` for the others, who come only afterwards."""
-        for mark, mine in self._due(point):
+        for mark, mine, _ in self._due(point):
             if mine:
                 threading.Thread(target=self._die_inside, args=(mark, function)).start()
             else:

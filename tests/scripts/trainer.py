@@ -119,6 +119,8 @@ settings = Settings(**json.loads(sys.argv[1]))
 kills = Kills(settings.kills)
 kills.at("joiner starts" if reknit.is_joiner() else "first line")
 dist.init_process_group("reknit")
+if settings.device == "cuda":
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 full_size = dist.get_world_size()
 run_id = [uuid.uuid4().hex]
 dist.broadcast_object_list(run_id)

@@ -1,0 +1,170 @@
+"""Checkpoints: when they are saved, that they are whole, and what can read them."""
+
+import json
+import shlex
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import checkpoints
+from cluster import Cluster
+from harness import REKNIT, SCRIPTS, Launcher, kill
+from small_jobs import job, the_one_error
+from training import at
+
+full = pytest.mark.full
+SCRIPT = SCRIPTS / "saver.py"
+
+
+def save(launch, folder, flags="", ranks=4, **settings):
+    return launch(SCRIPT, json.dumps({"folder": str(folder), **settings}), ranks=ranks, flags=flags)
+
+
+def steps(run, kind):
+    return [event["step"] for event in run.events(kind)]
+
+
+def committed(*runs):
+    return sorted({line["step"] for run in runs for line in run.printed()})
+
+
+def assert_same(folder, other):
+    states = [checkpoints.read(max(each.glob("step-*"))) for each in (folder, other)]
+    for state in states:
+        for part in (state, *state["_reknit"].values()):
+            if isinstance(part, dict):
+                part.get("optimizer", {}).pop("param_groups", None)
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="session")
+def calm(tmp_path_factory):
+    """The checkpoints of 20 steps without faults, in two replicas of two seats."""
+    launcher = Launcher(tmp_path_factory.mktemp("calm"))
+    run = save(launcher, launcher.folder / "saved", "--mesh dp=2,pp=2", every=3).finish()
+    assert steps(run, "checkpoint_saved") == [3, 6, 9, 12, 15, 18, 20]
+    yield launcher.folder / "saved"
+    launcher.close()
+
+
+def test_with_every_copy_of_a_shard_lost_the_job_resumes_from_a_whole_checkpoint(
+    launch, calm, tmp_path
+):
+    assert checkpoints.names(calm) == ["step-00000015", "step-00000018", "step-00000020"]
+    kills = [at("writing", None, 1), at("forward", 10, 3)]
+    flags = "--mesh dp=2,pp=2 --max-restarts 1"
+    run = save(launch, tmp_path / "saved", flags, every=5, kills=kills, dies_writing=10).finish()
+    assert run.events("decision")[-1]["reason"].endswith("no live worker has the state of seat 1")
+    assert run.actions()[-1] == "restart" and steps(run, "resumed") == [5]
+    assert checkpoints.names(tmp_path / "saved") == [f"step-000000{n}" for n in (10, 15, 20)]
+    assert_same(tmp_path / "saved", calm)
+
+
+@full
+def test_survivors_save_the_last_step_before_a_restart_and_before_a_stop(launch, calm, tmp_path):
+    # No replica is whole after the first, and the second comes as the survivors pass a vote.
+    kills = [at("forward", 4, 0, along=3), at("after the vote", 11, 2)]
+    flags = "--mesh dp=2,pp=2 --on-failure restart --max-restarts 1"
+    run = save(launch, tmp_path / "saved", flags, kills=kills).finish(1)
+    assert run.actions() == ["restart", "stop"] and steps(run, "resumed") == [4]
+    assert steps(run, "checkpoint_saved") in ([4, 11], [4, 12])
+    save(launch, tmp_path / "saved", "--mesh dp=2,pp=2").finish()
+    assert_same(tmp_path / "saved", calm)
+
+
+@full
+def test_after_sigterm_it_resumes_at_the_very_next_step(launch, calm, tmp_path):
+    runs = []
+    # To the runner; then to every process, while the script is in a collective between steps.
+    for everyone, step in ((False, 6), (True, 13)):
+        settings = {"hold": step, "loaders": 1, "talks_between_steps": everyone}
+        runs.append(run := save(launch, tmp_path / "saved", "--mesh dp=2,pp=2", **settings))
+        run.said("holding")
+        for pid in run.processes() if everyone else [run.process.pid]:
+            kill(pid, signal.SIGTERM)
+        run.said("halted")
+        run.finish(75)
+        assert steps(run, "checkpoint_saved") == [committed(run)[-1] + 1] == [step + everyone]
+        assert "Traceback" not in run.stderr
+    runs.append(save(launch, tmp_path / "saved", "--mesh dp=2,pp=2").finish())
+    assert [step for run in runs for step in committed(run)] == list(range(20))
+    assert_same(tmp_path / "saved", calm)
+
+
+@full
+def test_a_drain_that_breaks_every_replica_saves_and_waits_for_another_node(launch, calm):
+    cluster = Cluster(launch, 2, "--mesh pp=2,dp=2", seats=2)
+    cluster.program = [SCRIPT, json.dumps({"folder": "saved", "hold": 7})]
+    cluster.start_in_order("ab")["a"].said("holding")
+    kill(cluster["b"].process.pid, signal.SIGTERM)
+    cluster["b"].finish(75)
+    for run in (cluster.start("c"), cluster["a"]):
+        run.finish()
+    assert (
+        steps(cluster["a"], "resumed") == [7]
+        and not cluster.events("decision")[0]["spends_restart"]
+    )
+    assert_same(cluster.folder / "saved", calm)
+
+
+@full
+def test_a_full_disk_leaves_the_last_checkpoint_intact(launch, calm, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    settings = json.dumps({"folder": str(disk / "saved"), "every": 5, "keep": 1, "fills_disk": 8})
+    train = [REKNIT, "run", "--nproc-per-node=4", "--mesh=dp=2,pp=2", "--events=events.jsonl"]
+    inside = (
+        f"mount -t tmpfs -o size=8m tmpfs {disk} && {shlex.join([*train, str(SCRIPT), settings])};"
+        f" code=$?; cp -r {disk}/saved {tmp_path}; exit $code"
+    )
+    run = launch.command("unshare", "--mount", "sh", "-c", inside).finish(1)
+    assert committed(run)[-1] == 19 and "the last checkpoint was not saved" in run.stderr
+    assert set(steps(run, "checkpoint_failed")) == {10, 15, 20}
+    assert all("No space left" in event["message"] for event in run.events("checkpoint_failed"))
+    assert checkpoints.names(tmp_path / "saved") == ["step-00000005"]
+    assert steps(save(launch, tmp_path / "saved", "--mesh dp=2,pp=2").finish(), "resumed") == [5]
+    assert_same(tmp_path / "saved", calm)
+
+
+@full
+def test_a_folder_that_the_ranks_do_not_share_is_found_out_at_the_start(launch):
+    script = job(
+        """next(reknit.Job(state, checkpoint_dir=f"disk-{dist.get_rank() // 2}").steps(1))"""
+    )
+    assert "rank 2 does not see what rank 0 writes to " in the_one_error(launch(script, ranks=3))
+
+
+@full
+def test_another_world_size_and_plain_pytorch_can_load_it(launch, tmp_path):
+    script = job(f"""
+        model.module.register_buffer("mask", torch.ones(2), persistent=False)
+        state["optimizer"] = optimizer = torch.optim.Adam(model.parameters())
+        job = reknit.Job(state, shards=4, checkpoint_dir={str(tmp_path / "saved")!r})
+        for step in job.steps(None):
+            with step:
+                work(step)
+                optimizer.step()
+            if step.index == 1:
+                assert (job.save() / ".metadata").exists()
+            if step.index == int(sys.argv[1]):
+                break
+        torch.save([model.module.state_dict(), optimizer.state_dict()["state"]], f"{{job.seat}}.pt")
+        """)
+    assert steps(launch(script, 3, ranks=3).finish(), "checkpoint_saved") == [2, 4]
+    run = launch.command(sys.executable, launch.script(script), 5).finish()
+    assert "resuming at step 4" in run.stderr
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.load(state, checkpoint_id=tmp_path / "saved/step-00000006")
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    loaded = [model.state_dict(), optimizer.state_dict()["state"]]
+    torch.testing.assert_close(loaded, torch.load(run.folder / "0.pt"), rtol=0, atol=0)
+    assert loaded[1][0]["step"] == 6
