@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 OLDEST_TORCH := 2.11.*
+ON_GLOO := REKNIT_TEST_PLANE=gloo
+QUICK_RECOVERY := -m 'not full' tests/test_recovery.py
 NATIVE := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find agent comm config policies protocol shim/src shim/Cargo.toml -type f \
 		\( -name '*.rs' -o -name '*.toml' -o -name '*.py' \))
@@ -21,8 +23,11 @@ test-full: export PATH := $(PATH):$(CURDIR)/.venv/etcd/usr/bin:/usr/sbin
 test-full: .venv/built .venv/full .venv/servers .venv-oldest/built
 	cargo test --workspace --locked --quiet -- --ignored
 	$(BIN)/pytest -m 'full and not soak'
+	$(ON_GLOO) $(BIN)/pytest $(QUICK_RECOVERY)
+	$(ON_GLOO) .venv-oldest/bin/pytest $(QUICK_RECOVERY)
 	.venv-oldest/bin/pytest -m 'not full' tests/test_backend.py tests/test_private_names.py \
-		tests/test_recovery.py
+		tests/test_recovery.py tests/test_collectives.py tests/test_layouts.py tests/test_job.py
+	.venv-oldest/bin/pytest tests/test_layouts.py -k 'grows_again and (hsdp or inside)'
 
 lint: .venv/built
 	cargo fmt --all --check
@@ -34,11 +39,16 @@ lint: .venv/built
 bench: .venv/built
 	$(BIN)/python benches/recovery.py
 	$(BIN)/python benches/nodes.py
+	$(BIN)/python benches/stuck.py
 	cargo run --release --locked --quiet --package reknit-sim --bin scale
 
-soak: .venv/built
+soak: .venv/built .venv-oldest/built
 	REKNIT_SIM_SEEDS=200000 cargo test --locked --quiet --package reknit-sim
 	REKNIT_CAMPAIGN_KILLS=200 $(BIN)/pytest -k 'test_campaign or soak'
+	$(ON_GLOO) $(BIN)/pytest tests/test_recovery.py
+	$(ON_GLOO) .venv-oldest/bin/pytest tests/test_recovery.py
+	.venv-oldest/bin/pytest tests/test_recovery.py tests/test_layouts.py tests/test_checkpoints.py \
+		tests/test_delegated.py
 
 wheel: $(BIN)/uv
 	rm -rf dist
