@@ -138,6 +138,7 @@ def test_a_join_is_refused_if_set_up_was_too_large_to_record(launch):
 def test_an_interrupted_step_is_undone_and_reaches_the_script_as_interrupted(launch):
     run = launch(
         job("""
+        import torch.distributed._functional_collectives as functional
         state["teacher"] = teacher = torch.nn.Linear(1, 1).requires_grad_(False)
         before = teacher.bias.item()
         for step in reknit.Job(state).steps(4):
@@ -149,6 +150,10 @@ def test_an_interrupted_step_is_undone_and_reaches_the_script_as_interrupted(lau
                         loss = model(torch.ones(4)).sum()
                         if step.index == 2:
                             die_once(1)
+                        # PyTorch still holds the second's work when the wait for the first fails.
+                        pair = [torch.ones(1), torch.ones(1)]
+                        pair = functional.all_reduce_coalesced(pair, "sum", dist.group.WORLD)
+                        assert pair[0] + pair[1] == 4
                         loss.backward()
                 except reknit.Interrupted:
                     print("interrupted")

@@ -168,3 +168,40 @@ def test_another_world_size_and_plain_pytorch_can_load_it(launch, tmp_path):
     loaded = [model.state_dict(), optimizer.state_dict()["state"]]
     torch.testing.assert_close(loaded, torch.load(run.folder / "0.pt"), rtol=0, atol=0)
     assert loaded[1][0]["step"] == 6
+
+
+@full
+def test_joiners_enter_while_checkpoints_are_on_their_way(launch, calm, tmp_path):
+    kills = [at("forward", step, seat) for step, seat in ((2, 0), (6, 3), (9, 1), (13, 2))]
+    flags = "--mesh dp=2,pp=2 --on-failure repair"
+    run = save(launch, tmp_path / "saved", flags, every=1, kills=kills).finish()
+    assert len(run.events("fault")) == len(kills) and not run.events("checkpoint_failed")
+    assert checkpoints.names(tmp_path / "saved") == [f"step-000000{n}" for n in (18, 19, 20)]
+    assert_same(tmp_path / "saved", calm)
+
+
+@full
+def test_survivors_that_cannot_go_on_save_and_so_do_those_of_a_loop_left_by_break(launch):
+    script = job("""
+        from torch.distributed.checkpoint import FileSystemWriter as Writer
+        usual = Writer.write_data
+        def write_data(writer, *args):
+            if str(writer.path).endswith("-4"):
+                die_once(1, "died in the last checkpoint")
+            return usual(writer, *args)
+        Writer.write_data = write_data
+
+        job = reknit.Job(state, checkpoint_dir="saved")
+        for step in job.steps(None):
+            with step:
+                work(step)
+                optimizer.step()
+            if step.index == 1:
+                dist.barrier()
+                die_once(0)
+                dist.barrier()
+            if step.committed and step.index == 3:
+                break
+        """)
+    run = launch(script, flags="--mesh dp=2,tp=2 --max-restarts 1").finish()
+    assert steps(run, "resumed") == [2] and steps(run, "checkpoint_saved") == [2, 4]

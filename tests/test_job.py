@@ -13,7 +13,8 @@ import torch
 import reknit
 from reknit import _codec, _seeds
 from reknit._checkpoint_folder import Folder
-from reknit._state import load_exactly
+from reknit._checkpoint_format import Part, merge
+from reknit._state import State, load_exactly
 
 
 def make_job(**options):
@@ -175,6 +176,9 @@ class Counting:
     def __init__(self, shard, read):
         self.shard, self.next, self.read = shard, numpy.zeros(1, dtype=int), read
 
+    def __len__(self):
+        raise TypeError("as a DataLoader over an IterableDataset does")
+
     def __iter__(self):
         while self.next[0] < 5 + self.shard:
             self.next += 1
@@ -262,6 +266,18 @@ def test_a_worker_that_the_job_has_left_behind_publishes_nothing(tmp_path):
     for token, epoch in (("first", 1), ("second", 0)):
         folder.mark(token, epoch)
         (late := folder.unfinished("first", "0-5")).mkdir()
-        with pytest.raises(OSError, match="has taken .* over"):
+        with pytest.raises(OSError, match=r"has taken .* over"):
             folder.publish(late, 5, "first", 0)
     assert folder.steps() == []
+
+
+def test_a_late_mark_leaves_later_epochs_alone_and_a_part_that_has_gone_is_missed(tmp_path):
+    folder = Folder(tmp_path, keep=None)
+    folder.mark("job", 2)
+    (state := State({"model": torch.nn.Linear(1, 1)})).survey()
+    Part(state, 0).write(unfinished := folder.unfinished("job", "2-5"), lambda: True)
+    folder.mark("job", 1)
+    assert not folder.is_marked("job", 1)
+    (unfinished / "__0_0.distcp").write_bytes(b"short")
+    with pytest.raises(OSError, match="shorter than what was written"):
+        merge(unfinished, 1, {})

@@ -1,14 +1,16 @@
 """The examples of layouts, with kills, against the same training in one process."""
 
 import json
+import random
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 import checkpoints
-from harness import EXAMPLES, REKNIT, SCRIPTS, Launcher
+from harness import EXAMPLES, REKNIT, SCRIPTS, Launcher, kill
 from training import at
 
 full, soak = pytest.mark.full, pytest.mark.soak
@@ -170,3 +172,28 @@ def test_workers_build_the_planned_groups_and_their_mesh_follows_a_scale_in(laun
         groups = planned["after" if line["step"] else "before"]["groups"]
         mine = [[g["dimension"], g["ranks"]] for g in groups if line["seat"] in g["seats"]]
         assert line["groups"] == mine
+
+
+@full
+def test_compiled_graphs_stay_right_when_ranks_are_renumbered(launch):
+    flags = "--mesh dp=4,tp=2 --on-failure scale-in"
+    run = launch(SCRIPTS / "compiled.py", ranks=8, flags=flags).finish()
+    assert run.stdout == "done\n" * 2 and len(run.events("fault")) == 3
+
+
+@full
+@soak
+@pytest.mark.parametrize("plane", ["native", "gloo"])
+@pytest.mark.parametrize("layout", MAIN)
+def test_kills_at_random_instants_change_no_bit(launch, layout, plane):
+    flags, steps, chance = f"--on-failure repair --plane {plane}", 120, random.Random(0)
+    run = train(launch, layout, flags, steps=steps)
+    run.until(run.printed, "a step")
+    kills = 0
+    while run.printed()[-1]["step"] < steps - 30:
+        time.sleep(chance.random() * 0.1)
+        kill(run.pid(chance.randrange(LAYOUTS[layout][2])))
+        run.event("recovered", kills := kills + 1)
+    assert_same(result(run), result(train(launch, layout, flags, steps=steps)))
+    assert_only_the_killed_were_replaced(run, range(kills))
+    assert kills >= 5

@@ -13,7 +13,7 @@ def train(launch, on_failure, ranks=4, flags="", **settings):
 
 
 def at(point, step, seat, along=None):
-    """Has the holder of `seat` kill itself, once, and that of the seat `along` in the same instant."""
+    """Has the holder of `seat` kill itself, once, and with it that of the seat `along`."""
     return {"point": point, "step": step, "seat": seat, "along": along}
 
 

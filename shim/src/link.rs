@@ -227,16 +227,17 @@ impl Link {
         sums: Sums,
         facts: &[u8],
     ) -> PyResult<Tally> {
+        let kind = if matches!(round, "leave" | "close") { Kind::Close } else { Kind::Vote };
         let round = match round {
             "open" => Round::Open(detail.extract()?),
             "step" => Round::Step(detail.extract()?),
             "run" => Round::Run(detail.extract()?),
+            "leave" => Round::Run("the last checkpoint".into()),
             "edge" => Round::Edge,
             "enter" => Round::Enter,
             "close" => Round::Close { early: detail.extract()? },
             _ => return Err(PyValueError::new_err(format!("no such round: {round}"))),
         };
-        let kind = if matches!(round, Round::Close { .. }) { Kind::Close } else { Kind::Vote };
         let ballot = self.connection.with(|state| state.worker.ballot(round, sums, facts.to_vec()));
         let ballots = world.vote(py, kind, &wire::encode(&ballot).map_err(malformed)?)?;
         let ballots = ballots

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 import reknit
 
@@ -115,6 +116,16 @@ if RANK < 2:
         reknit.UsageError, match="sends 1 x float32 with tag 3, but rank 1 receives 2"
     ):
         [dist.send, dist.recv][RANK](torch.zeros(RANK + 1), 1 - RANK, tag=3)
+
+with pytest.raises(reknit.UsageError, match="cannot take the AVG of int64"):
+    dist.all_reduce(torch.tensor(1), ReduceOp.AVG)
+
+layer = torch.nn.Linear(1, 1)
+options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+set_model_state_dict(
+    layer, {} if RANK else {"weight": data(0, (1, 1)), "bias": data(0, (1,))}, options=options
+)
+same(layer.bias.detach(), data(0, (1,)))
 
 dist.destroy_process_group()
 dist.init_process_group("reknit")

@@ -269,12 +269,13 @@ def functional_collectives(c):
         c.random.choice(["SUM", "MAX"]),
         (c.size, 3),
     )
-    name, group = c.op_name.lower(), c.group
+    # Older releases take only contiguous tensors here.
+    name, group, c.is_strided = c.op_name.lower(), c.group, False
     got = [
         functional.all_reduce(c.mine(0, shape), name, group),
         functional.all_gather_tensor(c.mine(0, shape), 1, group),
         functional.reduce_scatter_tensor(c.mine(0, shape), name, 0, group),
-        functional.all_to_all_single(c.mine(0, shape).contiguous(), None, None, group),
+        functional.all_to_all_single(c.mine(0, shape), None, None, group),
         functional.broadcast(c.mine(0, shape), c.root, group),
         *functional.all_reduce_coalesced([c.mine(1, shape)], name, group),
     ]

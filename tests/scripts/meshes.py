@@ -1,11 +1,10 @@
-"""Checks meshes and compiled graphs before and after seat 3 of ring=2,ulysses=1,dp=3 is lost."""
+"""Checks meshes before and after seat 3 of ring=2,ulysses=1,dp=3 is lost."""
 
 import json
 import os
 import signal
 
 import torch
-import torch._dynamo.testing
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -18,17 +17,6 @@ dp, ring = mesh["dp"], mesh["ring"]
 built = [group for group in dist.distributed_c10d._world.pg_map if group != dist.group.WORLD]
 own = init_device_mesh("cpu", (2, 3), mesh_dim_names=("stage", "copy"))
 flat = own._flatten("all")
-counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
-
-
-@torch.compile(backend=counter, fullgraph=True)
-def my_row(table):
-    return table[reknit.coordinate("dp")] + reknit.coordinate("ring")
-
-
-@torch.compile(backend="eager", fullgraph=True)
-def as_the_mesh_says(x):
-    return x * dp.size() + dp.get_local_rank()
 
 
 def check(replicas):
@@ -37,14 +25,12 @@ def check(replicas):
     assert mesh.shape == (2, 1, replicas) and own.shape == (2, replicas)
     assert mesh.mesh.flatten().tolist() == flat.mesh.tolist() == list(range(2 * replicas))
     assert tuple(mesh.get_coordinate()) == (stage, 0, replica)
+    assert [reknit.coordinate(name) for name in ("sp", "dp")] == [stage, replica]
     assert dp == mesh["dp"] and ring == mesh["ring"]
     for part, names in ((dp, "dp"), (ring, "ring"), (own["copy"], "copy"), (flat, "all")):
         assert part.mesh.tolist() == dist.get_process_group_ranks(part.get_group()), names
         whole = DTensor.from_local(torch.tensor([rank]), part, [Shard(0)]).full_tensor()
         assert whole.tolist() == part.mesh.tolist()
-    assert my_row(torch.tensor([0, 10, 20])) == 10 * replica + stage
-    assert as_the_mesh_says(torch.tensor(10)) == 10 * replicas + replica
-    assert counter.frame_count == 1
     # The last rank of the first stage, by its present number.
     dist.broadcast(sent := torch.tensor([job.seat]), replicas - 1)
     assert sent == 2

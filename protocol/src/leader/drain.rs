@@ -9,8 +9,8 @@ impl<P: Planner> Leader<P> {
         if !self.is_leaving(id) {
             self.roster.set_status(id, Status::Draining(signal));
             if self.office.terms.max_nodes > 1 {
-self.emit_node(id, NodeChange::Draining);
-}
+                self.emit_node(id, NodeChange::Draining);
+            }
         }
     }
 

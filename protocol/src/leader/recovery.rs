@@ -141,7 +141,7 @@ impl<P: Planner> Leader<P> {
         let mut copies: Vec<Holder> = self.plan.holders().filter(is_copy).cloned().collect();
 
         if let Some(signal) = halt.parting {
-            self.order_save(halt.newest, &copies);
+            self.order_save(halt.newest, copies, &halt.faults);
             return self.part(signal, now);
         }
         let stage = self.stage_at(&halt, &copies);
@@ -159,15 +159,18 @@ impl<P: Planner> Leader<P> {
                 self.go_on_from(commit, &copies, &halt, decision, now);
             }
             (_, newest) => {
-                self.order_save(newest, &copies);
+                self.order_save(newest, copies, &halt.faults);
                 self.restart_or_stop(decision, now);
             }
         }
     }
 
-    fn order_save(&mut self, newest: Option<Commit>, copies: &[Holder]) {
+    fn order_save(&mut self, newest: Option<Commit>, mut copies: Vec<Holder>, faults: &[Fault]) {
+        // A worker that cannot go on saves its part before it says so.
+        let stranded = faults.iter().filter(|fault| matches!(fault.cause, Cause::Stranded { .. }));
+        copies.extend(stranded.map(|fault| fault.holder.clone()));
         if let Some(commit) =
-            newest.filter(|_| self.attempt.saves && self.planner.has_all_state(&self.plan, copies))
+            newest.filter(|_| self.attempt.saves && self.planner.has_all_state(&self.plan, &copies))
         {
             self.order_all(Order::Save(commit));
         }

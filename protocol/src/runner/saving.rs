@@ -9,14 +9,12 @@ impl Runner {
         !self.released && self.workers.values().any(|local| local.can_save())
     }
 
+    /// Also one that the newest plan leaves out is told, since it may be saving already.
     pub(super) fn save(&mut self, commit: Option<&Commit>) {
-        let Some(plan) = self.plan.as_ref().filter(|_| !self.released) else { return };
-        for holder in plan.holders().filter(|holder| holder.node == self.node) {
-            if let Some(local) = self.workers.get_mut(&holder.worker).filter(|l| l.can_save()) {
-                local.saving = true;
-                let message = ToWorker::Save(commit.cloned());
-                self.outputs.push_back(Output::ToWorker(holder.worker, message));
-            }
+        let savers = self.workers.iter_mut().filter(|(_, local)| local.can_save());
+        for (&worker, local) in savers.filter(|_| !self.released) {
+            local.saving = true;
+            self.outputs.push_back(Output::ToWorker(worker, ToWorker::Save(commit.cloned())));
         }
     }
 

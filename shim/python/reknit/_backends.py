@@ -32,9 +32,7 @@ class Gloo:
         self.backend: Any = dist.ProcessGroupGloo(store, rank, size, options)
         self.rank, self.size = rank, size
 
-    def complete(
-        self, work: Any, timeout: timedelta | None, _is_aborted: Callable[[], bool]
-    ) -> None:
+    def complete(self, work: Any, timeout: timedelta | None, _is_over: Callable[[], bool]) -> None:
         """A collective has its time-out among its options, and a message takes it here."""
         work.wait(timeout) if timeout else work.wait()
 
@@ -57,7 +55,7 @@ class Nccl:
     ) -> None:
         prepare_nccl()
         options = _torch.groups.nccl_options(timeout)
-        # Only a communicator that does not block can be aborted while it connects.
+        # A blocking one could not be aborted while a call sets up its connections.
         options.config.blocking = 0
         self.rank, self.size, self.device, self._timeout = rank, size, device, timeout
         with torch.cuda.device(device):
@@ -66,19 +64,19 @@ class Nccl:
     def connect(self) -> None:
         with torch.cuda.device(self.device):
             self.backend.eager_connect_single_device(self.device)
+            # A first call waits until NCCL is ready, and no abort ends that. So this is one.
+            self.backend.allreduce([torch.zeros(1, device=self.device)], dist.AllreduceOptions())
 
-    def complete(
-        self, work: Any, _timeout: timedelta | None, is_aborted: Callable[[], bool]
-    ) -> None:
+    def complete(self, work: Any, _timeout: timedelta | None, is_over: Callable[[], bool]) -> None:
         """Waits on the host. An aborted kernel ends as if it had succeeded, so a wait on the
         stream alone would hand its output to the script."""
         began = time.monotonic()
-        while not (is_aborted() or work.is_completed()):
+        while not (is_over() or work.is_completed()):
             waited = time.monotonic() - began
             if waited > self._timeout.total_seconds():
                 raise TimeoutError(f"an NCCL call has not ended within {self._timeout}")
             time.sleep(0 if waited < _SPIN_SECONDS else _NAP_SECONDS)
-        if is_aborted() or int(self.backend.get_error()):
+        if is_over() or int(self.backend.get_error()):
             raise ConnectionError("the NCCL communicator has failed, or was aborted")
         work.wait()
 

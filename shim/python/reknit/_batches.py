@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from . import _seeds, _sigterm
+from . import _seeds
 from ._native import UsageError
 
 # The shards of this worker's Job, once there is one. `len()` needs them before the loop does.
@@ -86,19 +85,10 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_loader(saves: bool, usual: Callable[[int], None] | None, number: int) -> None:
-    if saves:
-        _sigterm.heed_only_the_parent()
-    if usual:
-        usual(number)
-
-
 class BatchesFeed:
     """One loop's use of its Batches. It loads ahead, and starts over when the guess was wrong."""
 
-    def __init__(
-        self, batches: Batches, shards: int, seed: int, end: int | None, saves: bool
-    ) -> None:
+    def __init__(self, batches: Batches, shards: int, seed: int, end: int | None) -> None:
         if batches._shards not in (None, shards):
             raise UsageError(
                 f"Batches was given {batches._shards} shards, but the Job has {shards}"
@@ -113,10 +103,6 @@ class BatchesFeed:
         self._batches, self._shards, self._seed, self._end = batches, shards, seed, end
         self._order: tuple[int, torch.Tensor] | None = None
         self._next: tuple[int, list[int], int] = (0, [], 0)
-        options = dict(batches._loader_options)
-        options["worker_init_fn"] = functools.partial(
-            _start_loader, saves, options.get("worker_init_fn")
-        )
         self._loader = DataLoader(
             _Collated(batches.dataset, batches._collate, seed),
             batch_size=None,
@@ -124,7 +110,7 @@ class BatchesFeed:
             collate_fn=_unchanged,
             generator=torch.Generator(),
             persistent_workers=batches._loader_options.get("num_workers", 0) > 0,
-            **options,
+            **batches._loader_options,
         )
         # This starts the loader processes, which a joiner had better do before others wait for it.
         self._loaded = iter(self._loader)

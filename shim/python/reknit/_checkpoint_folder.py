@@ -45,10 +45,14 @@ class Folder:
     def mark(self, token: str, epoch: int) -> None:
         """Takes the folder over for this epoch, and removes what earlier ones have left."""
         self.path.mkdir(parents=True, exist_ok=True)
-        current = (f"{_UNFINISHED}{token}-{epoch}-", f"{_UNFINISHED}{token}-last-")
         for name in os.listdir(self.path):
-            if name.startswith(_UNFINISHED) and not name.startswith(current):
+            # The job may have moved on while this waited for its turn.
+            ours = re.match(rf"{re.escape(_UNFINISHED + token)}-(last|[0-9]+)-", name)
+            is_over = not ours or (ours[1] != "last" and int(ours[1]) < epoch)
+            if name.startswith(_UNFINISHED) and is_over:
                 remove(self.path / name)
+        if self.is_marked(token) and not self.is_marked(token, epoch):
+            return
         draft = self.unfinished(token, f"{epoch}-marker")
         draft.mkdir(exist_ok=True)
         (draft / _MARKER).write_text(f"{token} {epoch}\n")

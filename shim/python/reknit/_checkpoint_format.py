@@ -12,6 +12,8 @@ import json
 import pickle
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
@@ -95,9 +97,12 @@ class Part(DefaultSavePlanner):
         self.state_dict = {}
 
     def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
+        if not self._is_wanted():
+            raise CancelledError
         return self._data[write_item.index.fqn]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, is_wanted: Callable[[], bool]) -> None:
+        self._is_wanted = is_wanted
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
         writer.set_up_storage_writer(False, rank=self._position, use_collectives=False)
         results = writer.write_data(writer.prepare_local_plan(SavePlan(self._items)), self).wait()
@@ -133,6 +138,7 @@ def merge(folder: Path, positions: int, facts: dict[str, Any]) -> None:
 
     kept_items, kept_results, paths = {}, {}, {}
     for position, (items, results, _, mappings, _) in enumerate(parts):
+        _check_files(folder, position, results)
         by_key = {result.index.fqn: result for result in results}
         for item in items:
             key = item.index.fqn
@@ -154,6 +160,18 @@ def merge(folder: Path, positions: int, facts: dict[str, Any]) -> None:
         folder / _INDEX,
         {"version": VERSION, **facts, "uniform": is_uniform, "differing": sorted(differing)},
     )
+
+
+def _check_files(folder: Path, position: int, results: list[Any]) -> None:
+    """A folder may have been removed under one writer, and made again by another."""
+    ends = {_of_position(position): 1}
+    for place in (result.storage_data for result in results):
+        ends[place.relative_path] = max(
+            ends.get(place.relative_path, 0), place.offset + place.length
+        )
+    for name, end in ends.items():
+        if (folder / name).stat().st_size < end:
+            raise OSError(f"{folder / name} is shorter than what was written to it")
 
 
 def tidy(folder: Path) -> None:

@@ -13,6 +13,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,16 +44,14 @@ class _Flight:
 class _Task:
     """Work on the folder. Each waits for the one before."""
 
-    def __init__(
-        self, before: _Task | None, work: Callable[[], object], in_background: bool
-    ) -> None:
+    def __init__(self, before: _Task | None, work: Callable[[], bool], in_background: bool) -> None:
         self.done, self.has_failed = threading.Event(), False
 
         def run() -> None:
             try:
                 if before:
                     before.done.wait()
-                self.has_failed = work() is False
+                self.has_failed = not work()
             finally:
                 self.done.set()
 
@@ -103,6 +102,7 @@ class Checkpoints:
 
     def load_state_dict(self, state: list[Any]) -> None:
         self._token, self._saved, self._tried = state
+        self._flight = self._task = None
 
     def check_as_joiner(self) -> None:
         if not self._folder.is_marked():
@@ -145,8 +145,14 @@ class Checkpoints:
         """A checkpoint that was on its way is dropped, and so is due again."""
         self._flight = self._task = None
         if self._rounds.rank == 0:
-            token, epoch = self._token, self._rounds.epoch
-            self._run(None, lambda: self._folder.mark(token, epoch), in_background=True)
+            folder, token, epoch = self._folder, self._token, self._rounds.epoch
+
+            def mark() -> None:
+                # A worker that an earlier start has left behind must not take the folder back.
+                if folder.is_marked(token):
+                    folder.mark(token, epoch)
+
+            self._run(None, mark, in_background=True)
 
     def at_edge(self, step: int) -> bool:
         """Begins a checkpoint if one is due. False if a fault has come between."""
@@ -181,6 +187,7 @@ class Checkpoints:
 
     def save_alone(self, step: int, epoch: int) -> None:
         """For a worker that is about to end, and can reach no other."""
+        self._flight = None
         if self._newest_task:
             self._newest_task.done.wait()
         unfinished = self._folder.unfinished(self._token, f"last-{step}")
@@ -196,7 +203,7 @@ class Checkpoints:
             unfinished.mkdir(exist_ok=True)
             if not claim(self._position):
                 return
-            _format().Part(self._rounds.state, self._position).write(unfinished)
+            _format().Part(self._rounds.state, self._position).write(unfinished, lambda: True)
             if self._is_whole(unfinished) and claim("whole"):
                 self._publish(unfinished, step, epoch)
 
@@ -243,7 +250,16 @@ class Checkpoints:
         )
         if rounds.replica == 0:
             part = _format().Part(rounds.state, self._position)
-            self._task = self._run(flight, lambda: part.write(flight.folder), in_background)
+
+            def is_wanted() -> bool:
+                # A worker that has crashed must not keep the others waiting for its exit.
+                return self._flight is flight and (
+                    not in_background or threading.main_thread().is_alive()
+                )
+
+            self._task = self._run(
+                flight, lambda: part.write(flight.folder, is_wanted), in_background
+            )
 
     def _settle(self) -> None:
         while self._flight:
@@ -267,8 +283,7 @@ class Checkpoints:
                 work()
             except Exception as error:
                 # One of an epoch that is over has had its folder removed, and is saved again.
-                if flight and epoch == self._rounds.epoch:
-                    _checkpoint_folder.remove(flight.folder)
+                if flight and epoch == self._rounds.epoch and not isinstance(error, CancelledError):
                     self._rounds.remark("failed", flight.step, _reason(error))
                 return False
             return True

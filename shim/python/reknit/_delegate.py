@@ -7,7 +7,6 @@ same they keep it. Otherwise they build one, through a store that rank 0 serves 
 
 from __future__ import annotations
 
-import contextlib
 import json
 import logging
 import socket
@@ -15,7 +14,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -23,12 +21,12 @@ import torch.distributed as dist
 
 from ._backends import CONNECT_TIMEOUT, Gloo, Nccl
 from ._call import Call, Members
-from ._issue import issue
+from ._delegated_call import DelegatedCall
 from ._native import Interrupted, Link
 
 log = logging.getLogger("reknit")
-# Errors that a backend raises for the call itself, and not for a lost peer.
-_CALLS_OWN = ("timed out", "timeout", "invalid", "cannot use", "support")
+# Not every release of PyTorch takes an abort in the middle of a call. One that blocks must get it.
+_ISSUE_SECONDS = 1.0
 
 
 @dataclass
@@ -41,26 +39,56 @@ class Built:
     calls: int = 0
 
 
+class Threads:
+    """Those that connect and abort. None may want the GIL once the interpreter is shutting down."""
+
+    def __init__(self) -> None:
+        self._live: set[threading.Thread] = set()
+
+    def start(self, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=work, name="reknit-delegate", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # From Python 3.12 on, no thread starts at exit.
+            return work()
+        self._live.add(thread)
+        self._live.difference_update(
+            [thread for thread in list(self._live) if not thread.is_alive()]
+        )
+
+    def join(self) -> None:
+        deadline = time.monotonic() + 2 * CONNECT_TIMEOUT.total_seconds()
+        while self._live:
+            self._live.pop().join(deadline - time.monotonic())
+
+
 class Delegate:
     """A group's communicator in one epoch."""
 
     def __init__(
-        self, link: Link, epoch: int, members: Members, device: torch.device, offer: Built | None
+        self,
+        link: Link,
+        epoch: int,
+        members: Members,
+        device: torch.device,
+        offer: Built | None,
+        threads: Threads,
     ) -> None:
         self.link, self.epoch, self.members, self.device = link, epoch, members, device
         self._lock = threading.Lock()
         self._built = offer
-        self._line: list[_Pending] | None = []
-        self._unfinished: set[_Pending] = set()
+        self._line: list[DelegatedCall] | None = []
+        self._unfinished: set[DelegatedCall] = set()
         self._failure: BaseException | None = None
         self.is_aborted = False
         self._began = time.monotonic()
         self._meeting = link.open(epoch, members.name, list(members.seats), members.timeout)
-        self.thread = threading.Thread(target=self._connect, name="reknit-connect", daemon=True)
-        self.thread.start()
+        self._threads = threads
+        self._issuing, self.has_stopped = threading.Lock(), threading.Event()
+        threads.start(self._connect)
 
-    def submit(self, call: Call) -> _Pending:
-        pending = _Pending(self, call)
+    def submit(self, call: Call) -> DelegatedCall:
+        pending = DelegatedCall(self, call)
         with self._lock:
             if self._failure:
                 pending.fail(self._failure)
@@ -72,7 +100,7 @@ class Delegate:
         self._issue(pending)
         return pending
 
-    def note_end(self, pending: _Pending, error: BaseException | None) -> None:
+    def note_end(self, pending: DelegatedCall, error: BaseException | None) -> None:
         with self._lock:
             # A call that has failed stays, since it leaves the communicator in no known state.
             if error is None:
@@ -86,17 +114,32 @@ class Delegate:
         if not is_idle:
             self.abort()
 
+    def is_over(self) -> bool:
+        """A peer may have aborted once the epoch is halted, which leaves garbage and no error."""
+        return self.is_aborted or self.link.is_halted(self.epoch)
+
     def abort(self) -> None:
+        """Returns at once, since NCCL's abort may wait for another communicator's kernel."""
         with self._lock:
             self._failure = failure = self._failure or Interrupted("a worker was lost")
             built, waiting = self._built, self._line or []
             was_aborted, self.is_aborted, self._line = self.is_aborted, True, None
         self._meeting.abort()
-        if built and not was_aborted:
-            built.carrier.abort()
-            self._log(f"aborted {built.carrier.name} after {built.calls} calls")
         for pending in waiting:
             pending.fail(failure)
+        if not was_aborted:
+            self._threads.start(lambda: self._stop(built))
+
+    def _stop(self, built: Built | None) -> None:
+        is_locked = self._issuing.acquire(timeout=_ISSUE_SECONDS)
+        try:
+            if built:
+                built.carrier.abort()
+                self._log(f"aborted {built.carrier.name} after {built.calls} calls")
+        finally:
+            self.has_stopped.set()
+            if is_locked:
+                self._issuing.release()
 
     def retire(self) -> Built | None:
         """Ends its epoch, and gives the backend if that can serve another."""
@@ -111,12 +154,13 @@ class Delegate:
             "seat %d, epoch %d, group %s: %s", self.link.seat, self.epoch, self.members.name, phase
         )
 
-    def _issue(self, pending: _Pending) -> None:
-        built = self._built
-        if built is None:
-            return pending.fail(Interrupted("a worker was lost"))
-        built.calls += 1
-        pending.issue(built.carrier)
+    def _issue(self, pending: DelegatedCall) -> None:
+        with self._issuing:
+            built = self._built
+            if built is None or self.is_aborted:
+                return pending.fail(Interrupted("a worker was lost"))
+            built.calls += 1
+            pending.issue(built.carrier)
 
     def _connect(self) -> None:
         try:
@@ -181,72 +225,7 @@ class Delegate:
             return carrier.abort()
         if isinstance(carrier, Nccl):
             carrier.connect()
+            if self.is_aborted:  # It had nothing to abort while this connected.
+                return carrier.abort()
         milliseconds = (time.monotonic() - self._began) * 1000
         self._log(f"connected {size} ranks by {carrier.name} in {milliseconds:.0f} ms")
-
-
-class _Pending:
-    """Whoever waits for a call completes it."""
-
-    def __init__(self, delegate: Delegate, call: Call) -> None:
-        self._delegate, self._call = delegate, call
-        gpus = [tensor.device for tensor in call.inputs + call.outputs if tensor.is_cuda]
-        # It may be issued later, from the thread that connects.
-        self._stream = torch.cuda.current_stream(gpus[0]) if gpus else None
-        self._issued, self._lock = threading.Event(), threading.Lock()
-        self._running: tuple[Gloo | Nccl, Any, Callable[[], None]] | None = None
-        self._error: BaseException | None = None
-
-    def issue(self, carrier: Gloo | Nccl) -> None:
-        try:
-            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-                self._running = (
-                    carrier,
-                    *issue(carrier, self._call, self._delegate.members.timeout),
-                )
-        except Exception as error:
-            self._error = error
-        self._issued.set()
-
-    def fail(self, error: BaseException) -> None:
-        self._error = error
-        self._issued.set()
-
-    def is_done(self) -> bool:
-        running = self._running
-        return self._issued.is_set() and (
-            running is None or self._delegate.is_aborted or running[1].is_completed()
-        )
-
-    def has_succeeded(self) -> bool:
-        return self._issued.is_set() and self._running is None and self._error is None
-
-    def finish(self) -> bool:
-        self._issued.wait()
-        delegate = self._delegate
-        with self._lock:
-            if self._running:
-                carrier, work, hand_over = self._running
-                timeout = delegate.members.timeout if self._call.is_message else None
-                try:
-                    carrier.complete(work, timeout, lambda: delegate.is_aborted)
-                    hand_over()
-                except Exception as error:
-                    self._error = error
-                self._running = None
-                delegate.note_end(self, self._error)
-        return self._error is None
-
-    def wait(self) -> int:
-        if self.finish():
-            return self._call.root or 0
-        assert self._error is not None
-        link, epoch, members = self._delegate.link, self._delegate.epoch, self._delegate.members
-        # A dead peer's socket closes before the leader has said who is lost, and only it may say.
-        is_own = not isinstance(self._error, (RuntimeError, ConnectionError)) or any(
-            sign in str(self._error).lower() for sign in _CALLS_OWN
-        )
-        patience = timedelta(0) if is_own else members.timeout
-        if link.await_halt(epoch, list(members.seats), patience):
-            raise Interrupted("a worker was lost, so this collective cannot complete")
-        raise self._error

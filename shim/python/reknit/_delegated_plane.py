@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ._call import Call, Members
-from ._delegate import Built, Delegate, log
+from ._delegate import Built, Delegate, Threads, log
 from ._native import Link, UsageError
 from ._work import Work
 
@@ -26,7 +26,7 @@ class DelegatedPlane:
         # By name: the idle communicators of earlier epochs, and the workers that they connect.
         self._idle: dict[str, tuple[Built, dict[int, int]]] = {}
         self._workers: dict[int, int] = {}
-        self._connecting: list[threading.Thread] = []
+        self._threads = Threads()
         self._newest_epoch = 0
         self._has_news: threading.Event | None = None
         if os.environ.get("REKNIT_LOG", "").lower() in ("info", "debug", "trace"):
@@ -49,6 +49,9 @@ class DelegatedPlane:
         tensors = call.inputs or call.outputs
         if not tensors or self.device_for(tensors[0]) is None:
             return False
+        is_bitwise, is_float = call.op.startswith("B"), tensors[0].is_floating_point()
+        if (is_bitwise and is_float) or (call.op == "AVG" and not is_float):
+            raise UsageError(f"{call.kind} cannot take the {call.op} of {call.dtype}")
         if call.root is None:
             raise UsageError(
                 "a receive from any rank needs the native plane; name src, or give --plane native"
@@ -70,10 +73,14 @@ class DelegatedPlane:
         if name not in self._delegates:
             offer, _ = self._idle.pop(name, (None, None))
             delegate = Delegate(
-                self._link, epoch, Members(name, seats, members.timeout), device, offer
+                self._link,
+                epoch,
+                Members(name, seats, members.timeout),
+                device,
+                offer,
+                self._threads,
             )
             self._delegates[name] = delegate
-            self._connecting = [t for t in self._connecting if t.is_alive()] + [delegate.thread]
             self._watch(epoch)
         return Work(call.outputs, self._delegates[name].submit(call))
 
@@ -86,7 +93,7 @@ class DelegatedPlane:
         for name, (built, connected) in list(self._idle.items()):
             if not connected.items() <= workers.items():
                 del self._idle[name]
-                built.carrier.abort()
+                self._threads.start(built.carrier.abort)
                 log.info(
                     "seat %d, group %s: closed, since a member has left", self._link.seat, name
                 )
@@ -96,10 +103,8 @@ class DelegatedPlane:
             delegate.halt()
 
     def close(self) -> None:
-        """No thread of a backend may want the GIL once the interpreter is shutting down."""
         self.switch({})
-        for thread in self._connecting:
-            thread.join()
+        self._threads.join()
 
     def _watch(self, epoch: int) -> None:
         self._newest_epoch = epoch

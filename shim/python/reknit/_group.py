@@ -48,6 +48,8 @@ class Group(_torch.groups.NamedGroup):
         seats = session.present(members).seats
         super().__init__(seats.index(session.seat), len(seats))
         self._session, self._members = session, members
+        # The answers that compiled graphs hold as constants.
+        self._compiled_in: dict[str, int] = {}
         self._follow_plan()
         session.on_switch.insert(0, self._follow_plan)
 
@@ -56,11 +58,18 @@ class Group(_torch.groups.NamedGroup):
         self._rank, self._size = seats.index(self._session.seat), len(seats)
         ranks = {seat: rank for rank, seat in enumerate(self._session.seats)}
         _torch.groups.set_members(self, [ranks[seat] for seat in seats])
+        if not self._compiled_in.items() <= {("rank", self._rank), ("size", self._size)}:
+            self._compiled_in.clear()
+            torch.compiler.reset()
 
     def rank(self) -> int:
+        if _torch.graphs.is_asking():
+            self._compiled_in["rank"] = self._rank
         return self._rank
 
     def size(self) -> int:
+        if _torch.graphs.is_asking():
+            self._compiled_in["size"] = self._size
         return self._size
 
     def name(self) -> str:

@@ -26,8 +26,8 @@ class _Flat:
         self._tensors = [tensor.detach() for tensor in tensors]
         self.sizes = [tensor.nbytes // dtype.itemsize for tensor in tensors]
         in_place = _memory.joined(self._tensors)
-        self._is_copy = in_place is None or in_place.device != device
-        if in_place is None or self._is_copy:
+        self.is_copy = in_place is None or in_place.device != device
+        if in_place is None or self.is_copy:
             self.whole = torch.empty(sum(self.sizes), dtype=dtype, device=device)
             for tensor, part in self._pairs() if load else ():
                 part.copy_(tensor)
@@ -42,12 +42,12 @@ class _Flat:
         return [(t, part.view(t.dtype).view(t.shape)) for t, part in pairs if t.numel()]
 
     def unload(self) -> None:
-        for tensor, part in self._pairs() if self._is_copy else ():
+        for tensor, part in self._pairs() if self.is_copy else ():
             tensor.copy_(part)
 
 
-def issue(carrier: Gloo | Nccl, call: Call, timeout: timedelta) -> tuple[Any, Callable[[], None]]:
-    """Gives the backend's work, and what hands the result over once that has succeeded."""
+def issue(carrier: Gloo | Nccl, call: Call, timeout: timedelta) -> tuple[Any, Callable[[], bool]]:
+    """Gives the backend's work, and what hands its result over and says if that took a copy."""
     backend, kind, is_gloo = carrier.backend, call.kind, isinstance(carrier, Gloo)
     dtype = call.outputs[0].dtype if kind in _REDUCTIONS else torch.uint8
     source = _Flat(call.inputs, carrier.device, dtype, load=True)
@@ -94,11 +94,12 @@ def issue(carrier: Gloo | Nccl, call: Call, timeout: timedelta) -> tuple[Any, Ca
     else:
         work = backend.recv([result], 0, call.tag)
 
-    def hand_over(_held: _Flat = source) -> None:
+    def hand_over(_held: _Flat = source) -> bool:
         if is_mean:
             result.div_(carrier.size)
         if result is not target.whole:
             target.whole.copy_(result)
         target.unload()
+        return target.is_copy
 
     return work, hand_over

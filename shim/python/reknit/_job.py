@@ -40,8 +40,10 @@ def close_at_exit() -> None:
     """Closes a loop that was left while something still held its iterator."""
     if _looping:
         _looping._close(early=True)
-        if _looping._session and _looping._lacks_last_checkpoint and _looping.is_main:
-            _looping._session.link.give_up("stranded", "the last checkpoint was not saved")
+        session, checkpoints = _looping._session, _looping._checkpoints
+        is_judge = _looping._has_closed and _looping.is_main
+        if session and checkpoints and is_judge and checkpoints.newest() is None:
+            session.link.give_up("stranded", "the last checkpoint was not saved")
 
 
 def save_before_leaving() -> None:
@@ -136,7 +138,7 @@ class Job:
         _batches.job_shards = self.shards
         self._step: Step | None = None
         self._checkpoints: Checkpoints | None = None
-        self._lacks_last_checkpoint = False
+        self._has_closed = False
         if checkpoint_dir is not None:
             folder = Folder(Path(checkpoint_dir).expanduser().absolute(), keep)
             facts = {"shards": self.shards, "seed": self.seed}
@@ -144,6 +146,8 @@ class Job:
             self._rounds.rider = self._state.own["checkpoints"] = self._checkpoints
             self._rounds.on_epoch.append(self._checkpoints.on_epoch)
             self._rounds.on_parting = self._save_alone
+            if session:
+                _sigterm.spare_loaders()
 
     @property
     def is_main(self) -> bool:
@@ -189,7 +193,7 @@ class Job:
         if isinstance(data, Stream):
             feed = self._state.own["stream"] = StreamFeed(data, self.shards, self.seed)
         elif data is not None:
-            feed = BatchesFeed(data, self.shards, self.seed, end, self._checkpoints is not None)
+            feed = BatchesFeed(data, self.shards, self.seed, end)
         self._has_steps = True
         return self._loop(start, end, feed)
 
@@ -279,16 +283,11 @@ class Job:
         if self._place != "loop":
             return True
         self._place = "closed"
-        # A worker that leaves alone must not vote on anything but the loop's end.
-        if self._checkpoints and not early:
-            self._checkpoints.save()
-        if not self._rounds.close(early):
+        if not self._rounds.close(early, self._checkpoints.save if self._checkpoints else None):
             self._place = "loop"
             return False
         _sigterm.take_back()
-        if self._checkpoints:
-            saved = self._checkpoints.save() if early else self._checkpoints.newest()
-            self._lacks_last_checkpoint = saved is None
+        self._has_closed = True
         return True
 
     def save(self) -> Path | None:
@@ -303,7 +302,10 @@ class Job:
                 "job.save() belongs between steps; "
                 "call it in the loop, after the `with step:` block"
             )
-        return self._checkpoints.save()
+        saved = self._checkpoints.save()
+        if self._has_closed:
+            self._rounds.end_collectives()
+        return saved
 
     def _save_alone(self, step: int, epoch: int) -> None:
         """Only the state at a step's edge is worth saving."""

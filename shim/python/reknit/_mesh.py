@@ -17,6 +17,8 @@ from ._native import Mesh, UsageError
 _roots: list[_Root] = []
 _planned: dict[str, DeviceMesh] = {}
 _groups: dict[str, dist.ProcessGroup] = {}
+# Meshes that a graph holds with no guard, each with its hash at the time.
+_compiled_in: dict[int, tuple[DeviceMesh, int]] = {}
 _being_made: tuple[str, tuple[int, ...]] | None = None
 
 
@@ -159,6 +161,9 @@ def _follow_plan() -> None:
     for root in _roots:
         root.follow(_seats()[1])
     _torch.meshes.forget_sharding_choices()
+    if any(hash(mesh) != before for mesh, before in _compiled_in.values()):
+        _compiled_in.clear()
+        torch.compiler.reset()
 
 
 def name_of(mesh: DeviceMesh) -> list[Any]:
@@ -208,6 +213,9 @@ def _coordinate(dimension: str) -> int:
 
 def install() -> None:
     _torch.meshes.after_making(_note)
+    _torch.graphs.when_a_mesh_is_traced(
+        lambda mesh: _compiled_in.update({id(mesh): (mesh, hash(mesh))})
+    )
     torch.library.define("reknit::coordinate", "(str dimension) -> SymInt")
     torch.library.impl("reknit::coordinate", "CompositeExplicitAutograd", _coordinate)
     torch.library.register_fake(

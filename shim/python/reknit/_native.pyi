@@ -2,7 +2,7 @@ from datetime import timedelta
 from typing import Literal, NoReturn, TypeAlias
 
 Span: TypeAlias = tuple[int, int]
-Round: TypeAlias = Literal["open", "step", "run", "edge", "enter", "close"]
+Round: TypeAlias = Literal["open", "step", "run", "edge", "enter", "leave", "close"]
 Remark: TypeAlias = Literal["saved", "resumed", "failed"]
 
 SOCKET_VARIABLE: str

@@ -97,10 +97,12 @@ class ResilientRounds(Rounds):
             raise Interrupted("a worker was lost, so this step cannot commit")
 
     def commit(self, round: Round, detail: object, sums: Sums | None = None) -> Sums:
-        news = self.rider.news() if self.rider else {}
+        # The state has moved before the entry vote, so that must change none of it.
+        rider = self.rider if round != "enter" else None
+        news = rider.news() if rider else {}
         totals = self._vote(round, detail, (sums or {}) | news, b"")[0]
-        if self.rider:
-            self.rider.on_tally(totals)
+        if rider:
+            rider.on_tally(totals)
         return totals
 
     def _vote(self, round: Round, detail: object, sums: Sums, facts: bytes) -> Tally:
@@ -180,20 +182,23 @@ class ResilientRounds(Rounds):
         self.save_alone()
         self._link.part()
 
-    def close(self, early: bool) -> bool:
+    def close(self, early: bool, save: Callable[[], object] | None) -> bool:
         self._snapshot = None
         while self.is_seated:
             try:
+                if save:
+                    # A worker that leaves alone must be known as such, and not as one that saves.
+                    self.commit("leave", None)
+                    save()
                 self.commit("close", early)
+                self.is_seated = self._link.leave()
                 break
             except Interrupted:
                 self.undo()
-        else:
+        if not self.is_seated:
             if early:
                 self.require_seat("the end of its loop")
             return False
-        if not self._link.leave():
-            self._part()
         self._session.in_loop = False
         if self._session.switch():
             self._take_up_epoch()

@@ -100,14 +100,19 @@ class Rounds:
     def require_seat(self, what: str) -> None:
         """Ends a worker that was set aside in a place from which it cannot get to the edge."""
 
-    def close(self, early: bool) -> bool:
-        """Ends the loop. False if this worker was set aside, and is to wait at the edge."""
+    def close(self, early: bool, save: Callable[[], object] | None) -> bool:
+        """Ends the loop, after `save`. False if this worker is to wait at the edge instead."""
+        if save:
+            save()
+        self.end_collectives()
+        return True
+
+    def end_collectives(self) -> None:
         # A Gloo thread that frees a collective's tensors takes the GIL, and aborts the process if
         # the interpreter is shutting down by then. So the last collective has no tensors.
         if self.ranks > 1 and dist.get_backend() in ("gloo", BACKEND) and dist.group.WORLD:
             _last_collectives.append(dist.group.WORLD.barrier())
             _last_collectives[-1].wait()
-        return True
 
     def remark(self, kind: Remark, step: int, text: str) -> None:
         """Tells of a checkpoint. `text` is its path, or why there is none."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import threading
 from datetime import timedelta
 from types import FrameType
 
+from . import _torch
 from ._native import Link
 
 # How long a worker's own SIGTERM may come before its runner's.
@@ -35,9 +37,13 @@ def _on_sigterm(number: int, _frame: FrameType | None) -> None:
         signal.raise_signal(number)
 
 
-def heed_only_the_parent() -> None:
-    """For a loader process, whose death would end its worker before that has saved."""
+@functools.cache
+def spare_loaders() -> None:
+    """The death of a loader process would end its worker before that has saved."""
+    _torch.tensors.as_a_loader_starts(_heed_only_the_parent)
 
+
+def _heed_only_the_parent() -> None:
     def watch() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
             pass

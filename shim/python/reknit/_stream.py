@@ -68,9 +68,8 @@ class _Reader:
                 break
             self._read += 1
             if self._read > cursor.taken:
-                state = self._keeper and _codec.to_json(
-                    self._keeper.state_dict(), "the stream's state_dict()"
-                )
+                state = None if self._keeper is None else self._keeper.state_dict()
+                state = state if state is None else _codec.to_json(state, "a stream's state_dict()")
                 self._ahead.append((batch, _Cursor(self._read, state)))
         while self._ahead and self._ahead[0][1].taken <= cursor.taken:
             self._ahead.popleft()

@@ -26,7 +26,6 @@ class Work(_torch.groups.SourcedWork):
         self._source = 0
         # Whether a peer would miss it if this worker exited first.
         self.is_a_duty = True
-        self._is_muted = False
         self._future: _Future | None = None
         self._lock = threading.RLock()
 
@@ -52,14 +51,15 @@ class Work(_torch.groups.SourcedWork):
 
     def wait(self, timeout: object = None) -> bool:
         """Raises `Interrupted` if the call failed, and does so each time it is called."""
-        if self._is_muted:
-            return True
         if pending := self.pending:
             self._source = pending.wait()
         with self._lock:
             actions, self._then = self._then, []
             for action in actions:
                 action()
+            # Whoever waits next may do so on another stream.
+            for device in {t.device for t in self._outputs if t.is_cuda} if actions else ():
+                torch.cuda.current_stream(device).synchronize()
             self.pending = self._held = None
             future, self._future = self._future, None
         if future:
@@ -69,11 +69,7 @@ class Work(_torch.groups.SourcedWork):
     def abandon(self) -> None:
         """Waits until its tensors are no longer in use, and has PyTorch let go of it."""
         self.is_success()
-        self._is_muted = True
-        try:
-            _torch.tensors.forget_functional_work(self._outputs)
-        finally:
-            self._is_muted = False
+        _torch.tensors.forget_functional_work(self._outputs)
 
     def source_rank(self) -> int:
         self.wait()

@@ -104,8 +104,10 @@ class NamedGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        # Any other caller would go on to look for a backend of that device in C++.
-        return [torch.device("cpu")] if _caller("monitored_barrier", depth=2) else []
+        # That one would go on to look for a backend of each device in C++.
+        if _caller("_maybe_attach_flight_recorder", depth=2):
+            return []
+        return [torch.device(kind) for kind in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]]
 
     def _get_backend(self, device: torch.device) -> Any:
         return self

@@ -1,13 +1,16 @@
-"""Autograd, tensors and modules."""
+"""Autograd, tensors, modules and loaders."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .._native import Interrupted
 
 
 def in_backward() -> bool:
@@ -81,7 +84,8 @@ def forget_functional_work(outputs: Iterable[Tensor]) -> None:
     """PyTorch holds the work of a functional collective until its result is waited for."""
     c10d: Any = torch._C._distributed_c10d
     for output in outputs if c10d._get_work_registry_size() else ():
-        torch.ops._c10d_functional.wait_tensor(output)
+        with contextlib.suppress(Exception, Interrupted):
+            torch.ops._c10d_functional.wait_tensor(output)
 
 
 def unwrapped(module: nn.Module) -> str | None:
@@ -91,3 +95,15 @@ def unwrapped(module: nn.Module) -> str | None:
     return next(
         (n for n in ("_orig_mod", "_checkpoint_wrapped_module") if n in module._modules), None
     )
+
+
+def as_a_loader_starts(action: Callable[[], None]) -> None:
+    """Has each forked process of a DataLoader run `action`, once it has its signal handlers."""
+    handling: Any = torch.utils.data._utils.signal_handling
+    usual = handling._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        usual()
+        action()
+
+    handling._set_worker_signal_handlers = set_handlers
