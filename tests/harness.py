@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -83,8 +84,8 @@ class Run:
         return self.until(lambda: self.events(kind)[count - 1 :], f"{count} x {kind}")[0]
 
     def printed(self):
-        """The lines of its output that are JSON objects."""
-        return [json.loads(line) for line in self.stdout.split("\n")[:-1] if line.startswith("{")]
+        """The flat JSON objects in its output. A worker may be killed before its line's end."""
+        return [json.loads(found) for found in re.findall(r'\{"[^{}]*\}', self.stdout)]
 
     def said(self, text, count=1):
         self.until(lambda: self.stdout.count(text) >= count, f"{count} x {text!r}")

@@ -2,8 +2,8 @@
 
 import json
 import shlex
-import signal
 import sys
+from signal import SIGINT, SIGTERM
 
 import pytest
 import torch
@@ -80,12 +80,12 @@ def test_survivors_save_the_last_step_before_a_restart_and_before_a_stop(launch,
 def test_after_sigterm_it_resumes_at_the_very_next_step(launch, calm, tmp_path):
     runs = []
     # To the runner; then to every process, while the script is in a collective between steps.
-    for everyone, step in ((False, 6), (True, 13)):
+    for number, everyone, step in ((SIGTERM, False, 6), (SIGTERM, True, 9), (SIGINT, True, 13)):
         settings = {"hold": step, "loaders": 1, "talks_between_steps": everyone}
         runs.append(run := save(launch, tmp_path / "saved", "--mesh dp=2,pp=2", **settings))
         run.said("holding")
         for pid in run.processes() if everyone else [run.process.pid]:
-            kill(pid, signal.SIGTERM)
+            kill(pid, number)
         run.said("halted")
         run.finish(75)
         assert steps(run, "checkpoint_saved") == [committed(run)[-1] + 1] == [step + everyone]
@@ -100,7 +100,7 @@ def test_a_drain_that_breaks_every_replica_saves_and_waits_for_another_node(laun
     cluster = Cluster(launch, 2, "--mesh pp=2,dp=2", seats=2)
     cluster.program = [SCRIPT, json.dumps({"folder": "saved", "hold": 7})]
     cluster.start_in_order("ab")["a"].said("holding")
-    kill(cluster["b"].process.pid, signal.SIGTERM)
+    kill(cluster["b"].process.pid, SIGTERM)
     cluster["b"].finish(75)
     for run in (cluster.start("c"), cluster["a"]):
         run.finish()

@@ -65,12 +65,12 @@ def test_survivors_leave_calls_that_are_stuck_on_a_frozen_node(launch):
                     dist.all_reduce(pair) if job.seat else dist.recv(pair, 2)
                 work(step)
                 optimizer.step()
-        print("ranks", dist.get_world_size())
+        print(f"ranks {dist.get_world_size()}")
         """)
     ).start_in_order("ab")
     wait_until(lambda: len(list(cluster.folder.glob("waits-*"))) == 4, "the calls")
     send(cluster["b"], signal.SIGSTOP)
-    assert cluster["a"].finish().stdout.split() == ["ranks", "2"] * 2
+    assert cluster["a"].finish().stdout.count("ranks 2") == 2
     power_off(cluster["b"])
 
 

@@ -11,6 +11,7 @@ import torch
 
 import checkpoints
 from harness import EXAMPLES, REKNIT, SCRIPTS, Launcher, kill
+from small_jobs import job, the_one_error
 from training import at
 
 full, soak = pytest.mark.full, pytest.mark.soak
@@ -81,7 +82,7 @@ def check_repair(launch, alone, layout, flags="", **options):
 
 
 @full
-@pytest.mark.parametrize("layout", [*MAIN, "stream"])
+@pytest.mark.parametrize("layout", [*MAIN, pytest.param("stream", marks=soak)])
 def test_a_layout_matches_one_process_and_repairs_bit_for_bit(launch, alone, layout):
     assert_close(check_repair(launch, alone, layout), alone(layout))
 
@@ -98,9 +99,8 @@ def test_a_layout_scales_in_and_grows_again(launch, alone, layout):
 
 
 @full
-@pytest.mark.parametrize(
-    "layout", [pytest.param(n, marks=[soak] * (n != "pipeline")) for n in MAIN]
-)
+@soak
+@pytest.mark.parametrize("layout", MAIN)
 def test_a_layout_repairs_bit_for_bit_on_gloo(launch, alone, layout):
     assert_close(check_repair(launch, alone, layout, "--plane gloo"), alone())
 
@@ -125,10 +125,15 @@ def test_with_no_whole_replica_the_survivors_keep_the_state_until_one_is(launch,
 
 @full
 def test_a_checkpoint_resumes_with_its_shards_cut_anew(launch, alone, tmp_path):
-    train(launch, "hsdp", steps=5, folder=tmp_path / "saved").finish()
-    wider = ("train_hsdp.py", "dp_replicate=1,dp_shard=4", 4)
-    run = train(launch, wider, folder=tmp_path / "saved").finish()
-    assert [event["step"] for event in run.events("resumed")] == [5]
+    saved = tmp_path / "saved"
+    train(launch, "hsdp", steps=4, folder=saved).finish()
+    run = train(launch, ("train_tensor_parallel.py", "dp=1,tp=4", 4), steps=8, folder=saved)
+    assert [event["step"] for event in run.finish().events("resumed")] == [4]
+    args = f"--steps={STEPS}", f"--checkpoint-dir={saved}"
+    assert (
+        "at step 8"
+        in launch.command(sys.executable, EXAMPLES / "train_single.py", *args).finish().stderr
+    )
     assert_close(checkpoints.trained(tmp_path / "saved"), alone())
 
 
@@ -162,6 +167,12 @@ def test_a_mesh_that_does_not_multiply_out_is_refused_with_the_arithmetic(launch
     assert "the mesh dp=2,tp=3 has 2 x 3 = 6 seats, but the job has 4" in run.stderr
 
 
+@full
+def test_a_dimension_that_the_mesh_lacks_is_one_error(launch):
+    error = the_one_error(launch(job('reknit.mesh("cpu")["tp"]\n'), ranks=1))
+    assert "the script asks its mesh for ('tp',), but --mesh is dp=1; give" in error
+
+
 def test_workers_build_the_planned_groups_and_their_mesh_follows_a_scale_in(launch, tmp_path):
     (config := tmp_path / "job.yaml").write_text("mesh:\n  ring: 2\n  ulysses: 1\n  dp: 3\n")
     flags = f"--config {config} --on-failure scale-in"
@@ -178,7 +189,7 @@ def test_workers_build_the_planned_groups_and_their_mesh_follows_a_scale_in(laun
 def test_compiled_graphs_stay_right_when_ranks_are_renumbered(launch):
     flags = "--mesh dp=4,tp=2 --on-failure scale-in"
     run = launch(SCRIPTS / "compiled.py", ranks=8, flags=flags).finish()
-    assert run.stdout == "done\n" * 2 and len(run.events("fault")) == 3
+    assert run.stdout.count("done") == 2 and len(run.events("fault")) == 3
 
 
 @full

@@ -173,10 +173,11 @@ def test_a_frozen_survivor_is_given_up_and_the_others_go_on(launch):
     "ddp",
     [
         {"static_graph": True},
-        {"find_unused_parameters": True},
-        {"gradient_as_bucket_view": True},
+        pytest.param({"find_unused_parameters": True}, marks=pytest.mark.soak),
+        pytest.param({"gradient_as_bucket_view": True}, marks=pytest.mark.soak),
         {"hook": "allreduce_hook"},
-        {"delay": True},
+        # With this option, older releases take only a whole number of megabytes.
+        {"delay": True, "bucket_cap_mb": 1},
     ],
     ids=lambda ddp: next(iter(ddp)),
 )

@@ -54,10 +54,21 @@ pub(crate) fn decode(bytes: Vec<u8>) -> Option<String> {
 
 /// Drops the byte order mark, and puts the spaces that YAML wants for what looks like them.
 fn tidy(text: &str) -> String {
+    // The width that the last line's indent was given, whether it had a tab, and its text.
+    let (mut above, mut last) = ((0, false), String::new());
     let lines = text.trim_start_matches('\u{feff}').lines().map(|line| {
         let line = line.replacen(":\u{a0}", ": ", 1);
         let rest = line.trim_start_matches([' ', '\t', '\u{a0}']);
-        format!("{}{rest}\n", " ".repeat(line.chars().count() - rest.chars().count()))
+        let indent = &line[..line.len() - rest.len()];
+        let (mut width, has_tab) = (indent.chars().count(), indent.contains('\t'));
+        // A tab has no width to compare, so beside an indented line it means the same depth.
+        if width > 0 && above.0 > 0 && (has_tab != above.1 || indent == last) {
+            width = above.0;
+        }
+        if !rest.is_empty() && !rest.starts_with('#') {
+            (above, last) = ((width, has_tab), indent.to_owned());
+        }
+        format!("{}{rest}\n", " ".repeat(width))
     });
     lines.collect()
 }

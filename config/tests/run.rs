@@ -170,3 +170,13 @@ fn a_secret_is_the_same_however_its_file_was_saved() {
     assert!(from_file(b"short").unwrap_err().contains("at least 16 characters"));
     assert!(!format!("{expected:?}").contains("0123"));
 }
+
+#[test]
+fn a_mesh_may_be_a_map_in_a_file_whatever_its_lines_are_indented_with() {
+    for [a, b, c] in [["  "; 3], ["\t", "  ", "  "], ["  ", "\t", "  "], ["    ", "\t", "\t"]] {
+        let file = format!("mesh:\n{a}pp: 2\n{b}DP: auto\n{c}tp: 4\nplane: Gloo\n");
+        let config = load("train.py", &[], Some(file.as_bytes())).unwrap();
+        assert_eq!(config.wishes.mesh.unwrap().to_string(), "pp=2,dp=auto,tp=4");
+        assert_eq!(config.plane, "gloo");
+    }
+}

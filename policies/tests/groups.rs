@@ -71,7 +71,7 @@ fn what_cannot_be_a_mesh_is_refused_with_the_reason() {
         ("dp=2,dp_replicate=4", "keep one"),
         ("tp=2,tp=4", "tp is given twice"),
         ("db=8", "`db=8` names no dimension; there are dp, "),
-        ("dp=0", "at least 1"),
+        ("dp=0", "from 1 to 1048576"),
         ("tp=auto", "give tp a size"),
         ("dp 8", "is not NAME=SIZE"),
         (",", "needs a dimension"),

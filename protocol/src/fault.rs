@@ -14,6 +14,11 @@ pub struct Signal(pub i32);
 impl Signal {
     pub const KILL: Self = Self(9);
     pub const TERM: Self = Self(15);
+
+    /// SIGHUP, SIGINT, SIGQUIT or SIGTERM. Any other is a warning, such as a scheduler gives.
+    pub fn asks_to_leave(self) -> bool {
+        matches!(self.0, 1..=3 | 15)
+    }
 }
 
 impl fmt::Display for Signal {

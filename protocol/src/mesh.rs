@@ -231,9 +231,11 @@ fn parse_entry(entry: &str) -> Result<(Dimension, u32), String> {
     match size.trim().to_lowercase().as_str() {
         "auto" | "-1" if dimension.counts_replicas() => Ok((dimension, REST)),
         "auto" | "-1" => Err(format!("only dp or dp_replicate may be auto; give {name} a size")),
-        size => (size.parse().ok().filter(|&size| size > 0))
-            .map(|size| (dimension, size))
-            .ok_or_else(|| format!("in `{shown}`, the size must be a whole number of at least 1")),
+        size => {
+            (size.parse().ok().filter(|&size| size > 0)).map(|size| (dimension, size)).ok_or_else(
+                || format!("in `{shown}`, the size must be a whole number from 1 to {MAX_SEATS}"),
+            )
+        }
     }
 }
 

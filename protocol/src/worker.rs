@@ -215,6 +215,9 @@ impl Worker {
             self.notices.push_back(Notice::Ready);
         }
         if self.is_parting() {
+            // A plan that its script has yet to see may have gone on without it.
+            let is_out = |plan: &Plan| !plan.is_at_edge() && plan.holder(self.id).is_none();
+            self.commit.take_if(|_| self.later.iter().any(is_out));
             return Edge::Save;
         }
         let next_is_planned = self.later.front().map(Plan::is_at_edge);

@@ -6,6 +6,7 @@ mod communicator;
 mod connection;
 mod link;
 mod mesh;
+mod plan;
 mod post;
 mod socket;
 
@@ -34,7 +35,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("MAX_SECTION_DEPTH", reknit_protocol::runner::MAX_SECTION_DEPTH)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<link::Link>()?;
-    module.add_class::<link::PlanView>()?;
+    module.add_class::<plan::PlanView>()?;
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<communicator::Pending>()?;
     module.add_class::<post::Post>()?;

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use reknit_comm::{Kind, Topology};
 use reknit_protocol::worker::{Edge, Verdict, VoteError};
 use reknit_protocol::{
-    Cause, Commit, Epoch, Mesh, NodeId, Notice, Plan, Remark, Round, Seat, Section, Sums, ToRunner,
+    Cause, Commit, Epoch, Mesh, NodeId, Notice, Remark, Round, Seat, Section, Sums, ToRunner,
     Tunnel, Welcome, WorkerId, wire,
 };
 
@@ -16,6 +16,7 @@ use crate::UsageError;
 use crate::communicator::{Communicator, Context};
 use crate::connection::{Connection, State, dismissal, interruption};
 use crate::mesh::MeshView;
+use crate::plan::PlanView;
 use crate::post::Post;
 
 /// The most characters of a reason or a name that are sent to the runner.
@@ -23,35 +24,6 @@ const MAX_TEXT: usize = 4096;
 
 /// What a vote came to: the sums, and the facts of rank 0 and of the first rank that differs.
 type Tally = (Sums, Vec<(u32, Vec<u8>)>);
-
-/// The part of a plan that the shim acts on.
-#[pyclass(frozen, get_all, module = "reknit._native", name = "Plan")]
-pub struct PlanView {
-    epoch: u64,
-    /// The members' seats, in rank order.
-    seats: Vec<u32>,
-    /// The workers in them, by numbers that no two processes share.
-    workers: Vec<u64>,
-    replicas: Vec<Vec<u32>>,
-    /// Each as (donor, joiner).
-    transfers: Vec<(u32, u32)>,
-}
-
-impl From<&Plan> for PlanView {
-    fn from(plan: &Plan) -> Self {
-        Self {
-            epoch: plan.epoch.0,
-            seats: plan.members.iter().map(|holder| holder.seat.0).collect(),
-            workers: plan.members.iter().map(|holder| holder.worker.0).collect(),
-            replicas: plan
-                .replicas
-                .iter()
-                .map(|seats| seats.iter().map(|seat| seat.0).collect())
-                .collect(),
-            transfers: plan.transfers().iter().map(|t| (t.donor.0, t.joiner.0)).collect(),
-        }
-    }
-}
 
 #[pyclass(frozen, module = "reknit._native")]
 pub struct Link {

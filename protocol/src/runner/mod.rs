@@ -320,8 +320,8 @@ impl Runner {
 
     fn end_all(&mut self, signal: Signal, now: Time) {
         for (&worker, local) in self.workers.iter_mut().filter(|(_, local)| !local.ending) {
-            // One that keeps checkpoints leaves SIGTERM to its runner, and must be told to go.
-            let is_deaf = signal == Signal::TERM && local.can_save() && !self.released;
+            // One that keeps checkpoints leaves such a signal to its runner, and must be told to go.
+            let is_deaf = signal.asks_to_leave() && local.can_save() && !self.released;
             local.ending = true;
             if local.saving {
                 local.owed = Some(signal);

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from . import _ddp, _group, _job, _memory, _mesh, _session, _step, _torch
+from . import _ddp, _group, _loop, _memory, _mesh, _session, _step, _torch
 from ._call import Call, Members
 from ._errors import JoinRefused, Stranded
 from ._group import BACKEND, Group
@@ -127,13 +127,15 @@ def _report(_kind: type[BaseException], error: BaseException, trace: TracebackTy
     kind: Literal["bad_input", "join_refused", "stranded"]
     if isinstance(error, UsageError):
         kind, text = "bad_input", f"{_place_in_script(trace)}{error}"
+    elif isinstance(error, KeyError) and (advice := _mesh.explain(error)):
+        kind, text = "bad_input", f"{_place_in_script(trace)}{advice}"
     elif isinstance(error, JoinRefused):
         kind, text = "join_refused", str(error)
     elif isinstance(error, Stranded):
         kind, text = "stranded", str(error)
     elif isinstance(error, Interrupted):
         with contextlib.suppress(SystemExit):
-            _job.save_before_leaving()
+            _loop.save_before_leaving()
         kind, text = (
             "stranded",
             f"{_place_in_script(trace)}a collective outside `with "
@@ -167,7 +169,7 @@ def _at_exit() -> None:
     try:
         if not _failed:
             with contextlib.suppress(Interrupted, SystemExit):
-                _job.close_at_exit()
+                _loop.close_at_exit()
                 session.finish_collectives()
     finally:
         # No collective may write to a tensor that the interpreter is about to free.

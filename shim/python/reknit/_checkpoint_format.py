@@ -10,6 +10,7 @@ import dataclasses
 import io
 import json
 import pickle
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -58,6 +59,23 @@ def _write_json(path: Path, value: object) -> None:
     sync(path)
 
 
+def _owners(state: State) -> dict[object, int]:
+    """For a tensor, or failing that a DTensor's layout: the parameter that it is cut like."""
+    owners: dict[object, int] = {}
+    for at, parameter in enumerate(state.parameters()):
+        kept: list[Any] = [
+            value for o in state.optimizers for value in o.state.get(parameter, {}).values()
+        ]
+        kept += [parameter, parameter.grad]
+        layout = _codec.layout_of(parameter)
+        for tensor in filter(_codec.is_tensor, kept):
+            if tensor.shape == parameter.shape and _codec.layout_of(tensor) == layout:
+                owners[_codec.identity(tensor)] = at
+        if layout:
+            owners[json.dumps(layout)] = at
+    return owners
+
+
 class Part(DefaultSavePlanner):
     """A copy of one position's state on the host, which training no longer touches."""
 
@@ -70,17 +88,12 @@ class Part(DefaultSavePlanner):
         unnamed = {str(at): t for at, t in enumerate(tensors) if _codec.identity(t) not in keys}
         self.set_up_planner(named | {_OWN: unnamed})
 
-        parameters = {
-            json.dumps(_codec.layout_of(p)): at for at, p in enumerate(state.parameters())
-        }
+        owners = _owners(state)
         entries = [
             {
-                "key": keys.get(_codec.identity(tensor), f"{_OWN}.{at}"),
+                "key": keys.get(identity := _codec.identity(tensor), f"{_OWN}.{at}"),
                 "form": _codec.form_of(tensor),
-                # A parameter that is cut as it is. In another mesh, it will again be.
-                "like": parameters.get(json.dumps(layout))
-                if (layout := _codec.layout_of(tensor))
-                else None,
+                "like": owners.get(identity, owners.get(json.dumps(_codec.layout_of(tensor)))),
             }
             for at, tensor in enumerate(tensors)
         ]
@@ -218,18 +231,20 @@ def load(folder: Path, state: State, position: int, facts: dict[str, Any]) -> di
 def _read(
     folder: Path, saved: Any, state: State, differing: set[str], position: int, is_same_cut: bool
 ) -> list[Tensor]:
-    parameters, tensors = state.parameters(), {}
+    parameters, tensors, unchanged = state.parameters(), {}, []
     for entry in saved["tensors"]:
-        key, form = entry["key"], entry["form"]
-        if is_same_cut or not _codec.is_sharded(form):
+        key, form, at = entry["key"], entry["form"], entry["like"]
+        like = parameters[at] if at is not None and at < len(parameters) else None
+        layout = form[4] if like is None else json.loads(json.dumps(_codec.layout_of(like)))
+        if layout == form[4] and (is_same_cut or layout is None):
             tensors[key] = _codec.unpack(form, _codec.allocate(form))
-        elif entry["like"] is not None:
-            tensors[key] = torch.empty_like(
-                parameters[entry["like"]], dtype=_codec.dtype_named(form[0])
-            )
+            unchanged.append(key)
+        elif like is not None and list(like.shape) == _codec.shape_of(form):
+            tensors[key] = torch.empty_like(like, dtype=_codec.dtype_named(form[0]))
         else:
             raise UsageError(
-                f"{key} in {folder} is cut like no parameter, so it needs the mesh that saved it"
+                f"{key} in {folder} is cut like none of this script's parameters; "
+                "run the script and the mesh that saved it, or give another checkpoint_dir"
             )
     stored = {_own_key(key, position) if key in differing else key: t for key, t in tensors.items()}
     with warnings.catch_warnings():
@@ -240,11 +255,8 @@ def _read(
             no_dist=True,
             planner=DefaultLoadPlanner(flatten_state_dict=False),
         )
-    for key, tensor in tensors.items():
-        is_comparable = is_same_cut or not _torch.tensors.is_dtensor(tensor)
-        if is_comparable and _checksum(_torch.tensors.local(tensor)) != saved["checksums"].get(
-            key, 0
-        ):
+    for key in unchanged:
+        if _checksum(_torch.tensors.local(tensors[key])) != saved["checksums"].get(key, 0):
             raise ValueError(f"{key} does not match its checksum")
     return list(tensors.values())
 
@@ -252,4 +264,4 @@ def _read(
 def _gist(error: BaseException) -> str:
     if isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"

@@ -137,6 +137,10 @@ class Checkpoints:
                             f"{name} was {saved[name]} and is now {self._facts[name]}, "
                             "so the samples come in another order"
                         )
+        elif rounds.rank == 0 and rounds.epoch:
+            rounds.warn(
+                f"{folder.path} has no checkpoint yet, so training begins again at step {start}"
+            )
         start = start if step is None else step
         self.load_state_dict([token, step, start])
         return start

@@ -198,8 +198,10 @@ def form_of(tensor: Tensor) -> list[Any]:
     return [dtype, shape, order, held.device.type, layout_of(tensor)]
 
 
-def is_sharded(form: list[Any]) -> bool:
-    return form[4] is not None
+def shape_of(form: list[Any]) -> list[int]:
+    """That of the whole tensor."""
+    _, held, order, _, layout = form
+    return list(layout[2]) if layout else [held[order.index(dim)] for dim in range(len(order))]
 
 
 def pack(tensor: Tensor) -> tuple[list[Any], Tensor]:

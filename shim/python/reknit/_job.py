@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import inspect
-import json
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from types import FrameType
 from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 from torch.utils.data import Subset
 
-from . import _batches, _ddp, _group, _seeds, _session, _sigterm, _step
+from . import _batches, _ddp, _group, _loop, _seeds, _session, _signals, _step
 from ._batches import Batches, BatchesFeed, check_count
 from ._checkpoint_folder import Folder
 from ._checkpoints import Checkpoints
@@ -32,48 +28,6 @@ T = TypeVar("T")
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
 MAX_SHARDS = 1 << 20
-# The Job whose loop has begun. A joiner could not tell which of two loops to enter.
-_looping: Job | None = None
-
-
-def close_at_exit() -> None:
-    """Closes a loop that was left while something still held its iterator."""
-    if _looping:
-        _looping._close(early=True)
-        session, checkpoints = _looping._session, _looping._checkpoints
-        is_judge = _looping._has_closed and _looping.is_main
-        if session and checkpoints and is_judge and checkpoints.newest() is None:
-            session.link.give_up("stranded", "the last checkpoint was not saved")
-
-
-def save_before_leaving() -> None:
-    """For a worker that an interruption between two steps is about to end."""
-    if _looping and isinstance(_looping._rounds, ResilientRounds):
-        _looping._rounds.save_alone()
-
-
-def _is_at_break(frame: FrameType | None) -> bool:
-    """Whether the loop in `frame` drops its iterator by ``break`` or ``return``.
-
-    A generator is closed in the same way when an exception unwinds the loop, and cannot see it.
-    But the frame then stands at the instruction that raised. If this errs towards False, the loop
-    is closed at exit instead.
-    """
-    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:  # A wrapper, such as tqdm.
-        frame = frame.f_back
-    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]] if frame else ""
-    return instruction.startswith(("POP_TOP", "POP_ITER", "RETURN_", "JUMP_", "STORE_", "DELETE_"))
-
-
-def _check_equal(told: list[tuple[int, bytes]], advice: str) -> None:
-    (first, expected), *others = ((rank, json.loads(facts)) for rank, facts in told)
-    for rank, theirs in others:
-        for fact in expected | theirs:
-            if theirs.get(fact) != expected.get(fact):
-                raise UsageError(
-                    f"{fact} differs between rank {first} and rank {rank}, and must be equal; "
-                    f"{advice}"
-                )
 
 
 class Job:
@@ -131,23 +85,20 @@ class Job:
                 f"shards={self.shards} does not fit {replicas} replicas; "
                 f"give {replicas} to {MAX_SHARDS}, so that each has one"
             )
-        self.seed, self._commit = check_count("seed", seed, least=0), commit
-        self._place: Literal["set-up", "loop", "run", "closed"] = "set-up"
+        self.seed = check_count("seed", seed, least=0)
         self._has_steps = False
         self._sections = 0
         _batches.job_shards = self.shards
-        self._step: Step | None = None
         self._checkpoints: Checkpoints | None = None
-        self._has_closed = False
         if checkpoint_dir is not None:
             folder = Folder(Path(checkpoint_dir).expanduser().absolute(), keep)
             facts = {"shards": self.shards, "seed": self.seed}
             self._checkpoints = Checkpoints(self._rounds, folder, every, facts)
             self._rounds.rider = self._state.own["checkpoints"] = self._checkpoints
             self._rounds.on_epoch.append(self._checkpoints.on_epoch)
-            self._rounds.on_parting = self._save_alone
             if session:
-                _sigterm.spare_loaders()
+                _signals.spare_loaders()
+        self._loop = _loop.Loop(self._rounds, self._checkpoints, self.shards, self.seed, commit)
 
     @property
     def is_main(self) -> bool:
@@ -178,7 +129,7 @@ class Job:
         self, n: int | None, start: int = 0, data: Batches | Stream | None = None
     ) -> Iterator[Step]:
         """Yields steps from `start` until step `n - 1` has committed; for ever if `n` is None."""
-        if self._has_steps or (self._session and _looping):
+        if self._has_steps or (self._session and _loop.has_begun()):
             raise UsageError(
                 "a job has one loop; for passes over the data, "
                 "use step.pass_index and step.ends_pass"
@@ -195,100 +146,7 @@ class Job:
         elif data is not None:
             feed = BatchesFeed(data, self.shards, self.seed, end)
         self._has_steps = True
-        return self._loop(start, end, feed)
-
-    def _loop(self, start: int, end: int | None, feed: Feed | None) -> Iterator[Step]:
-        def is_over(step: int) -> bool:
-            is_used_up = isinstance(feed, StreamFeed) and feed.is_used_up
-            return is_used_up or (end is not None and step >= end)
-
-        try:
-            self._open(start, end, feed)
-            while True:
-                index = self._rounds.reach_edge(is_over)
-                if index is None:
-                    if self._close(early=False):
-                        return
-                    continue
-                if self._checkpoints and not self._checkpoints.at_edge(index):
-                    continue
-                step = self._step = Step(
-                    index, self._rounds, self.shards, self.seed, self._commit, feed
-                )
-                _seeds.seed_all(self.seed, index, "before")
-                try:
-                    yield step
-                except GeneratorExit:
-                    self._leave(step)
-                    raise
-                if step._broken and not step.committed:
-                    raise RuntimeError(
-                        f"an exception ended step {index} on this rank alone, "
-                        "and was caught outside "
-                        "`with step`; catch it inside the block, or let it end the worker"
-                    )
-                if not step._entered:
-                    raise UsageError(
-                        f"step {index} was not entered; write `with step:` inside the loop"
-                    )
-        finally:
-            self._place = "closed"
-            if feed:
-                feed.close()
-
-    def _open(self, start: int, end: int | None, feed: Feed | None) -> None:
-        global _looping
-        _looping = self
-        rounds, checkpoints = self._rounds, self._checkpoints
-        if checkpoints and _session.is_joiner():
-            checkpoints.check_as_joiner()
-        if checkpoints and self._session:
-            _sigterm.leave_to_runner(self._session.link)
-        rounds.end_set_up()
-        if not _session.is_joiner():
-            sums = {f"the state of {name!r}": n for name, n in self._state.fingerprints().items()}
-            told = rounds.gather(json.dumps(sums).encode(), among_copies=True)
-            advice = (
-                "make it from the same seed or broadcast it, "
-                "or give --mesh if ranks hold different parts of the model"
-            )
-            _check_equal(list(zip(rounds.copies(), told, strict=True)), advice)
-            facts: dict[str, Any] = {
-                "shards": self.shards,
-                "seed": self.seed,
-                "commit": self._commit,
-                "n": end,
-            }
-            facts["the number of steps in a pass"] = feed and feed.steps_per_pass
-            facts["checkpoint_every"] = checkpoints and checkpoints.every
-            start = checkpoints.open(start) if checkpoints else start
-            _check_equal(rounds.open(start, json.dumps(facts).encode()), "give every rank the same")
-        self._place = "loop"
-
-    def _leave(self, step: Step) -> None:
-        """The script has left the loop. An exception must not wait for a vote: it is a fault."""
-        if step._broken or sys.is_finalizing() or not _is_at_break(sys._getframe(1).f_back):
-            return
-        if step._entered and not step.committed:
-            print(
-                f"reknit: the loop was left at step {step.index}, which did not commit; "
-                "check step.committed",
-                file=sys.stderr,
-            )
-        # If the others go on, they wait for this worker to exit, and treat that as its fault.
-        with contextlib.suppress(UsageError, SystemExit):
-            self._close(early=True)
-
-    def _close(self, early: bool) -> bool:
-        if self._place != "loop":
-            return True
-        self._place = "closed"
-        if not self._rounds.close(early, self._checkpoints.save if self._checkpoints else None):
-            self._place = "loop"
-            return False
-        _sigterm.take_back()
-        self._has_closed = True
-        return True
+        return self._loop.steps(start, end, feed)
 
     def save(self) -> Path | None:
         """Saves the last committed step and waits for it. Every rank calls it, between steps.
@@ -297,28 +155,22 @@ class Job:
         """
         if self._checkpoints is None:
             raise UsageError("job.save() needs Job(checkpoint_dir=...)")
-        if self._place in ("set-up", "run") or _step.active():
+        if self._loop.place in ("set-up", "run") or _step.active():
             raise UsageError(
                 "job.save() belongs between steps; "
                 "call it in the loop, after the `with step:` block"
             )
         saved = self._checkpoints.save()
-        if self._has_closed:
+        if self._loop.has_closed:
             self._rounds.end_collectives()
         return saved
-
-    def _save_alone(self, step: int, epoch: int) -> None:
-        """Only the state at a step's edge is worth saving."""
-        is_at_edge = _step.active() is None and not (self._step and self._step._broken)
-        if self._checkpoints and is_at_edge:
-            self._checkpoints.save_alone(step, epoch)
 
     def run(self, name: str, fn: Callable[[], T]) -> T:
         """Runs a collective phase that is not a step, such as an evaluation.
 
         After a failure the replicas that remain call `fn` again, so it must not change the state.
         """
-        if self._place != "loop":
+        if self._loop.place != "loop":
             with _ddp.without_buffer_sync():
                 return fn()
         step = _step.active()
@@ -328,7 +180,7 @@ class Job:
                 "call it after the `with step:` block"
             )
         refusal = self._rounds.refuse_collectives(None)
-        self._place = "run"
+        self._loop.place = "run"
         try:
             while True:
                 self._rounds.require_seat(f"job.run({name!r})")
@@ -345,7 +197,7 @@ class Job:
                         raise
                 self._rounds.undo()
         finally:
-            self._place = "loop"
+            self._loop.place = "loop"
             self._rounds.refuse_collectives(refusal)
 
     def split(self, dataset: Any) -> Subset[Any]:

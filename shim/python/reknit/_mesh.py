@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import weakref
 from typing import Any
 
@@ -72,6 +73,17 @@ def _make_groups() -> None:
     _planned.clear()
     _groups.clear()
     _groups.update(made)
+
+
+def explain(error: KeyError) -> str | None:
+    """For PyTorch's error about a dimension that a mesh lacks."""
+    asked = re.search(r"Invalid mesh_dim_names (.*) specified", str(error))
+    if not (asked and _planned):
+        return None
+    return (
+        f"the script asks its mesh for {asked[1]}, but --mesh is {layout()}; "
+        "give each of those a size there"
+    )
 
 
 def group_being_made() -> tuple[str, tuple[int, ...]] | None:
@@ -181,6 +193,10 @@ def named(name: list[Any]) -> DeviceMesh:
     alike = [
         (m, r) for r in _roots if (m := r.mesh()) and list(m.mesh_dim_names or ()) == dimensions
     ]
+    if number >= len(alike):
+        raise UsageError(
+            f"some state is a DTensor on a mesh of {dimensions}, and the script has no such mesh"
+        )
     root, known = alike[int(number)]
     for mesh in (root, *known.live()):
         if list(mesh.mesh_dim_names or ()) == names:

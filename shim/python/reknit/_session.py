@@ -184,6 +184,9 @@ class Session:
             work = self.delegated.submit(self.epoch, present, call)
         else:
             work = self.native.submit(members, call, background)
+        if background and call.kind == "all_reduce" and _torch.tensors.in_backward():
+            # DDP never waits for its delayed one, and counts on the order of a CUDA stream.
+            _torch.tensors.after_backward(work.wait)
         if background:
             work.is_a_duty = call.kind != "recv"
             self._in_flight = [w for w in self._in_flight if w.is_unfinished()] + [work]

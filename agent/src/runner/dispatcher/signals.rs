@@ -1,7 +1,7 @@
 //! What a signal to the runner means: among nodes it drains this one, and alone it stops the job.
 //! A job that keeps checkpoints goes through the leader either way, to agree on the step to save.
 
-use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use nix::libc::SIGINT;
 use reknit_protocol::runner::Input;
 use reknit_protocol::{News, Outcome, Signal};
 use tokio::time::Instant;
@@ -16,9 +16,7 @@ impl Dispatcher {
             return self.live.keys().for_each(|&worker| self.workers.signal(worker, signal));
         }
         let grace = self.job.config.shutdown_timeout;
-        // Any other signal is a warning to the whole job, such as a scheduler gives.
-        let asks_to_leave = [SIGTERM, SIGINT, SIGHUP, SIGQUIT].contains(&signal.0);
-        if asks_to_leave
+        if signal.asks_to_leave()
             && (self.job.host().is_some() || self.runner.has_state_to_save())
             && self.agent.is_some()
             && self.drain.is_none()
