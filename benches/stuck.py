@@ -65,7 +65,7 @@ def trial(plane: str, freezes: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measures the way out of a stuck collective.")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     samples: dict[str, list[float]] = defaultdict(list)
     kinds = itertools.product(range(parser.parse_args().rounds), (False, True), ("native", "gloo"))
     for _, freezes, plane in kinds:
