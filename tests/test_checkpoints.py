@@ -124,8 +124,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(launch, calm, tmp_path):
     assert committed(run)[-1] == 19 and "the last checkpoint was not saved" in run.stderr
     assert set(steps(run, "checkpoint_failed")) == {10, 15, 20}
     assert all("No space left" in event["message"] for event in run.events("checkpoint_failed"))
-    assert checkpoints.names(tmp_path / "saved") == ["step-00000005"]
-    assert steps(save(launch, tmp_path / "saved", "--mesh dp=2,pp=2").finish(), "resumed") == [5]
+    assert checkpoints.names(tmp_path / "saved") == ["step-00000009"]
+    assert steps(save(launch, tmp_path / "saved", "--mesh dp=2,pp=2").finish(), "resumed") == [9]
     assert_same(tmp_path / "saved", calm)
 
 

@@ -30,10 +30,10 @@ def test_a_group_that_a_fault_has_not_touched_keeps_its_communicator(launch):
                 dist.all_reduce(total := torch.tensor([job.seat + 1]), group=mesh.get_group("tp"))
                 assert total == 4 * (job.seat // 2) + 3
                 # Seat 2 is left inside a call of its pair, while the first pair is idle.
+                if (step.index, job.epoch, job.seat) == (1, 0, 2):
+                    dist.all_reduce(total, group=mesh.get_group("tp"), async_op=True)
                 dist.barrier()
-                if step.index == 1 and job.epoch == 0:
-                    if job.seat == 2:
-                        dist.all_reduce(total, group=mesh.get_group("tp"))
+                if step.index == 1:
                     die_once(5)
                 work(step)
                 optimizer.step()

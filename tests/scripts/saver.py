@@ -31,7 +31,7 @@ class Settings:
     # In this step, or after it, rank 0 waits until the job is halted. It does so once.
     hold: int | None = None
     talks_between_steps: bool = False
-    # After this step.
+    # After this step it saves, and then fills the disk.
     fills_disk: int | None = None
 
 
@@ -51,7 +51,6 @@ def write_data(writer, *args):
 
 
 def fill(disk):
-    wait_until(lambda: list(Path(settings.folder).glob("step-*")))
     with contextlib.suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
         while filler.write(bytes(4096)):
             pass
@@ -96,5 +95,5 @@ for step in job.steps(20, data=data):
     if settings.talks_between_steps:
         hold()
         dist.barrier()
-    if step.index == settings.fills_disk and job.is_main:
+    if step.index == settings.fills_disk and job.save() and job.is_main:
         fill(Path(settings.folder).parent)

@@ -1,7 +1,7 @@
 //! Lets workers that keep checkpoints save one before they are ended.
 
 use super::{Output, Runner};
-use crate::{Commit, ToWorker, WorkerId};
+use crate::{Cause, Commit, Notice, ToWorker, WorkerId};
 
 impl Runner {
     /// Whether a signal to stop should wait for a checkpoint.
@@ -24,6 +24,10 @@ impl Runner {
         if let Some(signal) = local.owed.take() {
             self.outputs.push_back(Output::Signal(worker, signal));
             self.outputs.push_back(Output::ToWorker(worker, ToWorker::Dismiss));
+        } else if !local.ending {
+            // The leader may have died before it ended the workers, and the next would wait for them.
+            let reason = "it has saved, for a restart or a stop".into();
+            self.tell_leader(worker, Notice::Failed(Cause::Stranded { reason }));
         }
     }
 }

@@ -99,6 +99,11 @@ fn each_planted_fault_is_caught() {
 }
 
 #[test]
+fn a_new_leader_does_not_wait_for_workers_that_the_old_one_has_told_to_save() {
+    judge(Scenario::of(13604), &run(Scenario::of(13604), 13604));
+}
+
+#[test]
 fn one_seed_replays_a_run() {
     assert_eq!(run(Scenario::of(4), 4).events, run(Scenario::of(4), 4).events);
 }
