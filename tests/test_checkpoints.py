@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import checkpoints
-from cluster import Cluster
+from cluster import Cluster, power_off
 from harness import REKNIT, SCRIPTS, Launcher, kill
 from small_jobs import job, the_one_error
 from training import at
@@ -109,6 +109,16 @@ def test_a_drain_that_breaks_every_replica_saves_and_waits_for_another_node(laun
         and not cluster.events("decision")[0]["spends_restart"]
     )
     assert_same(cluster.folder / "saved", calm)
+
+
+@full
+def test_survivors_save_when_they_give_up_on_the_store(launch):
+    cluster = Cluster(launch, 2, "--mesh dp=2,pp=2 --store-timeout 1s", seats=2)
+    cluster.program = [SCRIPT, json.dumps({"folder": "saved", "hold": 7})]
+    cluster.start_in_order("ab")["a"].said("holding")
+    power_off(cluster["a"])
+    assert "has waited 1s for the store" in cluster["b"].finish(1).stderr
+    assert steps(cluster["b"], "checkpoint_saved") == [committed(cluster["b"])[-1] + 1]
 
 
 @full

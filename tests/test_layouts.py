@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import checkpoints
+from cluster import Cluster
 from harness import EXAMPLES, REKNIT, SCRIPTS, Launcher, kill
 from small_jobs import job, the_one_error
 from training import at
@@ -121,6 +122,20 @@ def test_with_no_whole_replica_the_survivors_keep_the_state_until_one_is(launch,
     assert_close(result(run), alone())
     assert_only_the_killed_were_replaced(run, [0, 3])
     assert run.events("decision")[-1]["reason"].endswith("no replica is whole")
+
+
+@full
+def test_a_job_starts_with_the_nodes_that_make_a_replica_and_takes_the_others_in(launch, alone):
+    flags = "--mesh dp=auto,tp=2 --rdzv-conf last_call_timeout=0"
+    cluster = Cluster(launch, "1:4", flags)
+    example = EXAMPLES / "train_tensor_parallel.py", f"--steps={STEPS}", "--checkpoint-dir=saved"
+    cluster.program = [SCRIPTS / "with_kills.py", "[]", *example]
+    cluster.start("a").event("waiting")
+    cluster.start("b").said('"ranks": 2')
+    for run in (cluster.start("c"), cluster.start("d"), cluster["a"], cluster["b"]):
+        run.finish()
+    assert cluster["d"].printed()[-1] == {"step": STEPS - 1, "ranks": 4}
+    assert_close(checkpoints.trained(cluster.folder / "saved"), alone())
 
 
 @full

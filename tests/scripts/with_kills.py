@@ -4,7 +4,6 @@ Below full size it runs one step and then waits for the next plan, however slow 
 """
 
 import json
-import os
 import runpy
 import sys
 from pathlib import Path
@@ -26,7 +25,7 @@ usual_steps = reknit.Job.steps
 def steps(job, *args, **options):
     stepped_in = None
     for step in usual_steps(job, *args, **options):
-        if dist.get_world_size() < int(os.environ["WORLD_SIZE"]) and stepped_in == job.epoch:
+        if dist.get_world_size() < reknit._mesh.layout().seats and stepped_in == job.epoch:
             wait_until(lambda: there_is_a_plan_after(job.epoch))
         kills.step, stepped_in = step.index, job.epoch
         yield step
