@@ -96,9 +96,7 @@ pub async fn run(job: Job, lifeline: Lifeline) -> Result<u8, Error> {
     for &signal in &job.config.signals {
         let mut last = None::<Instant>;
         let wake = move || match last.replace(Instant::now()) {
-            Some(last) if last.elapsed() < ECHO && signal.0 != nix::libc::SIGINT => {
-                Wake::Echo(signal)
-            }
+            Some(last) if last.elapsed() < ECHO => Wake::Echo(signal),
             _ => Wake::Signal(signal),
         };
         waker.on_signal(signal.0, wake).doing("handle signals")?;
