@@ -26,7 +26,7 @@ test-full: .venv/built .venv/full .venv/servers .venv-oldest/built
 	$(ON_GLOO) $(BIN)/pytest $(QUICK_RECOVERY)
 	$(ON_GLOO) .venv-oldest/bin/pytest $(QUICK_RECOVERY)
 	.venv-oldest/bin/pytest -m 'not full' tests/test_backend.py tests/test_private_names.py \
-		tests/test_recovery.py tests/test_collectives.py tests/test_job.py
+		tests/test_collectives.py tests/test_job.py
 	.venv-oldest/bin/pytest tests/test_layouts.py -k 'compiled or grows_again and (hsdp or inside)'
 
 lint: .venv/built

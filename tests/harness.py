@@ -52,7 +52,8 @@ class Run:
         self.mark = uuid.uuid4().hex
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PET_", "REKNIT_"))}
         env = {**inherited, "TEST_MARK": self.mark, "TMPDIR": str(self.tmp), **(env or {})}
-        env.setdefault("REKNIT_PLANE", os.environ.get("REKNIT_TEST_PLANE", ""))
+        if plane := os.environ.get("REKNIT_TEST_PLANE"):
+            env.setdefault("REKNIT_PLANE", plane)
         env.setdefault("REKNIT_STATE_DIR", str(folder / "state"))
         with open(folder / "stdout", "wb") as out, open(folder / "stderr", "wb") as err:
             options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}

@@ -147,6 +147,7 @@ def test_the_job_grows_and_shrinks_by_nodes_and_loses_no_step_to_it(launch):
 
 
 @full
+@pytest.mark.soak
 def test_a_node_that_keeps_being_lost_cools_down_and_one_that_stays_away_is_given_up(launch):
     job = Cluster(launch, 2, "--cool-down 1s --join-timeout 20s").train("repair")
     job.start_in_order("ab")

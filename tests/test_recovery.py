@@ -175,7 +175,7 @@ def test_a_frozen_survivor_is_given_up_and_the_others_go_on(launch):
         {"static_graph": True},
         pytest.param({"find_unused_parameters": True}, marks=pytest.mark.soak),
         pytest.param({"gradient_as_bucket_view": True}, marks=pytest.mark.soak),
-        {"hook": "allreduce_hook"},
+        pytest.param({"hook": "allreduce_hook"}, marks=pytest.mark.soak),
         # With this option, older releases take only a whole number of megabytes.
         {"delay": True, "bucket_cap_mb": 1},
     ],

@@ -11,7 +11,10 @@ from harness import BIN, REKNIT, SCRIPTS, kill
 
 pytestmark = pytest.mark.full
 MIRROR = SCRIPTS / "mirror.py"
-ADDED = {"REKNIT_WORKER_SOCKET", "REKNIT_WORKER_ID", "REKNIT_WORKER_SCRATCH", "REKNIT_JOINER"}
+ADDED = {
+    "REKNIT_JOINER",
+    *(f"REKNIT_WORKER_{name}" for name in ("SOCKET", "ID", "SCRATCH", "PLANE")),
+}
 # The tests' own, and those that are made up anew for each run.
 OWN = {"TEST_MARK", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCHELASTIC_ERROR_FILE"}
 MADE_UP = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}
