@@ -11,10 +11,16 @@ import pytest
 import torch
 
 import reknit
-from reknit import _codec, _seeds
+from reknit import _codec, _ddp, _seeds
 from reknit._checkpoint_folder import Folder
 from reknit._checkpoint_format import Part, merge
 from reknit._state import State, load_exactly
+
+
+@pytest.fixture(autouse=True)
+def no_ddp_of_other_tests(monkeypatch):
+    """A Job's state takes in every DDP of its process."""
+    monkeypatch.setattr(_ddp, "_made", [])
 
 
 def make_job(**options):
