@@ -170,7 +170,6 @@ PLAIN = """
         dist.all_reduce(torch.ones(1))
     dist.barrier()
     dist.destroy_process_group()
-    os._exit(0)  # On a busy machine, Python's shutdown can outlast this test's short time-out.
 """
 
 
@@ -182,6 +181,23 @@ def test_in_a_script_without_a_job_the_rank_that_gloo_waits_for_is_named(launch,
     assert (fault["seat"], fault["hang"], fault["waiters"]) == (1, "deadlocked", 2)
     assert any(frame.endswith(" in stuck") for frame in fault["stack"])
     assert run.actions() == ["restart"]
+
+
+@full
+@pytest.mark.parametrize("fails", [False, True])
+def test_pythons_shutdown_is_no_step_unless_an_error_began_it(launch, fails):
+    script = f"""
+        import atexit, time, reknit
+        @atexit.register
+        def compute():
+            end = time.monotonic() + {600 if fails else 4}
+            while time.monotonic() < end:
+                pass
+        reknit.heartbeat()
+        assert not {fails}
+    """
+    run = launch(script, ranks=1, flags="--hang-timeout 2s").finish(int(fails))
+    assert [fault["hang"] for fault in run.events("fault")] == ["busy"] * fails
 
 
 @full

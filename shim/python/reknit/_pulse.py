@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import os
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -39,7 +42,14 @@ def heartbeat() -> None:
     Without a `Job`, call it once in each step. With one, call it inside work that may be long.
     Outside ``reknit run`` it has no effect.
     """
+    _end_loop_at_exit()
     current().beat()
+
+
+@functools.cache
+def _end_loop_at_exit() -> None:
+    """Python's shutdown is no step. But a worker that hangs there after an error is soon missed."""
+    atexit.register(lambda: hasattr(sys, "last_value") or current().end_loop())
 
 
 @contextlib.contextmanager

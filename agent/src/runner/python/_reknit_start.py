@@ -69,6 +69,10 @@ def run(call: Call) -> None:
         traceback = error.__traceback__
         while traceback and traceback.tb_frame.f_globals is globals():
             traceback = traceback.tb_next
+        # As Python leaves them. By these an exit handler knows that the script has failed.
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
+        if sys.version_info >= (3, 12):
+            sys.last_exc = error
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         sys.exit(1 if isinstance(error, Exception) else 128 + signal.SIGINT)
 
