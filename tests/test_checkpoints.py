@@ -191,6 +191,39 @@ def test_joiners_enter_while_checkpoints_are_on_their_way(launch, calm, tmp_path
 
 
 @full
+def test_a_checkpoint_that_is_removed_under_a_halted_writer_is_no_failure(launch):
+    script = job("""
+        import shutil, time
+        from torch.distributed.checkpoint import FileSystemWriter as Writer
+        usual, writers = Writer.write_data, []
+        def until(condition):
+            while not condition():
+                time.sleep(0.01)
+        def write_data(writer, *args):
+            if not os.path.exists("writing"):
+                writers.append(threading.current_thread())
+                pathlib.Path("writing").touch()
+                until(lambda: reknit._session.current().is_halted)
+                shutil.rmtree(writer.path)
+            return usual(writer, *args)
+        Writer.write_data = write_data
+
+        job = reknit.Job(state, checkpoint_dir="saved", checkpoint_every=2)
+        for step in job.steps(4):
+            with step:
+                if step.index == 2:
+                    until(lambda: os.path.exists("writing"))
+                    die_once(1)
+                    for writer in writers:
+                        writer.join()
+                work(step)
+                optimizer.step()
+        """)
+    run = launch(script, ranks=2, flags="--on-failure scale-in").finish()
+    assert steps(run, "checkpoint_saved") == [2, 4] and not run.events("checkpoint_failed")
+
+
+@full
 def test_survivors_that_cannot_go_on_save_and_so_do_those_of_a_loop_left_by_break(launch):
     script = job("""
         from torch.distributed.checkpoint import FileSystemWriter as Writer

@@ -220,7 +220,7 @@ class Checkpoints:
                 self._publish(unfinished, step, epoch)
 
         if not self._folder.of_step(step).exists():
-            self._run(_Flight(step, unfinished), work, in_background=False)
+            self._run(_Flight(step, unfinished), work, in_background=False, is_last=True)
 
     def _is_whole(self, unfinished: Path) -> bool:
         try:
@@ -293,13 +293,17 @@ class Checkpoints:
             self._rounds.remark("saved", step, str(self._folder.of_step(step)))
 
     def _run(
-        self, flight: _Flight | None, work: Callable[[], object], in_background: bool
+        self,
+        flight: _Flight | None,
+        work: Callable[[], object],
+        in_background: bool,
+        is_last: bool = False,
     ) -> _Task:
         epoch, session = self._rounds.epoch, _session.current()
 
         def is_dropped() -> bool:
             # The next epoch's rank 0 may remove the folder before this worker has switched.
-            is_halted = flight is self._flight and session is not None and session.is_halted
+            is_halted = not is_last and session is not None and session.is_halted
             return is_halted or epoch != self._rounds.epoch
 
         def guarded() -> bool:
