@@ -125,6 +125,10 @@ fn settings(tree: &Tree, top: &Spot<'_>) -> Result<File, Error> {
                     .ok_or_else(|| spot.refuse(format!("`{wanted}` takes one value or a list")))?;
                 file.settings.insert(setting.name, Given { text, place: spot.place_of(&wanted) });
             }
+            ("faults" | "expect", _) => {
+                let advice = "to check a drill, run `reknit drill FILE --dry-run` beside its job";
+                return Err(spot.refuse(format!("`{key}` is a key of a drill; {advice}")));
+            }
             _ if rules::FIELDS.iter().any(|field| field.key == wanted) => {
                 return Err(
                     spot.refuse(format!("`{key}` is a key of a rule; indent it under `rules`"))

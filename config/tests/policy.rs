@@ -113,9 +113,10 @@ fn an_error_has_the_file_the_line_the_key_and_the_nearest_one() {
         ("  - log:", "    log:", "p.yaml:11: `action` is given twice"),
         ("[crashed, out_of_memory]", "", "p.yaml:4: cause: it has no value"),
         ("within: 5 min", "xid: 79", "p.yaml:6: xid: no fault has both `signal` and `xid`"),
-        ("name: crashes", "name: warning", "p.yaml:3: name: there is a built-in rule \"warning\""),
+        ("crashes", "warning", "p.yaml:3: name: there is a built-in rule \"warning\" already"),
         ("every: 1.5h", "url: http://localhost", "p.yaml:15: url: a probe has either"),
         ("min_ranks: 75%", "action: stop", "p.yaml:1: `action` is a key of a rule"),
+        ("rules:", "Faults:", "p.yaml:2: `Faults` is a key of a drill"),
     ] {
         let found = load(&CLEAN.replace(right, wrong)).unwrap_err();
         assert!(found.starts_with(error), "{found}");
