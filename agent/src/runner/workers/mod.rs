@@ -61,6 +61,13 @@ struct Worker {
     stack_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
+impl Worker {
+    fn ended(self, pid: Option<u32>, status: Status) -> Change {
+        let (holder, signalled) = (self.launch.holder, self.signal.is_some());
+        Change::Ended(Remains { holder, pid, status, signalled, tails: self.tails })
+    }
+}
+
 pub struct Workers {
     job: Rc<Job>,
     pub logs: LogFolder,
@@ -179,18 +186,9 @@ impl Workers {
                 && worker.tails.iter().flatten().all(Tail::is_up_to_date)
         };
         let killed = self.workers.extract_if(id..=id, is_killed).next();
-        let Some((_, Worker { launch, process: Some(process), tails, .. })) = killed else {
-            return;
-        };
-        let (holder, pid, status) =
-            (launch.holder, Some(process.id()), Status::Signal(Signal::KILL));
-        self.changes.push_back(Change::Ended(Remains {
-            holder,
-            pid,
-            status,
-            signalled: false,
-            tails,
-        }));
+        let Some((_, mut worker)) = killed else { return };
+        let Some(process) = worker.process.take() else { return };
+        self.changes.push_back(worker.ended(Some(process.id()), Status::Signal(Signal::KILL)));
         process.signal(Signal::KILL);
         self.dying.insert(id, process);
         self.held_until = Some(Instant::now() + DYING_WAIT);
@@ -204,9 +202,8 @@ impl Workers {
             self.reap_orphans();
             return self.start_queued();
         }
-        let Some(Worker { launch, process, tails, signal, .. }) = self.workers.remove(&id) else {
-            return;
-        };
+        let Some(mut worker) = self.workers.remove(&id) else { return };
+        let (process, signal) = (worker.process.take(), worker.signal);
         let pid = process.as_ref().map(Process::id);
         // What it left in its group, such as loader processes, goes with it. But the trainer under
         // a shell script has the same grace as the shell, which dies of the signal at once.
@@ -215,9 +212,7 @@ impl Workers {
         }
         let status = process.map_or(Status::Signal(signal.unwrap_or(Signal::KILL)), Process::reap);
         let _ = std::fs::remove_dir_all(self.scratch(id));
-        let remains =
-            Remains { holder: launch.holder, pid, status, signalled: signal.is_some(), tails };
-        self.changes.push_back(Change::Ended(remains));
+        self.changes.push_back(worker.ended(pid, status));
         self.reap_orphans();
     }
 

@@ -10,7 +10,7 @@ use reknit_protocol::{Action, Start, WorkerId};
 use rustix::process::Pid;
 use tokio::time::Instant;
 
-use super::{Change, Remains, Worker, Workers};
+use super::{Change, Worker, Workers};
 use crate::runner::environment::{self, Surroundings};
 use crate::runner::output::{self, Tail};
 use crate::runner::process::{self, Process, Status};
@@ -124,17 +124,12 @@ impl Workers {
 
     /// It counts as a worker that failed at once, so that the policy decides what follows.
     fn fail_to_start(&mut self, id: WorkerId, error: &io::Error) {
-        let Some(Worker { launch, signal, .. }) = self.workers.remove(&id) else { return };
-        let problem = format!("cannot start the worker for seat {}: {error}", launch.holder.seat);
+        let Some(mut worker) = self.workers.remove(&id) else { return };
+        let seat = worker.launch.holder.seat;
+        let problem = format!("cannot start the worker for seat {seat}: {error}");
         self.console.say(&problem);
-        let remains = Remains {
-            holder: launch.holder,
-            pid: None,
-            status: Status::Code(126),
-            signalled: signal.is_some(),
-            tails: Some(["", &problem].map(Tail::saying)),
-        };
-        self.changes.push_back(Change::Ended(remains));
+        worker.tails = Some(["", &problem].map(Tail::saying));
+        self.changes.push_back(worker.ended(None, Status::Code(126)));
     }
 
     fn start(&mut self, id: WorkerId) -> io::Result<()> {
