@@ -175,3 +175,15 @@ fn a_rank_that_has_left_is_missed_only_in_a_round_that_it_did_not_reach() {
         }
     });
 }
+
+#[test]
+#[should_panic(expected = "Causality violation")]
+fn the_model_sees_a_slot_that_is_written_while_it_is_read() {
+    check(2, |rank| {
+        rank.barrier().unwrap();
+        match rank.0 {
+            0 => rank.swap(rank.slot_of(0, 1), 1),
+            _ => rank.read(rank.slot_of(0, 1)),
+        };
+    });
+}
