@@ -65,11 +65,12 @@ def assert_level(samples):
     """Compares the least of the first and of the last tenth: an epoch's buffers come and go."""
     tenth = max(len(samples) // 10, 1)
     for name in samples[0]:
-        early, late = (
-            list(map(min, zip(*(sample[name] for sample in part), strict=True)))
-            for part in (samples[:tenth], samples[-tenth:])
-        )
-        print(f"{name}: bytes, files and threads went from {early} to {late}")
+        least = [
+            list(map(min, zip(*(sample[name] for sample in samples[at:][:tenth]), strict=True)))
+            for at in [*range(0, len(samples) - tenth, tenth), -tenth]
+        ]
+        early, late = least[0], least[-1]
+        print(f"{name}: bytes, files and threads in each tenth: {least}")
         assert late[0] - early[0] < 4 << 20 and late[1] <= early[1] + 8 and late[2] <= early[2] + 4
 
 
