@@ -10,10 +10,15 @@ import subprocess
 import yaml
 
 from cluster import Etcd
-from harness import BIN, wait_until
+from harness import BIN, DEPLOY, wait_until
 
 NAMESPACE = "training"
 PORT = 6443
+
+
+def render(name, **values):
+    command = ["helm", "template", name, DEPLOY / "helm/reknit", "-n", NAMESPACE, "-f", "-"]
+    return subprocess.check_output(command, input=json.dumps(values), text=True)
 
 
 class Kubernetes:

@@ -1,6 +1,5 @@
 """The Helm chart, and the examples for Kubeflow and Slurm."""
 
-import json
 import os
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import yaml
 
 from cluster import Network, free_port
 from harness import BIN, DEPLOY, read_lines, wait_until
-from kubernetes import NAMESPACE, Kubernetes, Pod
+from kubernetes import NAMESPACE, Kubernetes, Pod, render
 
 full = pytest.mark.full
 
@@ -38,11 +37,6 @@ def kubernetes(launch):
         yield Kubernetes(launch, network)
     finally:
         network.close()
-
-
-def render(name, **values):
-    command = ["helm", "template", name, DEPLOY / "helm/reknit", "-n", NAMESPACE, "-f", "-"]
-    return subprocess.check_output(command, input=json.dumps(values), text=True)
 
 
 @full

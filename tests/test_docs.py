@@ -11,7 +11,8 @@ import yaml
 from markdown_it import MarkdownIt
 
 from cluster import Cluster
-from harness import BIN, DEPLOY, EXAMPLES, REKNIT
+from harness import BIN, EXAMPLES, REKNIT
+from kubernetes import render
 
 ROOT = EXAMPLES.parent
 PAGES = {
@@ -174,10 +175,9 @@ def test_the_drill_can_be_planned(launch, operator):
 
 
 @pytest.mark.full
-def test_the_chart_takes_the_values(launch):
-    values = launch.script(snippets("yaml")["kubernetes 0"], "values.yaml")
-    run = launch.command("helm", "template", "gpt", DEPLOY / "helm/reknit", "-f", values).finish()
-    assert '"claimName":"saved"' in run.stdout and "/app/train.py" in run.stdout
+def test_the_chart_takes_the_values():
+    objects = render("gpt", **yaml.safe_load(snippets("yaml")["kubernetes 0"]))
+    assert '"claimName":"saved"' in objects and "/app/train.py" in objects
 
 
 @pytest.mark.full
