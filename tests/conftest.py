@@ -8,7 +8,9 @@ from training import Trained, train
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, request, monkeypatch):
+    if request.node.get_closest_marker("full"):
+        monkeypatch.setenv("TEST_HASTY", "1")
     launcher = Launcher(tmp_path)
     yield launcher
     launcher.close()
