@@ -86,7 +86,7 @@ async fn follow(mut pipe: Pipe, board: &Board) -> Result<(), link::Error> {
     let (Some((recent, mut feed)), _unsent) = (board.follow(), board.unsent.subscribe()) else {
         return Ok(());
     };
-    for told in recent.iter().map(Some).chain([None]) {
+    for told in recent.into_iter().map(Some).chain([None]) {
         link::write(&mut pipe, &told).await?;
     }
     loop {

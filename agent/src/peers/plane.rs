@@ -48,14 +48,7 @@ impl Plane {
         let (sender, commands) = mpsc::unbounded_channel();
         commands::on_a_thread("plane", move || async move {
             let listener = super::adopt(listener).doing("listen")?;
-            let exchange = Exchange {
-                options,
-                plan: None,
-                waiting: HashMap::new(),
-                relays: BTreeMap::new(),
-                test: JoinSet::new(),
-            };
-            exchange.run(listener, commands).await;
+            Exchange::new(options).run(listener, commands).await;
             Ok(())
         })?;
         Ok(Self(sender))
@@ -76,6 +69,11 @@ impl Plane {
 }
 
 impl Exchange {
+    fn new(options: Options) -> Self {
+        let (waiting, relays) = (HashMap::new(), BTreeMap::new());
+        Self { options, plan: None, waiting, relays, test: JoinSet::new() }
+    }
+
     async fn run(
         mut self,
         listener: tokio::net::TcpListener,
@@ -170,6 +168,8 @@ impl Exchange {
         } else {
             &mut self.test
         };
+        // A healthy job may open tunnels in every step, and never leave its epoch.
+        while tasks.try_join_next().is_some() {}
         tasks.spawn_local(async move {
             if async { Ok::<_, link::Error>(relay(socket, peer.await?, partitions).await?) }
                 .await
@@ -179,5 +179,36 @@ impl Exchange {
                 let _ = cuts.send(News::Cut(tunnel.epoch, tunnel.peer));
             }
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+    use std::time::Duration;
+
+    use reknit_protocol::NodeId;
+
+    use super::*;
+    use crate::peers::Trust;
+
+    #[tokio::test]
+    async fn tunnels_that_have_ended_are_forgotten_within_their_epoch() {
+        let (node, (cuts, mut cut)) = (NodeId::new("a"), mpsc::unbounded_channel());
+        let tunnel = Tunnel { epoch: Epoch(0), group: String::new(), peer: node.clone() };
+        let (trust, partitions) = (Trust::none(), tokio::sync::watch::channel(0).1);
+        let patience = Duration::ZERO;
+        let mut exchange =
+            Exchange::new(Options { node, trust, encrypt: false, patience, cuts, partitions });
+        let open_and_end = async {
+            for _ in 0..10 {
+                let socket = UnixStream::pair().unwrap().0.into();
+                let refused = async { Err(io::Error::other("refused").into()) };
+                exchange.relay(Some(RunId(1)), tunnel.clone(), socket, refused);
+                cut.recv().await.unwrap();
+            }
+        };
+        tokio::task::LocalSet::new().run_until(open_and_end).await;
+        assert_eq!(exchange.relays[&Epoch(0)].len(), 1);
     }
 }
