@@ -49,7 +49,7 @@ def heartbeat() -> None:
 @functools.cache
 def _end_loop_at_exit() -> None:
     """Python's shutdown is no step. But a worker that hangs there after an error is soon missed."""
-    atexit.register(lambda: hasattr(sys, "last_value") or current().end_loop())
+    atexit.register(lambda: None if hasattr(sys, "last_value") else current().end_loop())
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ use reknit_protocol::{Action, Start, WorkerId};
 use rustix::process::Pid;
 use tokio::time::Instant;
 
-use super::{Change, Worker, Workers};
+use super::{Change, Workers};
 use crate::runner::environment::{self, Surroundings};
 use crate::runner::output::{self, Tail};
 use crate::runner::process::{self, Process, Status};
