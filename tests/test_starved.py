@@ -126,10 +126,14 @@ def test_a_recovery_waits_for_room_on_the_stores_disk(launch, tmp_path):
     def is_told():
         return any("No space left" in run.stderr for run in cluster.all_runs)
 
+    def starts():
+        """On both nodes, or the next kill could end a worker before it has said anything."""
+        return min(cluster[name].stdout.count("up") for name in "ab")
+
     # The journal's last page takes a few more writes.
     while not is_told():
-        starts, restarted = cluster["b"].stdout.count("up"), kill_a_worker(cluster)
-        wait_until(lambda n=starts: is_told() or cluster["b"].stdout.count("up") > n, "a restart")
+        before, restarted = starts(), kill_a_worker(cluster)
+        wait_until(lambda before=before: is_told() or starts() > before, "a restart")
     filler.unlink()
     restarted()
 
