@@ -10,6 +10,7 @@ import random
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import judge
@@ -100,6 +101,8 @@ def test_no_guarantee_breaks_under_a_mix_of_every_drill(launch, operator, tmp_pa
         for run in cluster.nodes.values():
             run.finish()
     assert not [pid for run in cluster.all_runs for pid in run.processes()]
+    # On a busy machine, the judge's tiny steps would mostly wait for their other threads.
+    torch.set_num_threads(1)
     records = judge.read(cluster.folder)
     actions = collections.Counter(event["action"] for event in cluster["a"].events("decision"))
     print(f"{FAULTS} faults, {judge.judge(records)} steps, {len(records)} workers; {actions}")
