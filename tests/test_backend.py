@@ -149,6 +149,7 @@ def test_an_interrupted_step_is_undone_and_reaches_the_script_as_interrupted(lau
                     for shard in step.shards():
                         loss = model(torch.ones(4)).sum()
                         if step.index == 2:
+                            dist.barrier()  # Or rank 0 may still be in the last step's vote.
                             die_once(1)
                         # PyTorch still holds the second's work when the wait for the first fails.
                         pair = [torch.ones(1), torch.ones(1)]

@@ -67,7 +67,7 @@ def test_with_every_copy_of_a_shard_lost_the_job_resumes_from_a_whole_checkpoint
 @full
 def test_survivors_save_the_last_step_before_a_restart_and_before_a_stop(launch, calm, tmp_path):
     # No replica is whole after the first, and the second comes as the survivors pass a vote.
-    kills = [at("forward", 4, 0, along=3), at("after the vote", 11, 2)]
+    kills = [at("forward", 4, 0, along=3, follows=True), at("after the vote", 11, 2)]
     flags = "--mesh dp=2,pp=2 --on-failure restart --max-restarts 1"
     run = save(launch, tmp_path / "saved", flags, kills=kills).finish(1)
     assert run.actions() == ["restart", "stop"] and steps(run, "resumed") == [4]

@@ -123,7 +123,9 @@ def test_free_starts_are_bounded(launch):
 
 @full
 def test_a_death_after_the_last_step_costs_no_repair(launch, fault_free):
-    run = train(launch, "repair", steps=60, kills=[at("between steps", 59, 0)]).finish()
+    run = train(
+        launch, "repair", steps=60, kills=[at("between steps", 59, 0, follows=True)]
+    ).finish()
     Trained(run).assert_equals(fault_free(steps=60))
     assert run.events("joined") == []
 

@@ -12,9 +12,12 @@ def train(launch, on_failure, ranks=4, flags="", **settings):
     return launch(SCRIPTS / "trainer.py", json.dumps(settings), ranks=ranks, flags=flags)
 
 
-def at(point, step, seat, along=None):
-    """Has the holder of `seat` kill itself, once, and with it that of the seat `along`."""
-    return {"point": point, "step": step, "seat": seat, "along": along}
+def at(point, step, seat, along=None, follows=False):
+    """Has the holder of `seat` kill itself, once, and with it that of the seat `along`.
+
+    Unless it `follows` a survivor there, it may be the only one to have passed the last vote.
+    """
+    return {"point": point, "step": step, "seat": seat, "along": along, "follows": follows}
 
 
 class Trained:

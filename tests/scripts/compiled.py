@@ -10,6 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import hasty
 import reknit
+from kills import after_a_survivor
 
 mesh = reknit.mesh("cpu")
 dp, rows = mesh["dp"], torch.arange(8.0).view(4, 2)
@@ -35,7 +36,8 @@ def as_the_world_says(x):
 job = reknit.Job({"model": torch.nn.Identity()})
 for step in job.steps(4):
     with step:
-        if job.seat == 2 * (step.index - 1):
+        after_a_survivor(step.index, is_victim := job.seat == 2 * (step.index - 1))
+        if is_victim:
             os.kill(os.getpid(), signal.SIGKILL)
         dist.barrier()
         replicas, (replica, position) = 4 - step.index, divmod(dist.get_rank(), 2)

@@ -31,6 +31,12 @@ def called_from(function, frame=None):
     return frame is not None
 
 
+def after_a_survivor(place, is_victim):
+    """Holds the victim until another worker is here. Only then is the step before committed."""
+    mark = Path(f"reached-{place}")
+    wait_until(mark.exists) if is_victim else mark.touch()
+
+
 class Kills:
     def __init__(self, kills):
         self.kills = [(Path(f"killed-{number}"), kill) for number, kill in enumerate(kills)]
@@ -40,7 +46,7 @@ class Kills:
     def _due(self, point):
         for mark, kill in self.kills:
             if kill["point"] == point and kill["step"] in (None, self.step) and not mark.exists():
-                yield mark, kill["seat"] in (None, self.seat), kill.get("along")
+                yield mark, kill["seat"] in (None, self.seat), kill
 
     @staticmethod
     def _die(mark, along=None):
@@ -55,9 +61,11 @@ class Kills:
 
     def at(self, point):
         due = list(self._due(point))
-        for mark, mine, along in due:
+        for mark, mine, kill in due:
+            if kill.get("follows") and self.seat != kill["along"]:
+                after_a_survivor(mark.name, mine)
             if mine:
-                self._die(mark, along)
+                self._die(mark, kill.get("along"))
 
     def inside(self, point, function):
         """The victim dies while it waits in `function` for the others, who come only afterwards."""

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import hasty
 import reknit
+from kills import after_a_survivor
 
 dist.init_process_group("reknit")
 mesh = reknit.mesh("cpu")
@@ -44,7 +45,8 @@ def check(replicas):
 job = reknit.Job({"model": torch.nn.Identity()})
 for step in job.steps(2):
     with step:
-        if step.index == 1 and job.seat == 3:
+        after_a_survivor(step.index, is_victim := step.index == 1 and job.seat == 3)
+        if is_victim:
             os.kill(os.getpid(), signal.SIGKILL)
         dist.barrier()
         check(replicas=3 - step.index)
