@@ -132,7 +132,7 @@ pub enum Obstacle {
     ScaleInIsOff,
     #[error("--max-reboots-at-once allows no more than {0}")]
     RebootsAtOnce(u32),
-    #[error("{left} ranks would be fewer than the least size, {least}")]
+    #[error("a size of {left} would be below the least, {least}")]
     TooSmall { left: u32, least: u32 },
     #[error("the job has too few other nodes to do without node {0}")]
     NodeIsNeeded(NodeId),
