@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import checks
 import collectives
 import goodput
 import peers
@@ -22,6 +23,7 @@ from jobs import HERE
 PARTS = {
     "collectives": collectives.measure,
     "steps": steps.measure,
+    "checks": checks.measure,
     "recovery": recovery.measure,
     "goodput": goodput.measure,
     "transfer": transfer.measure,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import checks
 import collectives
 import goodput
 import recovery
@@ -57,6 +58,12 @@ def _steps(figures: Figures) -> Iterator[Ratio]:
         )
 
 
+def _checks(figures: Figures) -> Iterator[Ratio]:
+    for model, target in zip(checks.MODELS, (2, 1), strict=True):
+        share = figures.median(checks.TABLE, model, "checks (% of a step)")
+        yield Ratio(f"the checks, in % of a step's processor time: {model}", share, target)
+
+
 def _recovery(figures: Figures) -> Iterator[Ratio]:
     def of(row: str, column: str = "stall") -> float:
         return figures.median(recovery.TABLE, row, column)
@@ -99,6 +106,7 @@ def markdown(figures: Figures) -> str:
     parts = {
         collectives.NATIVE: _collectives,
         steps.TABLE: _steps,
+        checks.TABLE: _checks,
         recovery.TABLE: _recovery,
         goodput.TABLE: _goodput,
         transfer.TABLE: _transfer,

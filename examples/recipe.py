@@ -41,7 +41,9 @@ class Recipe:
         # Each layout would draw the masks of dropout in its own way.
         return SmallGPT(width=32, dropout=0).to(self.device)
 
-    def job(self, model: nn.Module) -> tuple[reknit.Job, torch.optim.Optimizer]:
+    def job(
+        self, model: nn.Module, elastic: bool = False
+    ) -> tuple[reknit.Job, torch.optim.Optimizer]:
         # Unlike Adam, SGD would show a gradient that is scaled wrongly. One tensor at a time, it
         # takes DTensors and plain ones together.
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, foreach=False)
@@ -50,6 +52,7 @@ class Recipe:
             shards=SHARDS,
             checkpoint_dir=self._args.checkpoint_dir,
             checkpoint_every=self._args.checkpoint_every,
+            elastic=elastic,
         )
         return job, optimizer
 

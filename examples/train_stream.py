@@ -42,7 +42,8 @@ class Lines:
 def main() -> None:
     recipe = Recipe(__doc__)
     model = DistributedDataParallel(recipe.model())
-    job, optimizer = recipe.job(model)
+    # Its own all-reduce gives the same at any number of replicas, which reknit cannot know.
+    job, optimizer = recipe.job(model, elastic=True)
 
     for step in job.steps(recipe.steps, data=reknit.Stream(Lines)):
         with step:

@@ -33,7 +33,8 @@ def main() -> None:
             "think.3": RowwiseParallel(),
         }
         parallelize_module(block, mesh["tp"], plan)
-    job, optimizer = recipe.job(model)
+    # Its own all-reduce gives the same at any number of replicas, which reknit cannot know.
+    job, optimizer = recipe.job(model, elastic=True)
 
     for step in job.steps(recipe.steps, data=recipe.batches()):
         with step:

@@ -2,8 +2,10 @@
 
 import textwrap
 
+from harness import SCRIPTS
+
 PRELUDE = """
-import os, sys, uuid, signal, pathlib, threading
+import json, os, sys, uuid, signal, pathlib, threading
 import torch, torch.distributed as dist, reknit
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -17,6 +19,9 @@ def work(step):
     for shard in step.shards():
         (model(torch.randn(2, 4)).square().mean() * shard.weight).backward()
 
+def print_weights():
+    os.write(1, json.dumps({"weights": model.module.weight[0].tolist()}).encode() + b"\\n")
+
 dist.init_process_group("reknit")
 torch.manual_seed(0)
 model = DDP(torch.nn.Linear(4, 1))
@@ -25,8 +30,14 @@ state = {"model": model, "optimizer": optimizer}
 """
 
 
+# It leaves the import path alone, or the template would import nothing ahead.
+HASTY = f"""
+__import__("runpy").run_path({str(SCRIPTS / "hasty.py")!r})["leave"]()
+"""
+
+
 def job(body):
-    return PRELUDE + textwrap.dedent(body)
+    return PRELUDE + textwrap.dedent(body) + HASTY
 
 
 def the_one_error(run):
@@ -35,3 +46,12 @@ def the_one_error(run):
     assert len(errors) == 1 and "Traceback" not in run.stderr
     assert run.events("ended")[0]["outcome"] == "bad_input"
     return errors[0]
+
+
+def weights(run):
+    """What each worker has printed last, by `print_weights`."""
+    return [line["weights"] for line in run.printed() if "weights" in line]
+
+
+def alerts(run, kind):
+    return [event["message"] for event in run.events("alert") if event["kind"] == kind]

@@ -17,7 +17,7 @@ from kubernetes import render
 ROOT = EXAMPLES.parent
 PAGES = {
     path: MarkdownIt("commonmark").enable("table").parse(path.read_text())
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 SET_UP = """
 import os, shutil, torch, torch.distributed as dist, torch.distributed.checkpoint, reknit
@@ -56,6 +56,7 @@ SCRIPTS = {
         os.makedirs(output_folder := f"old{dist.get_rank()}")
         <python 5>
         assert os.path.exists(output_folder) == (dist.get_rank() > 0)
+        <checks 0>
         <python 0>
         <python 2>
         for step in job.steps(1000, data=data):

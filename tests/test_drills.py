@@ -109,7 +109,10 @@ def test_every_example_passes_against_a_job_of_two_nodes(launch, operator, tmp_p
     store.until(lambda: "listens" in store.stderr, "the store")
     with supervised(cluster, "ab", tmp_path_factory.mktemp("s")):
         operator.trains_with(2)
-        drills = sorted((EXAMPLES / "drills").glob("*.yaml"))
+        flip, *drills = sorted(
+            (EXAMPLES / "drills").glob("*.yaml"), key=lambda it: "flip" not in it.stem
+        )
+        assert "three equal replicas" in operator.refusal("drill", flip, "--yes", code=2)
         verdicts = {path.stem: operator.json("drill", path, "--yes") for path in drills}
         cluster.finish()
     told = {name: [entry["event"] for entry in it["timeline"]] for name, it in verdicts.items()}

@@ -218,3 +218,21 @@ def test_nccls_options_and_calls_have_the_names_that_are_used():
         assert hasattr(dist.ProcessGroupNCCL2, "set_timeout")
     assert _torch.groups.all_gather_single(dist.ProcessGroupNCCL)
     assert _torch.groups.reduce_scatter_single(dist.ProcessGroupNCCL)
+
+
+def test_a_loaders_iterator_tells_of_each_batch(monkeypatch):
+    kind, seen = torch.utils.data.dataloader._BaseDataLoaderIter, []
+    monkeypatch.setattr(kind, "__next__", kind.__next__)
+    _torch.tensors.before_each_batch(lambda it: seen.append(_torch.tensors.has_given_batches(it)))
+    assert len(list(torch.utils.data.DataLoader(range(2)))) == 2 and seen == [False, True, True]
+
+
+def test_the_state_of_a_comm_hook_can_be_reached(world):
+    ddp = DistributedDataParallel(nn.Linear(1, 1))
+    ddp.register_comm_hook(state := object(), lambda state, bucket: None)
+    assert _torch.ddp.hook_states(ddp) == [state]
+
+
+def test_a_sparse_tensor_gives_its_parts_uncoalesced():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    assert [part.tolist() for part in _torch.tensors.sparse_parts(tensor)] == [[[1, 1]], [2, 3]]

@@ -126,7 +126,8 @@ def test_any_bytes_pass_through_in_bounded_memory(launch, flags):
     ).finish()
     output = (run.folder / "stdout").read_bytes().replace(b"[default0]:", b"", 3)
     assert output.startswith(b"\xff\xfe\n10%\r20%\r\nxxx") and len(output) == 100_000_012
-    assert int(run.stderr) < 32_000  # The runner's peak in kB, with 12 MB for the node check.
+    # The runner's peak in kB, with 12 MB for the node check.
+    assert int(run.stderr.split()[-1]) < 32_000
 
 
 def test_a_filter_that_the_shell_started_gets_all_the_output(launch):

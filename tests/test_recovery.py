@@ -63,7 +63,7 @@ def test_auto_returns_to_four_ranks_again_and_again(launch, fault_free):
     trained.assert_survivors_went_on(kills=3)
     assert trained.sizes() == [4, 3, 4, 3, 4, 3, 4]
 
-    story = [line for line in run.stderr.splitlines() if line.startswith("reknit: ")][:3]
+    story = [line for line in run.stderr.splitlines() if line.startswith("reknit: ")][1:4]
     assert re.fullmatch(
         r"reknit: rank 0 \(.+, pid \d+\) was killed by SIGKILL in step [56]", story[0]
     )

@@ -130,6 +130,22 @@ def plan(epoch, begins, seats):
     return {"event": "plan", "epoch": epoch, "begins": begins, "seats": 2, "members": members}
 
 
+def test_what_a_restart_has_cost_a_script_without_steps_is_unknown(launch):
+    fault = {"event": "fault", "seat": 1, "rank": 1, "node": "a", "stage": "no_job"}
+    log = log_of(
+        launch,
+        (0, plan(0, "afresh", [0, 1])),
+        (20, fault | {"cause": "killed"}),
+        (20, {"event": "decision", "action": "restart"}),
+        (20, plan(1, "afresh", [0, 1])),
+        (59, {"event": "ended", "outcome": "succeeded"}),
+    )
+    run = launch.command(REKNIT, "report", log).finish()
+    page = (run.folder / "report.html").read_text()
+    assert all(f'id="{name}">unknown<' in page for name in ("goodput", "longest", "lost"))
+    assert "an unknown goodput" in run.stderr
+
+
 def test_goodput_leaves_out_the_start_stalls_and_empty_seats(launch):
     fault = {"event": "fault", "seat": 1, "rank": 1, "node": "a", "stage": "training", "step": 9}
     log = log_of(

@@ -31,7 +31,6 @@ job = reknit.Job({"model": model, "optimizer": optimizer})
 before, places, grown = peak(), [p.data_ptr() for p in model], None
 for step in job.steps(3):
     grown = peak() - before if grown is None else grown
-    in_place = places == [p.data_ptr() for p in model] if step.index == 2 else None
     with step:
         if step.index == 2:
             die_once(3)
@@ -40,6 +39,7 @@ for step in job.steps(3):
         optimizer.step()
         optimizer.zero_grad()
         model.seen += 1
+in_place = places == [p.data_ptr() for p in model]
 said = {"seat": job.seat, "given": given[0], "grown": grown, "in_place": in_place}
 os.write(1, json.dumps(said | {"digest": digest()}).encode() + b"\\n")
 """

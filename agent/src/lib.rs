@@ -19,6 +19,7 @@ mod operator;
 mod outlets;
 mod peers;
 mod reboot;
+mod rehearsal;
 mod report;
 mod runner;
 mod state;
@@ -52,6 +53,7 @@ fn command() -> Command {
         .arg_required_else_help(true)
         .subcommands([
             reknit_config::run_command(),
+            reknit_config::rehearse_command(),
             reknit_config::agent_command(),
             reknit_config::store_command(),
         ])
@@ -90,6 +92,7 @@ pub fn main() -> ExitCode {
     }
     let result = match matches.subcommand() {
         Some(("run", flags)) => commands::run::run(flags),
+        Some(("rehearse", flags)) => commands::rehearse::run(flags),
         Some(("agent", flags)) => commands::agent::run(flags),
         Some(("store", flags)) => commands::store::run(flags),
         Some(("plan", flags)) => commands::plan::run(flags),

@@ -233,7 +233,7 @@ impl Operation {
             return Err(format!("{kind} has root {root}, but the group has {size} ranks"));
         }
         let bitwise = matches!(op, ReduceOp::And | ReduceOp::Or | ReduceOp::Xor);
-        if bitwise && dtype.is_float() || op == ReduceOp::Avg && !dtype.is_float() {
+        if bitwise && dtype.is_float() || op == ReduceOp::Avg && dtype == DType::Bool {
             return Err(format!("{kind} cannot take the {} of {}", op.name(), dtype.name()));
         }
         let list = match self {

@@ -114,7 +114,11 @@ fn reduce(Reduction { dtype, op, count }: Reduction, work: &Work) {
     macro_rules! integer {
         ($t:ty) => {
             match op {
-                ReduceOp::Sum | ReduceOp::Avg => run!($t, <$t>::wrapping_add),
+                ReduceOp::Sum => run!($t, <$t>::wrapping_add),
+                // As in NCCL, the quotient is rounded towards zero.
+                ReduceOp::Avg => {
+                    run!($t, <$t>::wrapping_add, |total: $t| (total as i64 / count as i64) as $t)
+                }
                 ReduceOp::Product => run!($t, <$t>::wrapping_mul),
                 ReduceOp::Min => run!($t, Ord::min),
                 ReduceOp::Max => run!($t, Ord::max),

@@ -56,7 +56,7 @@ pub fn drill_command() -> Command {
         )
         .arg(
             what.help(
-                "kill, freeze, slow, partition, reboot, agent-crash, or a YAML file of faults",
+                "kill, freeze, slow, partition, reboot, agent-crash, bit-flip, or a YAML file of faults",
             ),
         )
         .args(

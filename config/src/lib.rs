@@ -17,6 +17,7 @@ mod outlets;
 mod plan;
 mod probes;
 mod records;
+mod rehearse;
 mod rules;
 mod run;
 mod scenario;
@@ -38,6 +39,7 @@ pub use node::{Credentials, Etcd, NodeConfig, RebootAction, SECRET_VARIABLE, Sec
 pub use outlets::{EventFile, Http, NOTABLE, Outlets, Pod, Webhook};
 pub use plan::{PlanConfig, plan_command};
 pub use probes::{HealthConfig, KernelLog, Probe, ProbeTarget};
+pub use rehearse::{REHEARSED_STEPS, rehearse_command};
 pub use run::{Logs, Program, ProgramKind, RunConfig, run_command};
 pub use scenario::{Blow, Expectations, FaultKind, Scenario, Size, Target};
 pub use schema::schema;

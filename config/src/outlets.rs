@@ -12,10 +12,11 @@ const MAX_LOGS_KEPT: u32 = 100;
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// The kinds of event that call for someone's attention.
-pub const NOTABLE: [&str; 10] = [
+pub const NOTABLE: [&str; 11] = [
     "fault",
     "decision",
     "warning",
+    "alert",
     "node_lost",
     "node_quarantined",
     "node_barred",
@@ -24,11 +25,14 @@ pub const NOTABLE: [&str; 10] = [
     "checkpoint_failed",
     "ended",
 ];
-const OTHERS: [&str; 20] = [
+const OTHERS: [&str; 23] = [
     "waiting",
     "plan",
     "recovered",
     "joined",
+    "grown",
+    "constraints",
+    "forecast",
     "loop_opened",
     "loop_closed",
     "scaling",

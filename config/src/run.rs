@@ -70,6 +70,8 @@ pub struct RunConfig {
     pub agent: Option<PathBuf>,
     pub agent_timeout: Duration,
     pub logs: Logs,
+    /// The job is one trial of `reknit rehearse`.
+    pub is_rehearsal: bool,
     /// One line for each setting that was given and does nothing.
     pub remarks: Vec<String>,
 }
@@ -164,6 +166,7 @@ impl RunConfig {
                 .get("agent-timeout", values::duration)?
                 .unwrap_or(Duration::from_secs(60)),
             logs: logs(&layers)?,
+            is_rehearsal: false,
             remarks,
         };
         if config.numa_binding.is_some() && config.program.kind == ProgramKind::Executable {

@@ -24,11 +24,19 @@ pub enum FaultKind {
     Partition,
     Reboot,
     AgentCrash,
+    BitFlip,
 }
 
 impl FaultKind {
-    pub const ALL: [Self; 6] =
-        [Self::Kill, Self::Freeze, Self::Slow, Self::Partition, Self::Reboot, Self::AgentCrash];
+    pub const ALL: [Self; 7] = [
+        Self::Kill,
+        Self::Freeze,
+        Self::Slow,
+        Self::Partition,
+        Self::Reboot,
+        Self::AgentCrash,
+        Self::BitFlip,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -38,6 +46,7 @@ impl FaultKind {
             Self::Partition => "partition",
             Self::Reboot => "reboot",
             Self::AgentCrash => "agent-crash",
+            Self::BitFlip => "bit-flip",
         }
     }
 

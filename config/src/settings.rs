@@ -76,7 +76,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
         Both "events-keep" "N" "How many full event logs are kept [default: 4]",
         Node "http" "[HOST:]PORT|off" "Serve /healthz, /readyz, /metrics and /status, by default on loopback [default: 9477 for `reknit agent`, else off]",
         Node "webhook" "URL" "Post events there as JSON, while this node leads",
-        Node "webhook-events" "LIST" "The kinds to post, or all [default: fault, decision, warning, ended, and those of bad nodes and failed checkpoints]",
+        Node "webhook-events" "LIST" "The kinds to post, or all [default: fault, decision, warning, alert, ended, and those of bad nodes and failed checkpoints]",
         Node "webhook-auth-file" "FILE" "A file with USER:PASSWORD, or with a bearer token",
         Node "webhook-ca" "FILE" "The certificates to trust for it, as PEM [default: the system's]",
         Node "no-drills" "" "Refuse every drill and benchmark on this node",

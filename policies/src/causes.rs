@@ -45,6 +45,7 @@ tags! { cause:
     Stranded "stranded" "It cannot go on from where it stands" => matches!(cause, Cause::Stranded { .. }),
     NodeLost "node_lost" "Its node has died or is cut off" => matches!(cause, Cause::NodeLost(_)),
     Slow "slow" "It is a straggler" => matches!(cause, Cause::Slow { .. }),
+    Corrupt "corrupt" "Its state differed from that of a majority" => matches!(cause, Cause::Corrupt { .. }),
     Unhealthy "unhealthy" "Anything that a source of health reports" => matches!(cause, Cause::Unhealthy(_)),
     Probe "probe" "One of the operator's probes has failed" => matches!(cause, Cause::Unhealthy(a) if a.source == Source::Probe),
     Xid "xid" "A GPU has reported an Xid" => matches!(cause, Cause::Unhealthy(a) if a.xid.is_some()),

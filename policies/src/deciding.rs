@@ -137,8 +137,12 @@ impl PolicyPlanner {
         } else if gives_up && too_small.is_none() {
             return Decision { action: Action::ScaleIn, ..decision };
         }
-        let allowed =
-            if is_planned { Ok(()) } else { self.budgets.rejoin(fault.holder.seat, &fault.cause) };
+        let needs_every_rank = matches!(too_small, Some(Obstacle::NotElastic(_)));
+        let allowed = match fault.cause {
+            _ if is_planned => Ok(()),
+            Cause::JoinTimeout if needs_every_rank => Err(Obstacle::NoRepair),
+            _ => self.budgets.rejoin(fault.holder.seat, &fault.cause),
+        };
         match (is_spent.or(allowed.err()), too_small) {
             (None, _) => decision.delay = delay,
             (Some(obstacle), None) => {
@@ -146,7 +150,11 @@ impl PolicyPlanner {
             }
             (Some(obstacle), Some(too_small)) => {
                 decision.obstacles = vec![obstacle, too_small];
-                self.restart(plan, Some(&fault.cause), &mut decision);
+                if needs_every_rank {
+                    decision.action = Action::Stop;
+                } else {
+                    self.restart(plan, Some(&fault.cause), &mut decision);
+                }
             }
         }
         decision
@@ -154,6 +162,11 @@ impl PolicyPlanner {
 
     pub(crate) fn answer_stuck(&mut self, plan: &Plan, obstacle: Obstacle) -> Decision {
         let is_planned = obstacle == Obstacle::NodesChanged;
+        // A restart with the nodes that are left would change the result too.
+        if let Obstacle::NotElastic(_) = obstacle {
+            let obstacles = vec![obstacle, Obstacle::NoRepair];
+            return Decision::new(Action::Stop, self.terms.on_failure, obstacles);
+        }
         let restart = Decision::new(Action::Restart, self.terms.on_failure, vec![obstacle]);
         let mut decision = Decision { is_planned, ..restart };
         if !is_planned {
@@ -219,6 +232,7 @@ impl PolicyPlanner {
             }
             (Action::Restart, _) if root.is_some() => self.restart(plan, root, decision),
             _ => match self.can_go_on(situation, is_planned) {
+                Err(obstacle @ Obstacle::Unrecoverable(_)) => fall_to(Action::Stop, obstacle),
                 Err(obstacle) => {
                     decision.obstacles.push(obstacle);
                     self.restart(plan, root, decision);
@@ -251,6 +265,12 @@ impl PolicyPlanner {
     /// What keeps the survivors from going on in their processes.
     fn can_go_on(&mut self, situation: &Situation<'_>, is_planned: bool) -> Result<(), Obstacle> {
         let Situation { plan, copies, faults, now, .. } = *situation;
+        let constraints = &self.history.constraints;
+        if let Some(reason) = &constraints.unrecoverable {
+            return Err(Obstacle::Unrecoverable(reason.clone()));
+        } else if constraints.replicas_differ {
+            return Err(Obstacle::ReplicasDiffer);
+        }
         let step = match situation.stage {
             Stage::NoJob => return Err(Obstacle::NoJob),
             Stage::SetUp => return Err(Obstacle::NothingCommitted),
@@ -271,7 +291,7 @@ impl PolicyPlanner {
         root.map_or(Ok(()), |root| self.budgets.recover(step.unwrap_or_default(), root, now))
     }
 
-    fn scale_in_or_wait(&self, situation: &Situation<'_>, decision: &mut Decision) {
+    fn scale_in_or_wait(&mut self, situation: &Situation<'_>, decision: &mut Decision) {
         let (plan, root) = (situation.plan, situation.faults.first());
         let without_node =
             root.filter(|_| decision.measure.is_some()).map(|root| elsewhere(situation, root));
@@ -280,6 +300,11 @@ impl PolicyPlanner {
         let shrinks = left < plan.members.len() as u32;
         if left < least || shrinks && !self.book.may_scale_in {
             decision.obstacles.push(self.too_small(left, least));
+            decision.action = Action::Repair;
+        } else if decision.wanted == Action::ScaleIn {
+            self.history.ruled_size = Some(left);
+        } else if let Some(obstacle) = self.would_change_the_result(plan, left) {
+            decision.obstacles.push(obstacle);
             decision.action = Action::Repair;
         } else if decision.action == Action::Auto
             && root.is_some_and(|root: &Fault| root.rank.is_some())

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use reknit_protocol::{
-    Action, Bar, Cause, Decision, Event, Measure, NodeChange, NodeId, NodeRecord, Phase, Seat, Time,
+    Action, Bar, Cause, Constraints, Decision, Event, Measure, NodeChange, NodeId, NodeRecord,
+    Phase, Seat, Time,
 };
 
 /// The most faults, and the most uses of rules, that are remembered.
@@ -32,6 +33,9 @@ pub(crate) struct History {
     /// The seats that an operator wants empty, until all workers start again.
     pub(crate) parked: BTreeSet<Seat>,
     pub(crate) was_scaled: bool,
+    pub(crate) constraints: Constraints,
+    /// The size to which a rule has last scaled the job in, or that it has grown to since.
+    pub(crate) ruled_size: Option<u32>,
     /// The latest that was measured of each.
     pub(crate) repair_time: Option<Duration>,
     pub(crate) reboot_time: Option<Duration>,
@@ -59,8 +63,13 @@ impl History {
             Event::Scaling { parked, .. } => {
                 (self.parked, self.was_scaled) = (parked.iter().copied().collect(), true)
             }
-            Event::Decision { decision, .. } => {
-                self.parked.retain(|_| decision.action != Action::Restart);
+            Event::Constrained(found) => self.constraints.clone_from(found),
+            Event::Decision { decision, ranks, .. } => {
+                if decision.action == Action::Restart {
+                    (self.parked, self.constraints, self.ruled_size) = Default::default();
+                } else if decision.wanted == Action::ScaleIn && decision.action == Action::ScaleIn {
+                    self.ruled_size = Some(*ranks);
+                }
                 if let Some(root) = self.pending.take().filter(|_| !decision.is_planned) {
                     remember(&mut self.faults, root);
                     self.on_decision(decision, now);
@@ -69,7 +78,8 @@ impl History {
             Event::Warning(warning) if warning.cause.is_a_symptom() => {
                 remember(&mut self.faults, past(&warning.node, &warning.cause, ""));
             }
-            Event::Joined { phases, .. } => {
+            Event::Joined { phases, ranks, .. } => {
+                self.ruled_size = self.ruled_size.map(|size| size.max(*ranks));
                 let parts = [Phase::Start, Phase::Transfer].map(|phase| phases.get(&phase));
                 // A worker that was only set aside has no start, and says nothing of a new one.
                 if let [Some(&start), transfer] = parts {

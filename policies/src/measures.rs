@@ -83,7 +83,7 @@ impl PolicyPlanner {
     ) -> Result<(), Obstacle> {
         let Situation { plan, spares, seated_nodes, absent_nodes, .. } = *situation;
         let (node, others) = (root.holder.node.clone(), elsewhere(situation, root));
-        let (left, least) = (ranks_among(plan, &others), self.least_size(plan));
+        let left = ranks_among(plan, &others);
         let has_a_spare = spares > absent_nodes;
         Err(match meanwhile {
             _ if matches!(root.cause, Cause::NodeLost(_)) => return Ok(()),
@@ -92,8 +92,7 @@ impl PolicyPlanner {
             _ if plan.holders().all(|holder| holder.node == node) => Obstacle::NodeIsNeeded(node),
             _ if !crate::planner::has_all_state(plan, &others) => Obstacle::LastCopy(node),
             _ if left == 0 && !has_a_spare => Obstacle::NodeIsNeeded(node),
-            _ if left < least && !has_a_spare => self.too_small(left, least),
-            _ => return Ok(()),
+            _ => return self.too_few(plan, left).filter(|_| !has_a_spare).map_or(Ok(()), Err),
         })
     }
 }

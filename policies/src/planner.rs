@@ -63,6 +63,13 @@ impl PolicyPlanner {
         self.book.min_ranks.of(seats).max(floor).min(seats)
     }
 
+    /// Why `ranks` may not train.
+    pub(crate) fn too_few(&self, plan: &Plan, ranks: u32) -> Option<Obstacle> {
+        let least = self.least_size(plan);
+        let is_below = (ranks < least.max(1)).then(|| self.too_small(ranks, least));
+        self.would_change_the_result(plan, ranks).or(is_below)
+    }
+
     pub(crate) fn too_small(&self, left: u32, least: u32) -> Obstacle {
         match left {
             0 => Obstacle::NoWholeReplica,
@@ -138,8 +145,16 @@ impl Planner for PolicyPlanner {
     }
 
     fn is_too_small(&self, plan: &Plan) -> Option<Obstacle> {
-        let (left, least) = (plan.members.len() as u32, self.least_size(plan));
-        (left < least.max(1)).then(|| self.too_small(left, least))
+        self.too_few(plan, plan.members.len() as u32)
+    }
+
+    fn would_change_the_result(&self, plan: &Plan, ranks: u32) -> Option<Obstacle> {
+        let History { constraints, parked, ruled_size, .. } = &self.history;
+        let (reason, usual) = constraints.not_elastic.as_ref()?;
+        let wanted = plan.start.seats.saturating_sub(parked.len() as u32);
+        let needed = ruled_size.unwrap_or(*usual).min(*usual).min(wanted);
+        let would = ranks < needed && self.usual_action() != Action::ScaleIn;
+        would.then(|| Obstacle::NotElastic(reason.clone()))
     }
 
     fn refills(&self, plan: &Plan) -> bool {
@@ -200,6 +215,7 @@ impl Planner for PolicyPlanner {
         // A keeper that no replica takes in may have the only copy of its state.
         let keeps_state = transfers.iter().all(|transfer| has_seat(&plan.members, transfer.donor));
         if self.is_too_small(&plan).is_some()
+            || !transfers.is_empty() && !self.history.constraints.allow_new_members()
             || !keeps_state
             || transfers.is_empty() && !parent.hold
         {
@@ -214,7 +230,8 @@ impl Planner for PolicyPlanner {
         let must_wait = self.usual_action() == Action::Repair || !self.book.may_scale_in;
         let hold = parent.hold || must_wait || self.is_too_small(&plan).is_some();
         let leavers = left_out(parent, &plan);
-        (!plan.members.is_empty()).then_some(Plan { hold, leavers, ..plan })
+        let can_go_on = !plan.members.is_empty() && self.history.constraints.allow_new_members();
+        can_go_on.then_some(Plan { hold, leavers, ..plan })
     }
 
     fn lender(&self, plan: &Plan, joiner: &Holder) -> Option<Holder> {

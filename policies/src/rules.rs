@@ -132,8 +132,14 @@ impl Rule {
             is_built_in: true,
             ..Self::new(name, actions.to_vec())
         };
-        let faults_of_a_node =
-            [Tag::Crashed, Tag::Frozen, Tag::Unresponsive, Tag::DeviceError, Tag::NeedsNewProcess];
+        let faults_of_a_node = [
+            Tag::Crashed,
+            Tag::Frozen,
+            Tag::Unresponsive,
+            Tag::DeviceError,
+            Tag::NeedsNewProcess,
+            Tag::Corrupt,
+        ];
         vec![
             rule("warning", &[Tag::Slow, Tag::NeedsLook], &[Report]),
             rule(
@@ -146,6 +152,7 @@ impl Rule {
                 repeats: 3,
                 ..rule("repeat offender", &faults_of_a_node, &[Reboot, Quarantine, GiveUp])
             },
+            rule("repaired in place", &[Tag::Corrupt], &[Report]),
         ]
     }
 

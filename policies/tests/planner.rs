@@ -3,10 +3,10 @@
 mod job;
 
 use job::{EXITED, KILLED, commit, decide, fault, holder, job, without};
-use reknit_policies::{Flaw, check};
+use reknit_policies::{Flaw, PolicyPlanner, check};
 use reknit_protocol::{
-    Action, Begin, Cause, Decision, Holder, Loss, NodeId, Obstacle, Plan, Planner, Rank, Seat,
-    Transfer, WorkerId,
+    Action, Begin, Cause, Constraints, Decision, Event, Holder, Loss, NodeId, Obstacle, Plan,
+    Planner, Rank, Seat, Time, Transfer, WorkerId,
 };
 
 #[test]
@@ -171,4 +171,45 @@ fn a_joiner_draws_on_its_own_node_alone_and_on_a_new_node_on_four_that_take_turn
     };
     assert_eq!(donors(&[6, 7]), [[4, 5], [5, 4]]);
     assert_eq!(donors(&[4, 5, 6, 7]), [[0, 1, 2, 3], [1, 2, 3, 0], [2, 3, 0, 1], [3, 0, 1, 2]]);
+}
+
+fn constrained(on_failure: Action, found: Constraints) -> (PolicyPlanner, Plan) {
+    let (mut planner, plan) = job(on_failure, 1);
+    planner.witness(&Event::Constrained(Box::new(found)), Time::ZERO);
+    (planner, plan)
+}
+
+#[test]
+fn a_script_that_is_not_elastic_scales_in_only_when_asked_and_else_waits_or_stops() {
+    let found = Constraints { not_elastic: Some(("why".into(), 8)), ..Constraints::default() };
+    let obstacle = Obstacle::NotElastic("why".into());
+    let (mut planner, plan) = constrained(Action::ScaleIn, found.clone());
+    assert_eq!(decide(&mut planner, &plan, &[0], KILLED, 1), (Action::ScaleIn, vec![]));
+
+    let (mut planner, plan) = constrained(Action::Auto, found);
+    assert_eq!(
+        decide(&mut planner, &plan, &[0], KILLED, 1),
+        (Action::Repair, vec![obstacle.clone()])
+    );
+    assert!(planner.shrink(&plan, &without(&plan, &[0])).is_some_and(|smaller| smaller.hold));
+    let waiting = planner.after_fault(&plan, &without(&plan, &[0]), commit(), true);
+    let ruled = Decision::new(Action::Repair, Action::Auto, Vec::new());
+    let late = planner.decide_joiner(&waiting, &fault(0, Cause::JoinTimeout), ruled);
+    assert_eq!((late.action, late.obstacles), (Action::Stop, vec![Obstacle::NoRepair, obstacle]));
+}
+
+#[test]
+fn no_state_moves_where_it_cannot_be_recovered_or_the_replicas_differ() {
+    let lost = Constraints { unrecoverable: Some("what".into()), ..Constraints::default() };
+    let differs = Constraints { replicas_differ: true, ..Constraints::default() };
+    let after_a_restart = vec![Obstacle::ReplicasDiffer, Obstacle::RestartsSpent(0)];
+    for (found, obstacles) in
+        [(lost, vec![Obstacle::Unrecoverable("what".into())]), (differs, after_a_restart)]
+    {
+        let (mut planner, plan) = constrained(Action::Auto, found);
+        let small = planner.after_fault(&plan, &without(&plan, &[0]), commit(), false);
+        assert_eq!(planner.shrink(&plan, &small.members), None);
+        assert_eq!(planner.grow(&small, &[holder(0, 9)]), None);
+        assert_eq!(decide(&mut planner, &plan, &[0], KILLED, 1), (Action::Stop, obstacles));
+    }
 }

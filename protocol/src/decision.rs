@@ -140,6 +140,14 @@ pub enum Obstacle {
     BudgetSpent { times: u32, window: Duration },
     #[error("it names no worker that could be replaced")]
     NoCulprit,
+    #[error("the result may depend on the number of ranks, since {0}")]
+    NotElastic(String),
+    #[error("{0}, which reknit cannot recover")]
+    Unrecoverable(String),
+    #[error("the replicas differ")]
+    ReplicasDiffer,
+    #[error("no repair has come within --join-timeout")]
+    NoRepair,
 }
 
 /// The work that each choice of `auto` would lose, as time of the whole job.

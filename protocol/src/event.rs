@@ -7,13 +7,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Cause, Decision, Epoch, Fault, Holder, Loss, NodeId, Outcome, Plan, Remark, Seat, Stage,
+    Cause, Constraints, Decision, Epoch, Fault, Forecast, Holder, Loss, NodeId, Outcome, Plan,
+    Remark, Seat, Stage,
 };
 
 /// A part of a recovery or of a join, in the order in which they come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Phase {
-    /// From a node's last sign of life until a leader knows that it is lost.
+    /// From the last sign of life of a worker or a node until a leader knows that it is lost.
     Detect,
     /// From the fault until every survivor has said what it committed.
     Halt,
@@ -146,6 +147,16 @@ pub enum Event {
         ranks: u32,
         phases: Phases,
     },
+    /// The first step after joiners have entered a job that was training has committed. The phases
+    /// add up to the time that the others have waited for them.
+    Grown {
+        epoch: Epoch,
+        step: u64,
+        phases: Phases,
+    },
+    /// The workers have found out more about their script.
+    Constrained(Box<Constraints>),
+    Forecast(Box<Forecast>),
     Warning(Box<Warning>),
     /// The nodes were tested in pairs. The `unknown` had no good node to be tested with.
     Tested {

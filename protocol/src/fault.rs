@@ -127,11 +127,17 @@ pub enum Cause {
     },
     /// Its node or its device is unwell.
     Unhealthy(Ailment),
+    /// Its state differed from that of a majority, and was repaired from there.
+    Corrupt {
+        tensor: String,
+        /// The first and the last step whose gradients it may have computed from that state.
+        tainted: (u64, u64),
+    },
 }
 
 impl Cause {
     /// All that `name` gives.
-    pub const NAMES: [&str; 15] = [
+    pub const NAMES: [&str; 16] = [
         "killed",
         "out_of_memory",
         "exited",
@@ -147,6 +153,7 @@ impl Cause {
         "hung",
         "slow",
         "unhealthy",
+        "corrupt",
     ];
 
     /// Whether the script did this to itself, so that a new process may well do the same.
@@ -155,7 +162,7 @@ impl Cause {
             Self::Killed { .. } | Self::OutOfMemory | Self::Unresponsive | Self::NodeLost(_) => {
                 false
             }
-            Self::Slow { .. } => false,
+            Self::Slow { .. } | Self::Corrupt { .. } => false,
             // A GPU's words for a kernel with an illegal instruction or address.
             Self::Unhealthy(ailment) => matches!(ailment.xid, Some(13 | 31)),
             Self::Hung(hang) => hang.kind != HangKind::Frozen,
@@ -177,7 +184,7 @@ impl Cause {
 
     /// Whether the worker still runs, so that nothing need be done.
     pub fn is_a_symptom(&self) -> bool {
-        matches!(self, Self::Slow { .. } | Self::Unhealthy(_))
+        matches!(self, Self::Slow { .. } | Self::Unhealthy(_) | Self::Corrupt { .. })
     }
 
     /// The name that event logs use.
@@ -198,6 +205,7 @@ impl Cause {
             Self::Hung(_) => "hung",
             Self::Slow { .. } => "slow",
             Self::Unhealthy(_) => "unhealthy",
+            Self::Corrupt { .. } => "corrupt",
         }
     }
 }
@@ -229,6 +237,11 @@ impl fmt::Display for Cause {
                 Span(*usual)
             ),
             Self::Unhealthy(ailment) => write!(f, "is on an unhealthy node: {ailment}"),
+            Self::Corrupt { tensor, tainted: (first, last) } => write!(
+                f,
+                "has corrupt memory: {tensor} differed from the majority's, and was repaired from \
+                 there; its gradients may have tainted steps {first} to {last}"
+            ),
         }
     }
 }

@@ -6,6 +6,7 @@
 //! the simulator.
 
 pub mod agent;
+mod constraints;
 mod decision;
 mod event;
 mod fault;
@@ -27,6 +28,7 @@ pub mod wire;
 mod words;
 pub mod worker;
 
+pub use constraints::{Constraints, Forecast};
 pub use decision::{Action, Decision, Estimate, Measure, Obstacle};
 pub use event::{Event, NodeChange, Phase, Phases, Warning, total_of};
 pub use fault::{Cause, Exit, Fault, LOST_PEER, Raised, Signal};
@@ -34,8 +36,9 @@ pub use health::{Ailment, Need, Source};
 pub use ledger::{Ledger, LedgerError, MAX_SEATS, Revision};
 pub use mesh::{Axis, Dimension, Mesh, MeshError};
 pub use messages::{
-    FromAgent, Hello, Introduction, News, Notice, Order, Outcome, PairTest, PeerMessage, Query,
-    Register, Remark, Section, Standing, ToAgent, ToRunner, ToWorker, Tunnel, Welcome, Wishes,
+    Alert, FromAgent, Hello, Introduction, News, Notice, Order, Outcome, PairTest, PeerMessage,
+    Query, Register, Remark, Section, Standing, ToAgent, ToRunner, ToWorker, Tunnel, Welcome,
+    Wishes,
 };
 pub use node::{Address, Backend, Block, Contact, Loss, Meeting, Profile, Terms, Venue};
 pub use operator::{

@@ -9,9 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Ailment, Cause, Charge, Commit, Contact, Epoch, Event, Exit, Holder, Meeting, Mesh,
-    NodeId, Pace, Place, Plan, Profile, Reply, Request, Seat, Sighting, Signal, Start, Strike,
-    Terms, Venue, WorkerId,
+    Action, Ailment, Cause, Charge, Commit, Constraints, Contact, Epoch, Event, Exit, Holder,
+    Meeting, Mesh, NodeId, Pace, Place, Plan, Profile, Reply, Request, Seat, Sighting, Signal,
+    Start, Strike, Terms, Venue, WorkerId,
 };
 
 /// News of one worker, on its way to the leader.
@@ -23,6 +23,8 @@ pub enum Notice {
     },
     /// The script has a `reknit.Job`.
     HasJob,
+    /// The script only names one, and trains without it.
+    HasNoJob,
     /// It keeps checkpoints, and can save when it is told to.
     Saves,
     /// It holds seat 0, and its node is ready for the workers of the others.
@@ -62,6 +64,18 @@ pub enum Notice {
     Failed(Cause),
     Exited(Exit),
     Remarked(Remark),
+    /// All that it has found out about its script so far.
+    Constrained(Box<Constraints>),
+    /// Its script is not elastic, and it holds a step of this few ranks back until `Order::GoOn`
+    /// or a halt.
+    HoldsBack {
+        epoch: Epoch,
+        ranks: u32,
+    },
+    /// Something is wrong with it, and it still trains.
+    Symptom(Cause),
+    /// It has been of no use for this long, and `Failed` or `Exited` will follow.
+    Failing(Duration),
 }
 
 /// From the leader to a runner.
@@ -99,6 +113,10 @@ pub enum Order {
     End(Outcome),
     /// This worker is to ask, in its next ballot, for a checkpoint.
     Checkpoint(WorkerId),
+    /// The answer to `Notice::HoldsBack`: the size of this epoch was asked for.
+    GoOn(Epoch),
+    /// These are the seats that get no more joiners. Runners keep that for the next leader.
+    LeaveEmpty(Vec<Seat>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -193,6 +211,41 @@ pub enum Remark {
     Saving {
         step: u64,
     },
+    Alert {
+        kind: Alert,
+        step: u64,
+        message: String,
+    },
+}
+
+/// What a worker has noticed that may bear on the result. Training goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Alert {
+    ReplicasDiffer,
+    LossNotFinite,
+    JoinerDiffers,
+    Resized,
+    StateMissing,
+}
+
+impl Alert {
+    pub const ALL: [Self; 5] = [
+        Self::ReplicasDiffer,
+        Self::LossNotFinite,
+        Self::JoinerDiffers,
+        Self::Resized,
+        Self::StateMissing,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ReplicasDiffer => "replicas_differ",
+            Self::LossNotFinite => "loss_not_finite",
+            Self::JoinerDiffers => "joiner_differs",
+            Self::Resized => "resized",
+            Self::StateMissing => "state_missing",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -223,6 +276,9 @@ pub enum ToWorker {
     /// A file descriptor comes with `Ok`.
     Memory(Result<(), String>),
     Checkpoint,
+    GoOn(Epoch),
+    /// A drill: the worker is to flip one bit of its parameters.
+    FlipABit,
 }
 
 /// Where a running job stands, as one runner knows it.
@@ -235,6 +291,8 @@ pub struct Standing {
     pub has_job: bool,
     pub released: bool,
     pub departed: Vec<Seat>,
+    /// From `Order::LeaveEmpty`.
+    pub left_empty: Vec<Seat>,
     pub newest_worker: WorkerId,
     pub live: Vec<Holder>,
     /// The notices that still hold. Those that tell of an end are in the order of the ends.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Decision, Epoch, NodeId, Pace, Rank, Seat, Start, WorkerId};
+use crate::{Cause, Decision, Epoch, Forecast, NodeId, Pace, Rank, Seat, Start, WorkerId};
 
 /// Each may be asked again, of the same leader or of the next.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,6 +111,8 @@ pub struct Census {
     pub start: Start,
     pub seats: Vec<SeatReport>,
     pub nodes: Vec<NodeReport>,
+    /// None unless the job trains or runs.
+    pub forecast: Option<Forecast>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -165,4 +167,5 @@ pub enum Strike {
         slowdown: Option<f64>,
     },
     Release(u64),
+    FlipABit(WorkerId),
 }

@@ -116,6 +116,9 @@ pub trait Planner {
     /// Why the plan's members are too few to train, if they are.
     fn is_too_small(&self, plan: &Plan) -> Option<Obstacle>;
 
+    /// Why the script's result might change if it trained with `ranks`, unless that was asked for.
+    fn would_change_the_result(&self, plan: &Plan, ranks: u32) -> Option<Obstacle>;
+
     /// Whether the seats that `plan` leaves vacant should have joiners.
     fn refills(&self, plan: &Plan) -> bool;
 

@@ -99,6 +99,8 @@ pub struct Pulse {
     pub granted: Duration,
     /// It has received from any rank in this epoch, so its counts of messages may be too low.
     pub takes_from_any: bool,
+    /// An optimizer has stepped, and the script has made no `reknit.Job` so far.
+    pub trains_without_job: bool,
     pub doing: Doing,
     pub last_call: Option<Call>,
     /// For the key of each of its groups, the calls that it has made. None if there are too many.

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::WorkerId;
 
 /// The versions of the messages that this build speaks.
-pub const VERSIONS: Versions = Versions { oldest: 4, newest: 4 };
+pub const VERSIONS: Versions = Versions { oldest: 5, newest: 5 };
 
 /// The largest message, in bytes. A record of set-up is the only one that comes near it.
 pub const MAX_FRAME: usize = 32 << 20;
@@ -20,6 +20,9 @@ pub const HEADER: usize = 4;
 pub const SOCKET_VARIABLE: &str = "REKNIT_WORKER_SOCKET";
 /// The variable that tells a worker its [`WorkerId`].
 pub const WORKER_VARIABLE: &str = "REKNIT_WORKER_ID";
+
+/// The variable that tells `reknit run` and its workers which trial of a rehearsal they are.
+pub const REHEARSAL_VARIABLE: &str = "REKNIT_WORKER_REHEARSAL";
 
 const MAGIC: [u8; 4] = *b"RKNT";
 

@@ -57,6 +57,10 @@ pub struct State {
     pub stopping: bool,
     /// An operator wants a checkpoint, and no ballot has said so yet.
     pub wants_checkpoint: bool,
+    /// The newest epoch whose steps need not be held back.
+    pub goes_on: Option<Epoch>,
+    /// A drill wants a bit flipped.
+    pub flips_a_bit: bool,
     groups: Vec<Group>,
     pub departed: Vec<Seat>,
     /// Replies come in the order of the requests, so they are matched by number.
@@ -92,6 +96,8 @@ impl Connection {
             dismissed: false,
             stopping: false,
             wants_checkpoint: false,
+            goes_on: None,
+            flips_a_bit: false,
             groups: Vec::new(),
             departed: Vec::new(),
             asked: 0,
@@ -235,6 +241,8 @@ impl State {
                 self.worker.handle_save(told);
             }
             ToWorker::Checkpoint => self.wants_checkpoint = true,
+            ToWorker::GoOn(epoch) => self.goes_on = self.goes_on.max(Some(epoch)),
+            ToWorker::FlipABit => self.flips_a_bit = true,
             ToWorker::Stopping => self.stopping = true,
             ToWorker::Departed(seat) => self.departed.push(seat),
             ToWorker::Release => self.worker.handle_release(),

@@ -41,6 +41,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Starved", module.py().get_type::<Starved>())?;
     module.add("SOCKET_VARIABLE", reknit_protocol::wire::SOCKET_VARIABLE)?;
     module.add("WORKER_VARIABLE", reknit_protocol::wire::WORKER_VARIABLE)?;
+    module.add("REHEARSAL_VARIABLE", reknit_protocol::wire::REHEARSAL_VARIABLE)?;
     module.add("MAX_SECTION_DEPTH", reknit_protocol::runner::MAX_SECTION_DEPTH)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<link::Link>()?;

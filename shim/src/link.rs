@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use reknit_comm::{Kind, Topology};
 use reknit_protocol::worker::{Edge, Verdict, VoteError};
 use reknit_protocol::{
-    Cause, Commit, Epoch, Mesh, NodeId, Notice, Remark, Round, Seat, Section, Sums, ToRunner,
-    Tunnel, Welcome, WorkerId, wire,
+    Alert, Cause, Commit, Constraints, Epoch, Mesh, NodeId, Notice, Remark, Round, Seat, Section,
+    Sums, ToRunner, Tunnel, Welcome, WorkerId, wire,
 };
 
 use crate::UsageError;
@@ -120,6 +120,11 @@ impl Link {
     /// Whether an operator has asked for a checkpoint since the last call.
     fn take_request(&self) -> bool {
         self.connection.with(|state| std::mem::take(&mut state.wants_checkpoint))
+    }
+
+    /// Whether a drill has asked for a bit to be flipped since the last call.
+    fn take_flip(&self) -> bool {
+        self.connection.with(|state| std::mem::take(&mut state.flips_a_bit))
     }
 
     /// The address at which other nodes reach this one. None in a job of one node.
@@ -275,13 +280,54 @@ impl Link {
         }
     }
 
-    /// Has the runner tell of a checkpoint. `text` is its path, or why there is none.
+    /// Tells the leader all that is known of the script.
+    fn constrain(
+        &self,
+        has_stepped: bool,
+        not_elastic: Option<(String, u32)>,
+        unrecoverable: Option<&str>,
+        cannot_join: Option<&str>,
+        replicas_differ: bool,
+    ) {
+        self.connection.tell(&ToRunner::Notice(Notice::Constrained(Box::new(Constraints {
+            has_stepped,
+            not_elastic: not_elastic.map(|(reason, ranks)| (clipped(&reason), ranks)),
+            unrecoverable: unrecoverable.map(clipped),
+            cannot_join: cannot_join.map(clipped),
+            replicas_differ,
+        }))));
+    }
+
+    /// Waits until the leader lets a step of so few ranks go on. False if it halts the epoch.
+    fn hold_back(&self, py: Python<'_>, epoch: u64, ranks: u32) -> PyResult<bool> {
+        let epoch = Epoch(epoch);
+        self.connection.tell(&ToRunner::Notice(Notice::HoldsBack { epoch, ranks }));
+        self.connection.wait(py, |state| {
+            let (goes_on, is_halted) = (Some(epoch) <= state.goes_on, Some(epoch) <= state.halted);
+            (goes_on || is_halted).then_some(!is_halted)
+        })
+    }
+
+    fn report_corruption(&self, tensor: &str, tainted: (u64, u64)) {
+        let cause = Cause::Corrupt { tensor: clipped(tensor), tainted };
+        self.connection.tell(&ToRunner::Notice(Notice::Symptom(cause)));
+    }
+
+    /// Says that the script has failed. The exit that follows may take seconds.
+    fn announce_failure(&self) {
+        self.connection.tell(&ToRunner::Notice(Notice::Failing(Duration::ZERO)));
+    }
+
+    /// Has the runner give an alert, or tell of a checkpoint: its path, or why there is none.
     fn remark(&self, py: Python<'_>, kind: &str, step: u64, text: &str) -> PyResult<()> {
         self.connection.tell(&ToRunner::Remark(match kind {
             "saved" => Remark::Saved { step, path: clipped(text) },
             "saving" => Remark::Saving { step },
             "resumed" => Remark::Resumed { step, path: clipped(text) },
-            _ => Remark::NotSaved { step, reason: clipped(text) },
+            _ => match Alert::ALL.into_iter().find(|alert| alert.name() == kind) {
+                Some(kind) => Remark::Alert { kind, step, message: clipped(text) },
+                None => Remark::NotSaved { step, reason: clipped(text) },
+            },
         }));
         self.connection.ask(py, &ToRunner::Flush).map(drop)
     }

@@ -136,7 +136,12 @@ impl Pulse {
     fn begin_job(&self) {
         let mut state = self.state();
         (state.step, state.is_first) = (None, true);
+        state.writer.change(|head| head.trains_without_job = false);
         state.move_to(Part::SetUp);
+    }
+
+    fn train_without_job(&self) {
+        self.state().writer.change(|head| head.trains_without_job = true);
     }
 
     fn begin_step(&self, index: u64, share: u32, shards: u32) {

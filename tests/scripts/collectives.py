@@ -117,8 +117,11 @@ if RANK < 2:
     ):
         [dist.send, dist.recv][RANK](torch.zeros(RANK + 1), 1 - RANK, tag=3)
 
-with pytest.raises(reknit.UsageError, match="cannot take the AVG of int64"):
-    dist.all_reduce(torch.tensor(1), ReduceOp.AVG)
+# NCCL rounds a mean of integers towards zero.
+dist.all_reduce(tensor := torch.tensor([5, -5]) * (RANK == 0), ReduceOp.AVG)
+same(tensor, torch.tensor([1, -1]))
+with pytest.raises(reknit.UsageError, match="cannot take the AVG of bool"):
+    dist.all_reduce(torch.tensor(True), ReduceOp.AVG)
 
 layer = torch.nn.Linear(1, 1)
 options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)

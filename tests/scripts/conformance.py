@@ -29,7 +29,7 @@ INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 EXTRA = [] if IS_DELEGATED or DEVICE != "cpu" else [torch.int16]
 COMBINE = {
     "SUM": (torch.add, [*FLOATS, *INTEGERS, torch.int16, torch.bool, torch.complex64]),
-    "AVG": (torch.add, FLOATS),
+    "AVG": (torch.add, [*FLOATS, torch.int64]),
     "PRODUCT": (torch.mul, FLOATS + INTEGERS),
     "MIN": (torch.minimum, [*FLOATS, *INTEGERS, torch.bool]),
     "MAX": (torch.maximum, [*FLOATS, *INTEGERS, torch.bool]),
@@ -78,7 +78,8 @@ class Case:
     def reduced(self, part=0, shape=None):
         parts = [self.data(rank, part, shape) for rank in self.ranks]
         total = functools.reduce(COMBINE[self.op_name][0], parts)
-        return total / self.size if self.op_name == "AVG" else total
+        rounding = None if total.is_floating_point() else "trunc"
+        return total.div(self.size, rounding_mode=rounding) if self.op_name == "AVG" else total
 
     def rows(self, *place):
         return (random.Random(hash((self.seed, *place))).choice([0, 1, 2, 50, 70_000]), 2)

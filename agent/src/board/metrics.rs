@@ -35,7 +35,7 @@ fn counters(name: &str, help: &str, label: &str, values: &[&str]) -> CounterVec 
 impl Default for Metrics {
     fn default() -> Self {
         let (actions, phases) = (Action::OF_RULES.map(Action::name), Phase::ALL.map(Phase::name));
-        let stalls = HistogramOpts::new("stall_seconds", "From a fault until a step commits");
+        let stalls = HistogramOpts::new("stall_seconds", "Waits for a recovery, or for joiners");
         Self {
             faults: counters(
                 "faults_total",
@@ -47,7 +47,7 @@ impl Default for Metrics {
                 "warnings_total",
                 "Symptoms that were left to run",
                 "cause",
-                &["hung", "slow", "unhealthy"],
+                &["hung", "slow", "unhealthy", "corrupt"],
             ),
             decisions: counters("decisions_total", "Answers to faults", "action", &actions),
             nodes: counters(
@@ -91,7 +91,7 @@ impl Metrics {
             ("checkpoint_saved", _) => (&self.checkpoints, "saved"),
             ("checkpoint_failed", _) => (&self.checkpoints, "failed"),
             (_, Some(change)) if NODE_CHANGES.contains(&change) => (&self.nodes, change),
-            ("recovered", _) => {
+            ("recovered" | "grown", _) => {
                 for (phase, time) in record["phases_ms"].as_object().into_iter().flatten() {
                     self.phases.with_label_values(&[phase]).inc_by(seconds(time));
                 }

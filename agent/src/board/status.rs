@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Board, Told};
-use crate::events::milliseconds;
+use crate::events::{forecast_fields, milliseconds};
 
 /// How many of the latest lines it holds.
 const LINES: usize = 20;
@@ -64,6 +64,7 @@ impl Status {
             "step": census.and_then(Census::step), "step_ms": census.and_then(Census::step_time).map(milliseconds),
             "seats": census.iter().flat_map(|it| &it.seats).map(seat).collect::<Value>(),
             "nodes": census.iter().flat_map(|it| &it.nodes).map(node).collect::<Value>(),
+            "forecast": census.and_then(|it| it.forecast.as_ref()).map(forecast_fields),
             "recent": self.recent.iter().map(event).collect::<Value>(),
         })
     }

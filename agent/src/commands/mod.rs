@@ -8,6 +8,7 @@ pub mod config;
 pub mod drill;
 pub mod explain;
 pub mod plan;
+pub mod rehearse;
 pub mod report;
 pub mod run;
 pub mod stacks;

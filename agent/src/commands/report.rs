@@ -51,13 +51,15 @@ pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     std::fs::write(&output, page).map_err(|error| {
         Error::WrongCall(format!("--output: cannot write to {}: {error}", output.display()))
     })?;
-    let (faults, goodput) = (count(story.faults.len() as u32, "fault"), story.goodput() * 100.0);
+    let faults = count(story.faults.len() as u32, "fault");
+    let goodput = story.goodput().map(|it| format!("a goodput of {:.1}%", it * 100.0));
+    let goodput = goodput.unwrap_or_else(|| "an unknown goodput".into());
     let ((run, runs), output) = (story.run, output.display());
     let others = if runs > 1 {
         format!("; it is run {run} of {runs}, and --run picks another")
     } else {
         String::new()
     };
-    write_now(&format!("wrote {output}, with {faults} and a goodput of {goodput:.1}%{others}"));
+    write_now(&format!("wrote {output}, with {faults} and {goodput}{others}"));
     Ok(0)
 }

@@ -46,6 +46,8 @@ pub fn status(flags: &ArgMatches) -> Result<u8, Error> {
     }
     let mut parts = vec![rows::heading(&status).join("\n")];
     if let Some(census) = &status.census {
+        let forecast = census.forecast.iter().map(crate::events::forecast_line);
+        parts[0].extend(forecast.map(|line| format!("\n{}", one_line(&line))));
         let shows_all = flags.get_flag("all") || census.seats.len() <= MAX_SEATS;
         let is_shown =
             |it: &&SeatReport| shows_all || it.state != SeatState::Member || it.is_straggler;
@@ -56,6 +58,7 @@ pub fn status(flags: &ArgMatches) -> Result<u8, Error> {
         parts.push(view::table(rows::SEAT, census.seats.iter().filter(is_shown).map(rows::seat)));
     }
     let latest = status.recent[status.recent.len().saturating_sub(LINES)..].iter();
+    let latest = latest.filter(|told| told.kind != "forecast");
     parts.push(latest.filter_map(rows::event).collect::<Vec<_>>().join("\n"));
     parts.retain(|part| !part.is_empty());
     super::print(&(parts.join("\n\n") + "\n"));

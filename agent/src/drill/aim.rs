@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use reknit_config::{Blow, FaultKind, Target};
 use reknit_protocol::{
-    Action, Cause, Census, Event, Hang, HangKind, Loss, NodeId, Rank, Reply, Request, Seat,
-    SeatReport, Signal, Span,
+    Action, Activity, Cause, Census, Event, Hang, HangKind, Loss, NodeId, Rank, Reply, Request,
+    Seat, SeatReport, Signal, Span,
 };
 use tokio::net::UnixStream;
 
@@ -17,6 +17,8 @@ use crate::{events, link};
 /// How long each kind lasts, where the drill does not say.
 const USUAL_LENGTH: Duration = Duration::from_secs(10);
 const UNTIL_NOTICED: Duration = Duration::from_secs(120);
+/// A worker that has just got its state flips the bit only 100 steps later.
+const UNTIL_FLIPPED: Duration = Duration::from_secs(3600);
 
 pub(super) struct Shot {
     pub(super) kind: FaultKind,
@@ -71,7 +73,11 @@ impl Shot {
         let is_for_a_rank =
             matches!(blow.target, Target::Rank(_) | Target::RandomRank) && !kind.is_for_a_node();
         let is_hit = |it: &&&SeatReport| {
-            if is_for_a_rank { it.seat == first.seat } else { it.node == first.node }
+            if is_for_a_rank || kind == FaultKind::BitFlip {
+                it.seat == first.seat
+            } else {
+                it.node == first.node
+            }
         };
         let hit: Vec<_> = members.iter().filter(is_hit).collect();
         let ranks = events::numbers(
@@ -82,11 +88,22 @@ impl Shot {
             Some(pid) => format!("{ranks} ({node}, pid {pid})"),
             None => format!("{ranks} ({node})"),
         };
-        let given = blow.lasts.filter(|_| kind != FaultKind::Reboot);
-        let usual = if matches!(kind, FaultKind::Slow | FaultKind::Reboot) {
-            UNTIL_NOTICED
-        } else {
-            USUAL_LENGTH
+        let has_a_majority = census.activity != Activity::Running
+            && census.ranks()
+                >= 3 * census.start.seats / census.start.mesh.replica_axis().size.max(1)
+            && census.forecast.as_ref().is_none_or(|it| it.allows_new_members);
+        if kind == FaultKind::BitFlip && !has_a_majority {
+            return Err(Error::WrongCall(
+                "a flipped bit is repaired only in a reknit.Job with three equal replicas or more; \
+                 try it on such a job"
+                    .into(),
+            ));
+        }
+        let given = blow.lasts.filter(|_| !matches!(kind, FaultKind::Reboot | FaultKind::BitFlip));
+        let usual = match kind {
+            FaultKind::Slow | FaultKind::Reboot => UNTIL_NOTICED,
+            FaultKind::BitFlip => UNTIL_FLIPPED,
+            _ => USUAL_LENGTH,
         };
         let (lasts, factor) = (given.unwrap_or(usual), blow.factor.unwrap_or(4.0));
         let title = match kind {
@@ -95,6 +112,7 @@ impl Shot {
             FaultKind::Slow => format!("slow {who} {factor} times, for up to {}", Span(lasts)),
             FaultKind::Partition => format!("cut node {node} ({ranks}) off for {}", Span(lasts)),
             FaultKind::Reboot => format!("reboot node {node} ({ranks})"),
+            FaultKind::BitFlip => format!("flip one bit in the parameters of {who}"),
             FaultKind::AgentCrash => format!("crash the agent of node {node} ({ranks})"),
         };
         Ok(Self {
@@ -124,6 +142,7 @@ impl Shot {
             FaultKind::Partition => Cause::NodeLost(Loss::Silent),
             FaultKind::Reboot => Cause::Unhealthy(subject::ailment()),
             FaultKind::AgentCrash => Cause::NodeLost(Loss::Closed),
+            FaultKind::BitFlip => Cause::Corrupt { tensor: String::new(), tainted: (0, 0) },
         }
     }
 
@@ -145,6 +164,13 @@ impl Shot {
                 if self.kind == FaultKind::AgentCrash && census.nodes.len() == 1 =>
             {
                 (false, "training goes on without an agent".into())
+            }
+            Some(Reply::Foreseen { decision, .. })
+                if decision.action == Action::Report && self.kind == FaultKind::BitFlip =>
+            {
+                let repair =
+                    "a repair from another replica, after one step with a slightly wrong weight";
+                (false, format!("{repair} ({})", decision.reason()))
             }
             Some(Reply::Foreseen { decision, .. }) if decision.action == Action::Report => {
                 (false, format!("a warning at most, and training goes on ({})", decision.reason()))

@@ -173,8 +173,11 @@ impl<'a> Conductor<'a> {
         loop {
             self.until("answer", |it| it.census.as_ref().is_some_and(|it| it.ranks() > 0)).await?;
             let census = self.census.as_ref().expect("it has answered");
-            let held =
-                self.held.iter().map(|(shot, ..)| shot).filter(|shot| shot.kind != FaultKind::Slow);
+            let held = self
+                .held
+                .iter()
+                .map(|(shot, ..)| shot)
+                .filter(|shot| !matches!(shot.kind, FaultKind::Slow | FaultKind::BitFlip));
             let doomed: Vec<Seat> = held.flat_map(|shot| shot.seats.clone()).collect();
             self.rng = rng.clone();
             let aimed = async {
@@ -250,13 +253,21 @@ impl<'a> Conductor<'a> {
             {
                 let is_its = shot.seats.iter().any(|seat| record["seat"] == seat.0)
                     || record["seat"].is_null() && record["node"] == shot.node.as_str();
-                *end = if is_its { at } else { *end };
+                if is_its {
+                    (*end, shot.ends_early) = (at, false);
+                }
             }
             self.verdict.learn(&record, self.step);
             if is_notice || told.kind == "decision" {
                 self.calm = (Instant::now(), 0);
             }
             told.line.into_iter().for_each(|line| self.note(at, &told.kind, line, record.clone()));
+        }
+        let is_missed = |(shot, end, _): &(Shot, Instant, _)| {
+            shot.kind == FaultKind::BitFlip && shot.ends_early && *end <= Instant::now()
+        };
+        if self.held.iter().any(is_missed) {
+            return Err("the flipped bit was not found".into());
         }
         self.undo(Some(Instant::now())).await;
         self.verdict.size_after =

@@ -28,6 +28,9 @@ pub async fn undergo(
     let hold = tokio::time::timeout(lasts, pipe.read_u8());
     match (kind, &reach.network) {
         (FaultKind::Kill, _) => strike(Strike::Kill(workers)),
+        (FaultKind::BitFlip, _) => {
+            workers.into_iter().take(1).for_each(|worker| strike(Strike::FlipABit(worker)));
+        }
         (FaultKind::Freeze | FaultKind::Slow, _) => {
             let (id, slowdown) = (fastrand::u64(..), (kind == FaultKind::Slow).then_some(factor));
             strike(Strike::Hold { id, workers, slowdown });

@@ -75,12 +75,13 @@ impl Verdict {
             "fault" if record["stage"] != "training" || !record["rank"].is_null() => {
                 self.unrecovered.get_or_insert(record["step"].as_u64().or(step));
             }
-            "recovered" => {
+            kind @ ("recovered" | "grown") => {
                 let stall = Duration::try_from_secs_f64(
                     record["stall_ms"].as_f64().unwrap_or_default() / 1000.0,
                 );
                 self.longest_stall = self.longest_stall.max(stall.unwrap_or_default());
-                let steps = self.unrecovered.take().flatten().zip(record["step"].as_u64());
+                let hit = self.unrecovered.take_if(|_| kind == "recovered").flatten();
+                let steps = hit.zip(record["step"].as_u64());
                 self.steps_lost += steps.map_or(0, |(hit, redone)| hit.saturating_sub(redone));
             }
             "plan" => self.has_begun_afresh |= record["begins"] == "afresh",

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use reknit_protocol::{
-    Begin, Cause, Decision, Estimate, Event, Fault, Holder, NodeChange, Outcome, Phases, Remark,
-    Stage, Warning, total_of,
+    Begin, Cause, Decision, Estimate, Event, Fault, Forecast, Holder, NodeChange, Outcome, Phases,
+    Remark, Stage, Warning, total_of,
 };
 use serde_json::{Map, Value, json};
 
@@ -87,8 +87,18 @@ pub fn fields(event: &Event) -> Option<(&'static str, Value)> {
                 }),
             )
         }
-        Event::Recovered { epoch, step, phases } => (
-            "recovered",
+        Event::Constrained(found) => (
+            "constraints",
+            json!({
+                "not_elastic": found.not_elastic.as_ref().map(|(reason, _)| reason),
+                "ranks": found.not_elastic.as_ref().map(|(_, ranks)| ranks),
+                "unrecoverable": found.unrecoverable, "cannot_join": found.cannot_join,
+                "replicas_differ": found.replicas_differ, "has_stepped": found.has_stepped,
+            }),
+        ),
+        Event::Forecast(what) => ("forecast", forecast(what)),
+        Event::Recovered { epoch, step, phases } | Event::Grown { epoch, step, phases } => (
+            if matches!(event, Event::Grown { .. }) { "grown" } else { "recovered" },
             json!({
                 "epoch": epoch, "step": step, "stall_ms": milliseconds(total_of(phases)),
                 "phases_ms": each_phase(phases),
@@ -135,7 +145,18 @@ fn remark(remark: &Remark) -> (&'static str, Value) {
         Remark::NotSaved { step, reason } => {
             ("checkpoint_failed", json!({ "step": step, "message": reason }))
         }
+        Remark::Alert { kind, step, message } => {
+            ("alert", json!({ "kind": kind.name(), "step": step, "message": message }))
+        }
     }
+}
+
+pub fn forecast(forecast: &Forecast) -> Value {
+    let Forecast { decision, saves, .. } = forecast;
+    json!({
+        "action": decision.action.name(), "reason": decision.reason(), "saves": saves,
+        "message": super::forecast::line(forecast),
+    })
 }
 
 pub fn ended(outcome: &Outcome, root_cause: Option<&Fault>, was_asked: bool) -> Value {
@@ -179,6 +200,7 @@ fn cause(cause: &Cause) -> Value {
         Cause::Unhealthy(ailment) => {
             json!({ "source": ailment.source.name(), "needs": ailment.need.name(), "xid": ailment.xid })
         }
+        Cause::Corrupt { tensor, tainted } => json!({ "tensor": tensor, "tainted": tainted }),
         _ => Value::Null,
     };
     joined(all, own)

@@ -1,5 +1,7 @@
 //! Events as people read them: one line for the fault, one for the decision, one for the outcome.
 
+use std::time::Duration;
+
 use reknit_protocol::{
     Action, Cause, Event, Fault, Measure, NodeChange, NodeId, Phase, Remark, Seat, Span, Stage,
     Warning, total_of,
@@ -7,6 +9,8 @@ use reknit_protocol::{
 
 /// How much of a hung worker's stack is shown. The event has more.
 const FRAMES_SHOWN: usize = 12;
+/// A shorter wait for joiners has no line but theirs.
+const NOTABLE_PAUSE: Duration = Duration::from_secs(1);
 
 pub fn line(event: &Event) -> Option<String> {
     Some(match event {
@@ -62,6 +66,10 @@ pub fn line(event: &Event) -> Option<String> {
             Span(phases.get(&Phase::Transfer).copied().unwrap_or_default()),
             count(*ranks, "rank"),
         ),
+        Event::Grown { step, phases, .. } if total_of(phases) >= NOTABLE_PAUSE => {
+            format!("step {step} committed after a wait of {} for joiners", Span(total_of(phases)))
+        }
+        Event::Forecast(forecast) => super::forecast::line(forecast),
         Event::Warning(warning) => warning_line(warning),
         Event::Tested { good, bad, unknown } => {
             let mut line = format!("the nodes were tested in pairs: {good} passed");
@@ -78,6 +86,8 @@ pub fn line(event: &Event) -> Option<String> {
         Event::StopAsked(node) => format!("stopping, on a request from node {node}"),
         Event::WorkerStarted { .. }
         | Event::Plan(_)
+        | Event::Grown { .. }
+        | Event::Constrained(_)
         | Event::LoopOpened
         | Event::LoopClosed
         | Event::Ended(_) => {
@@ -111,6 +121,7 @@ pub fn stack(cause: &Cause) -> Option<String> {
 fn remark(remark: &Remark) -> String {
     match remark {
         Remark::Saving { step } => format!("saving a checkpoint before step {step}, on request"),
+        Remark::Alert { message, .. } => format!("warning: {message}"),
         Remark::Saved { path, .. } => format!("saved {path}"),
         Remark::Resumed { step, path } => format!("resuming at step {step}, from {path}"),
         Remark::NotSaved { step, reason } => format!(

@@ -1,13 +1,18 @@
 //! Tells of events: one line each for people, and JSON Lines for programs.
 
 mod file;
+mod forecast;
 mod identity;
 mod json;
 mod lines;
 mod read;
 
+pub use forecast::line as forecast_line;
 pub use identity::Identities;
-pub use json::{decision as decision_fields, ended as ended_fields, fields, milliseconds};
+pub use json::{
+    decision as decision_fields, ended as ended_fields, fields, forecast as forecast_fields,
+    milliseconds,
+};
 pub use lines::{count, line, numbers, ranges, stack, who};
 pub use read::read;
 use reknit_config::EventFile;
@@ -65,7 +70,7 @@ impl EventLog {
         let is_trouble = matches!(
             event,
             Event::Node { change: NodeChange::Lost(_) | NodeChange::RebootFailed(_), .. }
-                | Event::Remarked(Remark::NotSaved { .. })
+                | Event::Remarked(Remark::NotSaved { .. } | Remark::Alert { .. })
         );
         match lines::line(event) {
             Some(line) if is_trouble || cause.is_some() => self.console.warn(line),

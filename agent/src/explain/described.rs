@@ -137,6 +137,7 @@ fn cause(described: &DescribedFault) -> Result<Cause, Error> {
                 Cause::JoinRefused { reason: said("its set-up differs") },
                 Cause::Stranded { reason: said("a collective was interrupted") },
                 Cause::NodeLost(Loss::Silent),
+                Cause::Corrupt { tensor: said("a parameter"), tainted: (0, 0) },
                 Cause::Slow { computing: Duration::from_secs(2), usual: Duration::from_secs(1) },
             ];
             let source =

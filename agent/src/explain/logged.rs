@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use reknit_config::ExplainConfig;
 use reknit_policies::PolicyPlanner;
 use reknit_protocol::{
-    Ailment, Cause, Epoch, Event, Fault, Hang, HangKind, Holder, Loss, MAX_SEATS, Mesh, Need,
-    NodeChange, NodeId, Plan, Planner, Raised, Rank, Seat, Signal, Situation, Source, Stage, Start,
-    Terms, Time, WorkerId,
+    Ailment, Cause, Constraints, Epoch, Event, Fault, Hang, HangKind, Holder, Loss, MAX_SEATS,
+    Mesh, Need, NodeChange, NodeId, Plan, Planner, Raised, Rank, Seat, Signal, Situation, Source,
+    Stage, Start, Terms, Time, WorkerId,
 };
 use serde::Deserialize;
 
@@ -45,6 +45,12 @@ struct Line {
     after_ms: f64,
     computing_ms: f64,
     usual_ms: f64,
+    tensor: String,
+    tainted: (u64, u64),
+    not_elastic: Option<String>,
+    ranks: Option<u32>,
+    unrecoverable: Option<String>,
+    replicas_differ: bool,
     action: String,
     spares: u32,
     planned: bool,
@@ -134,6 +140,17 @@ impl Replay<'_> {
                     line.stage = "training".into();
                     self.answer(&[line], &decision);
                 }
+            }
+            "constraints" => {
+                let Line { not_elastic, ranks, unrecoverable, replicas_differ, .. } = line;
+                let not_elastic = not_elastic.zip(ranks);
+                let found = Constraints {
+                    not_elastic,
+                    unrecoverable,
+                    replicas_differ,
+                    ..Default::default()
+                };
+                self.planner.witness(&Event::Constrained(Box::new(found)), self.now);
             }
             "recovered" => self.planner.stepped(),
             "joined" => line.seat.into_iter().for_each(|seat| self.planner.joined(seat)),
@@ -262,6 +279,7 @@ fn cause(line: &Line) -> Option<Cause> {
             )))
         }
         "slow" => Cause::Slow { computing: time(line.computing_ms), usual: time(line.usual_ms) },
+        "corrupt" => Cause::Corrupt { tensor: line.tensor.clone(), tainted: line.tainted },
         "unhealthy" => {
             let source = Source::ALL.into_iter().find(|source| source.name() == line.source)?;
             let need = Need::ALL.into_iter().find(|need| need.name() == line.needs)?;

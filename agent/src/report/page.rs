@@ -26,16 +26,17 @@ pub(super) fn text(text: &str) -> String {
 pub fn page(story: &Story) -> String {
     let stalls =
         || story.recoveries.iter().filter_map(|it| Some(it.recovered.as_ref()?.stall_ms / 1000.0));
+    let known = |figure: Option<String>| figure.unwrap_or_else(|| "unknown".into());
     let figures = [
-        ("goodput", format!("{:.1}%", story.goodput() * 100.0), "goodput"),
+        ("goodput", known(story.goodput().map(|it| format!("{:.1}%", it * 100.0))), "goodput"),
         ("length", span(story.length), "from start to end"),
         (
             "faults",
             story.faults.len().to_string(),
             if story.faults.len() == 1 { "fault" } else { "faults" },
         ),
-        ("longest", stalls().reduce(f64::max).map_or("–".into(), span), "longest stall"),
-        ("lost", story.steps_lost.to_string(), "committed steps lost"),
+        ("longest", known(story.longest_stall().map(span)), "longest stall"),
+        ("lost", known(story.steps_lost().map(|it| it.to_string())), "committed steps lost"),
     ];
     let end = story.end.as_ref().map_or("The log does not hold its end.".into(), |end| match &end
         .message
@@ -61,7 +62,7 @@ pub fn page(story: &Story) -> String {
                     @if story.unreadable_lines > 0 { " " (count(story.unreadable_lines, "line")) " of the log cannot be read." }
                 }
                 div .figures { @for (id, figure, name) in figures { div { b id=(id) { (figure) } (name) } } }
-                p .note { "Goodput is the part of all seats' time in which they trained. Steps that are done again after a restart count as training." }
+                p .note { "Goodput is the part of all seats' time in which they trained. Steps that are done again after a restart count as training. It is unknown where the log does not say how many those are." }
                 h2 { "Timeline" }
                 (timeline(story))
                 @if story.faults.is_empty() && story.warnings.is_empty() {

@@ -82,7 +82,13 @@ pub struct Story {
     pub faults: Vec<Line>,
     pub(super) warnings: Vec<Line>,
     pub(super) recoveries: Vec<Recovery>,
-    pub(super) steps_lost: u64,
+    steps_lost: u64,
+    /// All workers have started again, and nothing says how much of the work they did again.
+    may_have_lost_more: bool,
+    /// The same may yet be told.
+    is_restarting: bool,
+    /// The waits for joiners in a job that was training, in milliseconds.
+    waits_ms: Vec<f64>,
     pub(super) unreadable_lines: u32,
     /// From when the job had how many ranks.
     sizes: Vec<(f64, usize)>,
@@ -179,10 +185,14 @@ impl Story {
             }
             "recovered" => {
                 self.pauses.push((before(line.stall_ms), Pause::Stall));
+                let has_restarted = std::mem::take(&mut self.is_restarting);
                 if let Some(recovery) =
                     self.recoveries.last_mut().filter(|_| std::mem::take(&mut self.is_recovering))
                 {
-                    let steps = self.faults[recovery.faults.start].step.zip(line.step);
+                    let first = &self.faults[recovery.faults.start];
+                    let steps = first.step.zip(line.step);
+                    self.may_have_lost_more |=
+                        has_restarted && steps.is_none() && first.stage != "set_up";
                     self.steps_lost = self.steps_lost.saturating_add(
                         steps.map_or(0, |(hit, redone)| hit.saturating_sub(redone)),
                     );
@@ -193,6 +203,10 @@ impl Story {
                 before(line.phases_ms.remove("transfer").unwrap_or_default()),
                 Pause::Transfer,
             )),
+            "grown" => {
+                self.pauses.push((before(line.stall_ms), Pause::Transfer));
+                self.waits_ms.push(line.stall_ms);
+            }
             "warning" => self.warnings.push(line),
             "loop_closed" => (self.is_over, self.is_recovering) = (true, false),
             "ended" => (self.is_over, self.end) = (true, Some(line)),
@@ -231,6 +245,7 @@ impl Story {
                 None => {}
             }
         }
+        self.is_restarting |= plan.begins == "afresh" && !self.sizes.is_empty();
         self.sizes.push((plan.at, plan.members.len()));
         self.pauses.extend(self.holding.take().map(|since| (since..plan.at, Pause::Stall)));
         self.holding = plan.hold.then_some(plan.at);
@@ -263,8 +278,22 @@ impl Story {
             .for_each(|seat| seat.absences.extend(seat.absent_since.map(|since| since..end)));
     }
 
-    /// The part of all seats' time in which they trained.
-    pub fn goodput(&self) -> f64 {
+    /// None unless the log tells where each restart took the job back to.
+    pub(super) fn steps_lost(&self) -> Option<u64> {
+        (!self.may_have_lost_more && !self.is_restarting).then_some(self.steps_lost)
+    }
+
+    /// In seconds. None if a recovery's length is not known.
+    pub(super) fn longest_stall(&self) -> Option<f64> {
+        let mut stalls = self.recoveries.iter().map(|it| Some(it.recovered.as_ref()?.stall_ms));
+        let waits = self.waits_ms.iter().copied().fold(0.0, f64::max);
+        stalls.try_fold(waits, |longest, stall| Some(longest.max(stall?))).map(|ms| ms / 1000.0)
+    }
+
+    /// The part of all seats' time in which they trained. None where some of that was in vain, and
+    /// the log does not say how much.
+    pub fn goodput(&self) -> Option<f64> {
+        self.steps_lost()?;
         let pauses =
             self.pauses.iter().flat_map(|(span, _)| [(span.start, 1, None), (span.end, -1, None)]);
         let sizes = self.sizes.iter().map(|&(at, ranks)| (at.min(self.length), 0, Some(ranks)));
@@ -277,6 +306,6 @@ impl Story {
             (since, paused, ranks) = (at, paused + change, size.unwrap_or(ranks));
         }
         let all = self.length * self.seats.len() as f64;
-        if all > 0.0 { trained / all } else { 0.0 }
+        Some(if all > 0.0 { trained / all } else { 0.0 })
     }
 }

@@ -64,7 +64,7 @@ pub struct Surroundings<'a> {
     pub scratch: &'a Path,
 }
 
-const ABOUT_THE_WORKER: [&str; 11] = [
+const ABOUT_THE_WORKER: [&str; 12] = [
     "RANK",
     "ROLE_RANK",
     "LOCAL_RANK",
@@ -76,6 +76,7 @@ const ABOUT_THE_WORKER: [&str; 11] = [
     WORKER_VARIABLE,
     SCRATCH_VARIABLE,
     "REKNIT_JOINER",
+    "REKNIT_WORKER_SOURCES",
 ];
 const DEVICES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
 
@@ -90,6 +91,9 @@ pub fn own_names(job: &Job) -> Vec<&'static str> {
 /// The variables that differ from one worker or attempt to the next.
 pub fn own(job: &Job, launch: &Launch, around: &Surroundings<'_>) -> Variables {
     let (seat, local_rank) = (launch.holder.seat, launch.local_rank());
+    // Where the founders of this start keep the script's files, for its joiners.
+    let sources =
+        job.scratch().join(format!("sources-{}-{}", launch.start.run.0, launch.start.attempt));
     let values = [
         seat.to_string(),
         seat.to_string(),
@@ -102,6 +106,7 @@ pub fn own(job: &Job, launch: &Launch, around: &Surroundings<'_>) -> Variables {
         launch.holder.worker.to_string(),
         around.scratch.display().to_string(),
         u8::from(launch.joiner).to_string(),
+        sources.display().to_string(),
     ];
     let mut variables: Variables = ABOUT_THE_WORKER.into_iter().zip(values).collect();
     if job.config.virtual_local_rank {

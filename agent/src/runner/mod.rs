@@ -35,6 +35,7 @@ use tracing::Instrument;
 use self::dispatcher::Dispatcher;
 pub use self::job::{Job, own_python};
 use self::keeper::Lifeline;
+pub use self::process::tie;
 pub use self::shims::SOCKET_PREFIX;
 use crate::console::Console;
 use crate::error::{Doing, Error};

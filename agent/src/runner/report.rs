@@ -102,6 +102,7 @@ impl Report<'_> {
             Cause::Killed { .. } => "Native code crashed; set PYTHONFAULTHANDLER=1 to see where.".into(),
             Cause::Exited { raised: Some(raised), .. } => format!("Fix the error that was raised at {}.", raised.place),
             Cause::NodeLost(_) => "Find out what happened to that node or its network.".into(),
+            Cause::JoinRefused { .. } => "Mend what the joiner was refused for, and start the job again.".into(),
             Cause::LeftEarly => "Make every rank take part in every collective before it exits.".into(),
             Cause::Unresponsive | Cause::SectionTimeout { .. } | Cause::JoinTimeout | Cause::Abandoned => {
                 "Run `reknit stacks` while the job is stuck, to see where it waits.".into()
@@ -110,7 +111,7 @@ impl Report<'_> {
             Cause::Hung(_) => {
                 "Find out why it stood there. If that part is only long, call reknit.heartbeat() in it, label it with job.section(), or raise --hang-timeout.".into()
             }
-            Cause::Slow { .. } | Cause::Unhealthy(_) => "Run `reknit check` on that node.".into(),
+            Cause::Slow { .. } | Cause::Unhealthy(_) | Cause::Corrupt { .. } => "Run `reknit check` on that node.".into(),
             _ => "Look at that rank's output for the reason.".to_owned(),
         }];
         if self.is_elsewhere && !matches!(self.root.cause, Cause::NodeLost(_)) {
@@ -127,6 +128,9 @@ impl Report<'_> {
                 .any(|obstacle| matches!(obstacle, Obstacle::RestartsSpent(_)))
             {
                 advice.push("Raise --max-restarts to start again after such a fault.".into());
+            }
+            if decision.obstacles.iter().any(|it| matches!(it, Obstacle::NotElastic(_))) {
+                advice.push("If the result does not depend on the number of ranks, Job(elastic=True) lets the others go on.".into());
             }
             if met(&Obstacle::NoJob) {
                 advice.push("With a reknit.Job, the other ranks would keep training.".into());

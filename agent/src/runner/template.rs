@@ -20,8 +20,9 @@ use super::output::{self, Route, Stream};
 use super::{Job, Wake, Waker, environment, process};
 use crate::link;
 
-const SOURCES: [(&str, &str); 4] = [
+const SOURCES: [(&str, &str); 5] = [
     ("_reknit_start.py", include_str!("python/_reknit_start.py")),
+    ("_reknit_sources.py", include_str!("python/_reknit_sources.py")),
     ("_reknit_scan.py", include_str!("python/_reknit_scan.py")),
     ("_reknit_preload.py", include_str!("python/_reknit_preload.py")),
     ("_reknit_template.py", include_str!("python/_reknit_template.py")),

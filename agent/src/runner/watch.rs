@@ -122,6 +122,11 @@ impl Watched {
         self.pulse.doing != Doing::Working && !time.is_zero() && time < most
     }
 
+    /// Also once the worker has ended.
+    pub fn trains_without_job(&self) -> bool {
+        self.reader.as_ref().and_then(PulseReader::pulse).is_some_and(|it| it.trains_without_job)
+    }
+
     /// Whether its collectives are hidden, as Gloo's and NCCL's own are.
     fn is_opaque(&self) -> bool {
         self.pulse.calls.as_ref().is_none_or(Vec::is_empty)

@@ -17,6 +17,7 @@ impl<P: Planner> Leader<P> {
             start: self.plan.start,
             seats: self.seat_reports(),
             nodes: self.node_reports(),
+            forecast: self.forecast(self.now),
         }
     }
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Attempt, Leader, State, Stopwatch};
+use super::{Attempt, Leader, Stall, State, Stopwatch};
 use crate::{
-    Action, Cause, Decision, Event, Fault, Holder, Order, Phase, Place, Planner, Seat, Time,
+    Action, Cause, Decision, Epoch, Event, Fault, Holder, Order, Phase, Place, Planner, Seat, Time,
     WorkerId,
 };
 
@@ -20,9 +20,10 @@ pub(super) struct Joiner {
 
 impl<P: Planner> Leader<P> {
     pub(super) fn start_joiner(&mut self, seat: Seat, now: Time) {
-        let Attempt { joiners, resting, .. } = &self.attempt;
+        let Attempt { joiners, resting, given_up, .. } = &self.attempt;
         let is_due = !joiners.contains_key(&seat)
             && !resting.contains_key(&seat)
+            && !given_up.contains(&seat)
             && !self.planner.parked().contains(&seat);
         let node = self.roster.node_of(seat).filter(|_| is_due);
         let Some((node, block)) = node.and_then(|node| Some((node.id().clone(), node.block?)))
@@ -160,6 +161,10 @@ impl<P: Planner> Leader<P> {
             return;
         }
         self.mark(Phase::Edge, now);
+        if !self.plan.transfers().is_empty() && self.stall.is_none() {
+            let (epoch, watch) = (self.plan.epoch, Stopwatch::start(now));
+            self.attempt.pause.get_or_insert(Stall { epoch, watch }).epoch = epoch;
+        }
         for (&seat, joiner) in &mut self.attempt.joiners {
             if self.plan.is_joining(seat) {
                 joiner.watch.mark(Phase::Edge, now);
@@ -169,12 +174,28 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn on_entered(&mut self, now: Time) {
         if std::mem::take(&mut self.attempt.entering) {
-            self.changed = true;
+            (self.changed, self.attempt.is_forecast_due) = (true, true);
             self.mark(Phase::Transfer, now);
+            self.attempt.pause.iter_mut().for_each(|pause| pause.watch.mark(Phase::Transfer, now));
             self.let_leavers_go(now);
             for transfer in self.plan.transfers().to_vec() {
                 self.confirm(transfer.joiner, self.plan.members.len(), now);
             }
+        }
+    }
+
+    /// A joiner's first step may take long, as when it compiles. Only the excess is a wait.
+    pub(super) fn end_pause(&mut self, epoch: Epoch, step: u64, now: Time) {
+        if let Some(Stall { mut watch, .. }) = self.attempt.pause.take_if(|it| it.epoch <= epoch) {
+            watch.mark(Phase::Step, now.saturating_sub(self.attempt.watch.usual_step()));
+            self.emit(Event::Grown { epoch, step, phases: watch.phases });
+        }
+    }
+
+    pub(super) fn tell_empty_seats(&mut self) {
+        if self.attempt.left_empty != self.attempt.given_up {
+            self.attempt.left_empty.clone_from(&self.attempt.given_up);
+            self.order_all(Order::LeaveEmpty(self.attempt.given_up.iter().copied().collect()));
         }
     }
 

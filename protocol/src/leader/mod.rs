@@ -4,12 +4,13 @@
 //! faults, `growth` brings joiners in, `nodes` follows nodes that come and go, `drain` lets them
 //! leave, and `takeover` goes on from an earlier leader. `watch` looks for workers that hang, `triage`
 //! answers symptoms, `measures` deals with bad nodes, and `trials` finds them. `requests` and
-//! `census` answer an operator.
+//! `census` answer an operator, and `forecast` says what a fault would cost.
 //!
 //! One recovery brings a notice from every worker, so no notice may cost a walk of the plan.
 
 mod census;
 mod drain;
+mod forecast;
 mod growth;
 mod measures;
 mod meeting;
@@ -38,8 +39,9 @@ use self::triage::Symptom;
 use self::trials::Trials;
 use self::watch::Watch;
 use crate::{
-    Begin, Epoch, Event, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange, NodeId, Order,
-    Outcome, Phase, Plan, Planner, RunId, Seat, Terms, Time, Timeouts, WorkerId,
+    Begin, Constraints, Epoch, Event, Forecast, FromAgent, Hello, Holder, LinkId, Loss, News,
+    NodeChange, NodeId, Order, Outcome, Phase, Plan, Planner, RunId, Seat, Terms, Time, Timeouts,
+    WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -87,6 +89,17 @@ struct Attempt {
     joiners: BTreeMap<Seat, Joiner>,
     /// Seats that get no more joiners.
     given_up: BTreeSet<Seat>,
+    /// The same, as the runners were last told.
+    left_empty: BTreeSet<Seat>,
+    /// None until a worker of a `reknit.Job` has told of its script.
+    constraints: Option<Constraints>,
+    is_forecast_due: bool,
+    /// The newest epoch whose steps need not be held back.
+    goes_on: Option<Epoch>,
+    /// Workers that are about to fail, and since when they have been of no use.
+    failing: BTreeMap<WorkerId, Time>,
+    /// The time since the members came to the edge at which joiners enter.
+    pause: Option<Stall>,
     /// Seats that the present `reknit scale` has asked joiners for.
     asked_for: BTreeSet<Seat>,
     /// Seats that get their next joiner after a back-off, and when.
@@ -151,10 +164,12 @@ pub struct Leader<P> {
     is_stopping: bool,
     attempt: Attempt,
     has_job: bool,
+    /// The last that was told.
+    forecast: Option<Forecast>,
     /// Something has happened that may call for a planned change.
     changed: bool,
     stall: Option<Stall>,
-    /// While a node's loss is being handled: when the stall really began.
+    /// While a loss is being handled: when the stall really began.
     trouble_since: Option<Time>,
     next_worker: u64,
     /// Of the input that is being handled.
@@ -183,6 +198,7 @@ impl<P: Planner> Leader<P> {
             is_stopping: false,
             attempt: Attempt::default(),
             has_job: false,
+            forecast: None,
             changed: false,
             stall: None,
             trouble_since: None,
@@ -284,6 +300,8 @@ impl<P: Planner> Leader<P> {
         }
         // A symptom may have begun a halt that nobody is left to answer.
         self.conclude_halt(now);
+        self.tell_empty_seats();
+        self.tell_forecast(now);
     }
 
     fn on_stored(&mut self, now: Time) {

@@ -7,7 +7,7 @@ use super::roster::Status;
 use super::{Leader, Output, State};
 use crate::{
     Cause, Epoch, Event, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange, NodeId, Notice,
-    Obstacle, Order, Planner, Profile, Signal, Standing, Time,
+    Obstacle, Order, Planner, Profile, Seat, Signal, Standing, Time,
 };
 
 /// How much news of a node is kept while it waits to be taken in.
@@ -127,7 +127,7 @@ impl<P: Planner> Leader<P> {
             self.roster.set_status(id, Status::Draining(signal));
         }
         let block = self.vacancy(id).filter(|_| self.takes_joiners());
-        let mut notices = Vec::new();
+        let (mut notices, mut left_empty) = (Vec::new(), Vec::new());
         if let Some(standing) = standing {
             let may_stay = standing.start.is_same_attempt(self.plan.start);
             let seats: Vec<_> =
@@ -143,13 +143,14 @@ impl<P: Planner> Leader<P> {
                 }
             }
             notices = standing.notices;
+            left_empty.extend(standing.left_empty.into_iter().filter(|_| may_stay));
         }
         if self.is_running() {
             self.tell(id, FromAgent::Plan(self.plan.clone()));
             self.brief(id);
         }
         if let Some(block) = block {
-            self.seat(id, block, now);
+            self.seat(id, block, &left_empty, now);
         }
         for (worker, notice) in notices {
             match notice {
@@ -172,11 +173,14 @@ impl<P: Planner> Leader<P> {
         is_wanted.then(|| self.roster.vacancy(node)).flatten()
     }
 
-    fn seat(&mut self, id: &NodeId, block: usize, now: Time) {
+    /// A node's seats get another try, but for those that it was itself told to leave empty.
+    fn seat(&mut self, id: &NodeId, block: usize, left_empty: &[Seat], now: Time) {
         self.roster.seat(id, Some(block));
         self.emit_node(id, NodeChange::Seated);
         for seat in self.roster.blocks[block].seats() {
-            self.attempt.given_up.remove(&seat);
+            if !left_empty.contains(&seat) {
+                self.attempt.given_up.remove(&seat);
+            }
             self.start_joiner(seat, now);
         }
     }
@@ -190,7 +194,7 @@ impl<P: Planner> Leader<P> {
             let has_room = || self.roster.blocks.iter().any(|block| block.node.is_none());
             let may_restart = has_no_job && self.attempt.finished.is_empty();
             match self.vacancy(&id) {
-                Some(block) if self.takes_joiners() => self.seat(&id, block, now),
+                Some(block) if self.takes_joiners() => self.seat(&id, block, &[], now),
                 // As under torchrun, a script that cannot take a node in starts again with it.
                 block if may_restart && (block.is_some() || has_room()) => {
                     let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);

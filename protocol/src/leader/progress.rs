@@ -13,6 +13,7 @@ impl<P: Planner> Leader<P> {
             Notice::Started { pid, warm } => {
                 self.changed |= self.attempt.pids.is_empty();
                 self.attempt.pids.insert(worker, pid);
+                self.attempt.is_forecast_due |= in_plan;
                 self.attempt.started = self.attempt.started.max(in_plan.then_some(now));
                 let node = holder.node.clone();
                 let event = Event::WorkerStarted { holder, pid, warm, joiner: !in_plan };
@@ -21,9 +22,16 @@ impl<P: Planner> Leader<P> {
             Notice::Pace(pace) => self.on_pace(holder, pace, now),
             Notice::Sighted(sighting) => self.on_sighted(holder, sighting.map(|boxed| *boxed), now),
             Notice::Stalled(cause) => self.warn(holder.node.clone(), Some(holder), cause, None),
+            Notice::Symptom(cause) => self.on_symptom(holder.node, Some(worker), cause),
+            Notice::Failing(time) => {
+                self.attempt.failing.insert(worker, now.saturating_sub(time));
+            }
+            Notice::Constrained(found) => self.on_constrained(*found),
+            Notice::HoldsBack { epoch, ranks } => self.on_holds_back(epoch, ranks, now),
             Notice::LastWords(output) => drop(self.attempt.last_words.insert(worker, output)),
             Notice::Remarked(remark) => self.emit(Event::Remarked(remark)),
             Notice::HasJob => self.has_job = true,
+            Notice::HasNoJob => self.has_job = self.attempt.opening,
             Notice::Saves => self.attempt.saves = true,
             Notice::Hosting(venue) => self.order_all(Order::Meet(venue)),
             Notice::NeedsRecord => self.on_needs_record(&holder),
@@ -55,6 +63,7 @@ impl<P: Planner> Leader<P> {
                     stall.watch.mark(Phase::Step, now);
                     self.emit(Event::Recovered { epoch, step, phases: stall.watch.phases });
                 }
+                self.end_pause(epoch, step, now);
             }
             Notice::Closed if in_plan => drop(self.attempt.closed.insert(worker)),
             Notice::Closed => self.on_fault(holder, Cause::LeftEarly, now),

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Leader, Stall, State, Stopwatch};
 use crate::{
-    Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Order, Outcome,
-    Phase, Plan, Planner, Rank, Round, Seat, Signal, Situation, Stage, Time, WorkerId,
+    Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Obstacle, Order,
+    Outcome, Phase, Plan, Planner, Rank, Round, Seat, Signal, Situation, Stage, Time, WorkerId,
 };
 
 #[derive(Debug)]
@@ -37,6 +37,8 @@ impl<P: Planner> Leader<P> {
         if !matches!(cause, Cause::NodeLost(_)) {
             self.order(&holder.node, Order::Kill(worker));
         }
+        let hung = if let Cause::Hung(hang) = &cause { Some(hang.after) } else { None };
+        let since = self.attempt.failing.remove(&worker).or(hung.map(|it| now.saturating_sub(it)));
         let fault = self.fault_of(holder, cause);
         self.attempt.pids.remove(&worker);
         self.attempt.last_words.remove(&worker);
@@ -53,7 +55,7 @@ impl<P: Planner> Leader<P> {
         }
         self.attempt.leaving.retain(|leaver| leaver.worker != worker);
         if self.is_running() {
-            self.halt(now);
+            self.halt_since(self.trouble_since.or(since), now);
         }
         if let State::Halting(halt) = &mut self.state {
             halt.answers.remove(&worker);
@@ -73,12 +75,17 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn halt(&mut self, now: Time) {
+        self.halt_since(self.trouble_since, now);
+    }
+
+    fn halt_since(&mut self, trouble_since: Option<Time>, now: Time) {
         self.order_all(Order::Halt(self.plan.epoch));
-        let mut watch = Stopwatch::start(self.trouble_since.unwrap_or(now));
-        if self.trouble_since.is_some() {
+        let mut watch = Stopwatch::start(trouble_since.unwrap_or(now));
+        if trouble_since.is_some() {
             watch.mark(Phase::Detect, now);
         }
-        let watch = self.stall.take().map_or(watch, |stall| stall.watch);
+        let watch =
+            self.stall.take().or(self.attempt.pause.take()).map_or(watch, |stall| stall.watch);
         self.stall = Some(Stall { epoch: self.plan.epoch.next(), watch });
         self.mark(if self.plan.hold { Phase::Start } else { Phase::Step }, now);
         let workers = self.needed().map(|holder| holder.worker);
@@ -262,7 +269,16 @@ impl<P: Planner> Leader<P> {
         }
         let plan = self.plan.clone();
         let situation = self.situation(&plan, faults, copies, stage, now);
-        self.planner.decide(&situation)
+        let mut decision = self.planner.decide(&situation);
+        let blocks = self.roster.blocks.iter().filter(|block| block.node.is_some());
+        let in_reach = blocks.map(|block| block.size).sum();
+        if decision.action == Action::Repair
+            && self.planner.would_change_the_result(&plan, in_reach).is_some()
+        {
+            decision.action = Action::Stop;
+            decision.obstacles.push(Obstacle::NoRepair);
+        }
+        decision
     }
 
     pub(super) fn situation<'a>(
@@ -341,7 +357,7 @@ impl<P: Planner> Leader<P> {
         if vacant.is_empty() {
             decision.action = Action::ScaleIn;
         }
-        if !halt.faults.is_empty() {
+        if !(halt.faults.is_empty() && decision.obstacles.is_empty()) {
             let ranks = self.plan.members.len() as u32;
             self.emit(Event::Decision { decision: decision.into(), vacant, ranks });
         }

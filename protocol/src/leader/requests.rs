@@ -139,6 +139,10 @@ impl<P: Planner> Leader<P> {
             return Err("the script has no reknit.Job, so it cannot change its size; \
                         `reknit drain` restarts it without a node"
                 .into());
+        } else if self.attempt.constraints.as_ref().is_some_and(|it| !it.allow_new_members()) {
+            return Err(
+                "the job's state cannot move between workers; `reknit status` says why".into()
+            );
         } else if self.attempt.entering {
             return Ok(Reply::Busy);
         }

@@ -120,9 +120,19 @@ impl<P: Planner> Leader<P> {
                 self.attempt.released |= standing.released;
                 entered |= standing.notices.iter().any(|(_, n)| *n == Notice::Entered(plan.epoch));
                 departed.extend(&standing.departed);
+                // A node that has missed the newest plan may have missed that a seat is wanted again.
+                if standing.epoch == plan.epoch || standing.epoch.next() == plan.epoch {
+                    self.attempt.given_up.extend(&standing.left_empty);
+                }
             }
         }
         self.adopt(plan.clone(), plan.is_at_edge() && !entered);
+        for holder in plan.holders() {
+            self.attempt.given_up.remove(&holder.seat);
+        }
+        if self.planner.is_too_small(plan).is_some() {
+            self.attempt.given_up.clear();
+        }
         self.state = State::Running;
         self.attempt.opened = entered || plan.begin != Begin::Afresh;
         self.attempt.opening = self.attempt.opened;

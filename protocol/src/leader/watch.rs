@@ -27,6 +27,11 @@ pub(super) struct Watch {
 }
 
 impl Watch {
+    /// Zero until a worker has told of its pace.
+    pub(super) fn usual_step(&self) -> Duration {
+        self.paces.values().map(|(_, pace)| pace.step).min().unwrap_or_default()
+    }
+
     /// A worker's pace, and for how long it has stood still.
     pub(super) fn of(&self, holder: &Holder, now: Time) -> (Option<Pace>, Option<Duration>) {
         let pace = self.paces.get(&holder.seat).filter(|(worker, _)| *worker == holder.worker);

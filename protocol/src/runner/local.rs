@@ -27,7 +27,7 @@ pub(super) struct Local {
     pub(super) told: Vec<Notice>,
     barriers: u32,
     at_barrier: bool,
-    sections: Vec<(String, Option<Time>)>,
+    sections: Vec<(Section, Option<Time>)>,
 }
 
 impl Local {
@@ -48,8 +48,18 @@ impl Local {
     }
 
     pub(super) fn note(&mut self, notice: &Notice) {
-        use Notice::{Closed, Entered, Hosting, Ready, Saves, Started};
-        if matches!(notice, Started { .. } | Hosting(_) | Saves | Ready | Entered(_) | Closed) {
+        use Notice::{Closed, Constrained, Entered, HoldsBack, Hosting, Ready, Saves, Started};
+        if matches!(
+            notice,
+            Started { .. }
+                | Hosting(_)
+                | Saves
+                | Ready
+                | Entered(_)
+                | Closed
+                | Constrained(_)
+                | HoldsBack { .. }
+        ) {
             self.told.retain(|older| discriminant(older) != discriminant(notice));
             self.told.push(notice.clone());
         }
@@ -82,9 +92,10 @@ impl Local {
         self.barriers() <= slowest && std::mem::take(&mut self.at_barrier)
     }
 
-    pub(super) fn enter_section(&mut self, Section { name, timeout }: Section, now: Time) {
+    pub(super) fn enter_section(&mut self, section: Section, now: Time) {
         if self.sections.len() < MAX_SECTION_DEPTH {
-            self.sections.push((name, timeout.and_then(|timeout| now.checked_add(timeout))));
+            let deadline = section.timeout.and_then(|timeout| now.checked_add(timeout));
+            self.sections.push((section, deadline));
         }
     }
 
@@ -101,9 +112,9 @@ impl Local {
         self.sections.iter().filter_map(|(_, deadline)| *deadline).min()
     }
 
-    /// The name of a section whose time has run out. Each is given once.
-    pub(super) fn overdue(&mut self, now: Time) -> Option<String> {
+    /// A section whose time has run out. Each is given once.
+    pub(super) fn overdue(&mut self, now: Time) -> Option<Section> {
         let mut sections = self.sections.iter_mut();
-        sections.find_map(|(name, due)| due.take_if(|due| *due <= now).map(|_| name.clone()))
+        sections.find_map(|(section, due)| due.take_if(|due| *due <= now).map(|_| section.clone()))
     }
 }

@@ -112,6 +112,7 @@ pub struct Runner {
     clearing: Option<Clearing>,
     records: BTreeMap<Seat, Vec<u8>>,
     departed: Vec<Seat>,
+    left_empty: Vec<Seat>,
     /// Orders that overtook the plan they speak of, and those behind them.
     orders: VecDeque<Order>,
     outputs: VecDeque<Output>,
@@ -135,6 +136,7 @@ impl Runner {
             clearing: None,
             records: BTreeMap::new(),
             departed: Vec::new(),
+            left_empty: Vec::new(),
             orders: VecDeque::new(),
             outputs: VecDeque::new(),
         }
@@ -206,6 +208,7 @@ impl Runner {
             epoch: plan.epoch,
             halted: self.halted == Some(plan.epoch),
             departed: self.departed.clone(),
+            left_empty: self.left_empty.clone(),
             has_job: self.has_job,
             released: self.released,
             newest_worker: self.newest_worker,
@@ -227,6 +230,7 @@ impl Runner {
             self.released = false;
             self.records.clear();
             self.departed.clear();
+            self.left_empty.clear();
             self.end_all(Signal::TERM, now);
             self.dismiss_all();
         } else {
@@ -250,7 +254,7 @@ impl Runner {
         if self.outcome.is_some() {
             return;
         }
-        if matches!(outcome, Outcome::CannotGoOn(_)) {
+        if matches!(outcome, Outcome::CannotGoOn(_) | Outcome::BadInput(_)) {
             self.save(None);
         }
         if let Outcome::Stopped(signal) = outcome {
@@ -304,6 +308,8 @@ impl Runner {
                     self.outputs
                         .extend(asked.map(|_| Output::ToWorker(worker, ToWorker::Checkpoint)));
                 }
+                Order::GoOn(epoch) => self.tell_all(&ToWorker::GoOn(epoch)),
+                Order::LeaveEmpty(seats) => self.left_empty = seats,
                 Order::Reboot(_) | Order::Check | Order::Pair(_) | Order::End(_) => {}
             }
         }

@@ -2,7 +2,7 @@
 
 use super::local::Local;
 use super::{Output, Runner};
-use crate::{Cause, Exit, Notice, Time, ToRunner, ToWorker, Tunnel, Welcome, WorkerId};
+use crate::{Cause, Exit, Notice, Section, Time, ToRunner, ToWorker, Tunnel, Welcome, WorkerId};
 
 impl Runner {
     pub(super) fn on_record(&mut self, worker: WorkerId, record: Option<Vec<u8>>) {
@@ -77,7 +77,8 @@ impl Runner {
             ToRunner::Notice(_) | ToRunner::Record(_) if local.ending => {}
             ToRunner::Notice(notice) => {
                 local.note(&notice);
-                self.has_job |= notice == Notice::HasJob;
+                self.has_job =
+                    notice == Notice::HasJob || self.has_job && notice != Notice::HasNoJob;
                 self.tell_leader(worker, notice);
             }
             ToRunner::Record(record) => drop(self.records.insert(local.holder.seat, record)),
@@ -99,7 +100,8 @@ impl Runner {
     pub(super) fn check_sections(&mut self, now: Time) {
         let overdue =
             self.workers.iter_mut().filter_map(|(&w, local)| Some((w, local.overdue(now)?)));
-        for (worker, section) in overdue.collect::<Vec<_>>() {
+        for (worker, Section { name: section, timeout }) in overdue.collect::<Vec<_>>() {
+            self.tell_leader(worker, Notice::Failing(timeout.unwrap_or_default()));
             self.tell_leader(worker, Notice::Failed(Cause::SectionTimeout { section }));
         }
     }

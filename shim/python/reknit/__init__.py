@@ -21,6 +21,7 @@ if TYPE_CHECKING or not (sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)
     from ._session import is_joiner
     from ._step import Shard, Step
     from ._stream import Stream
+    from ._values import Values
 
     _backend.install()
 
@@ -32,6 +33,7 @@ __all__ = [
     "Step",
     "Stream",
     "UsageError",
+    "Values",
     "__version__",
     "coordinate",
     "heartbeat",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _ddp, _ending, _group, _memory, _mesh, _session, _step, _torch
+from . import _ddp, _ending, _forgotten, _group, _memory, _mesh, _session, _step, _torch
 from ._call import Call, Members
 from ._group import BACKEND, Group
 from ._native import UsageError
@@ -29,6 +29,7 @@ def install() -> None:
     _torch.groups.bypass_rendezvous(BACKEND, _meet)
     _torch.groups.before_new_group(_choose_backend)
     _ddp.install()
+    _forgotten.install()
     _mesh.install()
     _step.install()
 

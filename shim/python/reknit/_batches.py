@@ -94,6 +94,12 @@ class BatchesFeed:
                 f"Batches was given {batches._shards} shards, but the Job has {shards}"
             )
         self.steps_per_pass = len(batches)
+        # What decides the samples, and so must be equal on all ranks.
+        self.terms = {
+            "length of the data": len(batches.dataset),
+            "batch_size": batches.batch_size,
+            "shuffle": bool(batches.shuffle),
+        }
         if self.steps_per_pass == 0:
             raise UsageError(
                 f"the dataset has {len(batches.dataset)} samples, "

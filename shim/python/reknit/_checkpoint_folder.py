@@ -6,12 +6,14 @@ the job has left behind publishes nothing.
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
 import uuid
 from pathlib import Path
 
+INDEX = "reknit.json"
 _MARKER = ".current"
 _UNFINISHED = ".unfinished-"
 
@@ -38,6 +40,13 @@ class Folder:
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-([0-9]{8,20})", name) for name in os.listdir(self.path))
         return sorted(int(name[1]) for name in names if name)
+
+    def _is_verified(self, step: int) -> bool:
+        """False if its replicas were not found equal before it was saved."""
+        try:
+            return bool(json.loads((self.of_step(step) / INDEX).read_text()).get("verified", True))
+        except (OSError, ValueError):
+            return False
 
     def unfinished(self, token: str, label: str) -> Path:
         return self.path / f"{_UNFINISHED}{token}-{label}"
@@ -78,7 +87,9 @@ class Folder:
         sync(unfinished)
         unfinished.rename(self.of_step(step))
         sync(self.path)
-        for old in self.steps()[: -self._keep] if self._keep else ():
+        steps = self.steps()
+        verified = next(filter(self._is_verified, reversed(steps)), None)
+        for old in set(steps[: -self._keep] if self._keep else ()) - {verified}:
             # It loses its name first, so that no part of it can pass for a whole.
             remove(self.of_step(old).rename(self.unfinished("old", uuid.uuid4().hex)))
         return True

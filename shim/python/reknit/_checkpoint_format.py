@@ -6,6 +6,7 @@ in common. Whoever publishes merges the parts' lists of contents.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import json
@@ -31,12 +32,11 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.state_dict_loader import load as load_tensors
 
 from . import _codec, _memory, _torch
-from ._checkpoint_folder import sync
+from ._checkpoint_folder import INDEX, sync
 from ._native import UsageError, checksum
 from ._state import State
 
 VERSION = 1
-_INDEX = "reknit.json"
 # The keys of tensors that no state_dict has, and of those that differ from position to position.
 _OWN = "_reknit"
 
@@ -170,7 +170,7 @@ def merge(folder: Path, positions: int, facts: dict[str, Any]) -> None:
     FileSystemWriter(folder).finish(metadata, [list(kept_results.values())])
     is_uniform = not differing and len({outline for *_, outline in parts}) == 1
     _write_json(
-        folder / _INDEX,
+        folder / INDEX,
         {"version": VERSION, **facts, "uniform": is_uniform, "differing": sorted(differing)},
     )
 
@@ -192,10 +192,17 @@ def tidy(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def lacks(folder: Path) -> str | None:
+    """State that the job had and could not save. `load` tells of a checkpoint that is damaged."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return str(json.loads((folder / INDEX).read_text()).get("lacks") or "") or None
+    return None
+
+
 def load(folder: Path, state: State, position: int, facts: dict[str, Any]) -> dict[str, Any]:
     """Gives the facts that the checkpoint was saved with."""
     try:
-        index = json.loads((folder / _INDEX).read_text())
+        index = json.loads((folder / INDEX).read_text())
         if index["version"] != VERSION:
             raise UsageError(
                 f"{folder} has format version {index['version']}, and this release reads "

@@ -20,12 +20,13 @@ from typing import TYPE_CHECKING, Any
 
 from . import _checkpoint_folder, _mesh, _pulse, _session
 from ._checkpoint_folder import Folder
+from ._constraints import OWN_LOADER
 from ._errors import JoinRefused
 from ._native import Interrupted, UsageError
 from ._rounds import Rounds
 
 if TYPE_CHECKING:
-    from ._native import Sums
+    from ._native import Round, Sums
 
 # No name that a script gives to step.mean().
 _NEWS = "\0checkpoint"
@@ -39,6 +40,8 @@ class _Flight:
 
     step: int
     folder: Path
+    # The replicas were found equal at that step.
+    is_verified: bool = False
     is_written: bool = False
 
 
@@ -91,6 +94,10 @@ class Checkpoints:
             layout.seats // layout.replicas,
         )
         self._token = ""
+        # Compares the replicas, and gives whether they are equal.
+        self.verify: Callable[[], bool] = lambda: True
+        # Seats whose state is known to be wrong.
+        self.distrusted: list[int] = []
         # The newest step that was saved, and the newest that was tried.
         self._saved: int | None = None
         self._tried = 0
@@ -99,6 +106,8 @@ class Checkpoints:
         self._flight: _Flight | None = None
         self._task: _Task | None = None
         self._newest_task: _Task | None = None
+        rounds.riders.append(self)
+        rounds.on_epoch.append(self.on_epoch)
 
     def state_dict(self) -> list[Any]:
         return [self._token, self._saved, self._tried]
@@ -111,8 +120,8 @@ class Checkpoints:
         if not self._folder.is_marked():
             raise JoinRefused(f"its node does not share {self._folder.path} with the others")
 
-    def open(self, start: int) -> int:
-        """Checks that all ranks see one folder, and resumes from its newest checkpoint."""
+    def take_folder(self) -> int | None:
+        """Checks that all ranks see one folder, and gives the step of its newest checkpoint."""
         rounds, folder, found = self._rounds, self._folder, None
         if rounds.rank == 0:
             token = uuid.uuid4().hex[:12]
@@ -130,8 +139,22 @@ class Checkpoints:
                 f"rank {sees.index(b'')} does not see what rank 0 writes to {folder.path}; "
                 "checkpoint_dir must be one folder that all nodes share, and no other job's"
             )
+        self._token = token
+        return None if step is None else int(step)
+
+    def open(self, start: int, has_feed: bool) -> int:
+        """Resumes from the newest checkpoint, if there is one, and gives the first step."""
+        rounds, folder, step = self._rounds, self._folder, self.take_folder()
+        token = self._token  # The checkpoint has that of its own start.
         if step is not None:
+            self._check_resumable(folder.of_step(step), has_feed)
             saved = _format().load(folder.of_step(step), rounds.state, self._position, self._facts)
+            if rounds.state.missing:
+                rounds.alert(
+                    "state_missing",
+                    f"{folder.of_step(step)} has nothing of {', '.join(rounds.state.missing)}, "
+                    "which begins as set-up has made it",
+                )
             if rounds.rank == 0:
                 rounds.remark("resumed", step, str(folder.of_step(step)))
                 for name in ("shards", "seed"):
@@ -147,6 +170,17 @@ class Checkpoints:
         start = start if step is None else step
         self.load_state_dict([token, step, start])
         return start
+
+    def _check_resumable(self, path: Path, has_feed: bool) -> None:
+        constraints = self._rounds.constraints
+        lacks = constraints.lost_in_a_resume or _format().lacks(path)
+        is_excused = has_feed or constraints.is_vouched_for
+        if lacks and not (is_excused and lacks.startswith(OWN_LOADER)):
+            raise UsageError(
+                f"a resume from {path} would change the result, since {lacks}. To go on from its "
+                "weights, load it with torch.distributed.checkpoint, "
+                "and give another checkpoint_dir"
+            )
 
     def on_epoch(self) -> None:
         """A checkpoint that was on its way is dropped, and so is due again."""
@@ -168,13 +202,14 @@ class Checkpoints:
         if is_asked or (self.every and step // self.every > latest // self.every):
             try:
                 self._settle()
+                is_verified = self.verify()
             except Interrupted:
                 self._rounds.undo()
                 return False
             if self._is_asked and self._rounds.rank == 0:
                 self._rounds.remark("saving", step, "")
             self._is_asked = False
-            self._begin(step, in_background=True)
+            self._begin(step, is_verified, in_background=True)
         return True
 
     def save(self) -> Path | None:
@@ -184,7 +219,7 @@ class Checkpoints:
                 self._settle()
                 step = self._rounds.next_step or 0
                 if step != self._saved:
-                    self._begin(step, in_background=False)
+                    self._begin(step, self.verify(), in_background=False)
                     self._settle()
                 return self.newest()
             except Interrupted:
@@ -203,6 +238,7 @@ class Checkpoints:
         if self._newest_task:
             self._newest_task.done.wait()
         unfinished = self._folder.unfinished(self._token, f"last-{step}")
+        flight = _Flight(step, unfinished, is_verified=self._rounds.full_replicas == 1)
 
         def claim(name: object) -> bool:
             try:
@@ -217,10 +253,10 @@ class Checkpoints:
                 return
             _format().Part(self._rounds.state, self._position).write(unfinished, lambda: True)
             if self._is_whole(unfinished) and claim("whole"):
-                self._publish(unfinished, step, epoch)
+                self._publish(flight, epoch)
 
         if not self._folder.of_step(step).exists():
-            self._run(_Flight(step, unfinished), work, in_background=False, is_last=True)
+            self._run(flight, work, in_background=False, is_last=True)
 
     def _is_whole(self, unfinished: Path) -> bool:
         try:
@@ -228,7 +264,7 @@ class Checkpoints:
         except FileNotFoundError:  # Another has found it whole, and moved it.
             return False
 
-    def news(self) -> Sums:
+    def news(self, round: Round) -> Sums:
         """This worker's part of a vote: a request, that its task is done, and if that failed."""
         session = _session.current()
         self._has_request |= bool(session and session.link.take_request())
@@ -237,7 +273,7 @@ class Checkpoints:
             return news
         return news | {_NEWS: (float(bool(self._task and self._task.has_failed)), 1)}
 
-    def on_tally(self, sums: Sums) -> None:
+    def on_tally(self, round: Round, sums: Sums) -> None:
         if sums.pop(_REQUEST, None):
             self._has_request, self._is_asked = False, True
         failures, done = sums.pop(_NEWS, (0.0, 0))
@@ -255,18 +291,18 @@ class Checkpoints:
             return
         flight.is_written, epoch = True, self._rounds.epoch
         if is_main:
-            publish = lambda: self._publish(flight.folder, flight.step, epoch)  # noqa: E731
+            publish = lambda: self._publish(flight, epoch)  # noqa: E731
             self._task = self._run(
                 flight, publish, in_background=threading.main_thread().is_alive()
             )
 
     @_pulse.label("copy for a checkpoint")
-    def _begin(self, step: int, in_background: bool) -> None:
+    def _begin(self, step: int, is_verified: bool, in_background: bool) -> None:
         rounds = self._rounds
         flight = self._flight = _Flight(
-            step, self._folder.unfinished(self._token, f"{rounds.epoch}-{step}")
+            step, self._folder.unfinished(self._token, f"{rounds.epoch}-{step}"), is_verified
         )
-        if rounds.replica == 0:
+        if rounds.is_first_copy(self.distrusted):
             part = _format().Part(rounds.state, self._position)
 
             def is_wanted() -> bool:
@@ -286,8 +322,14 @@ class Checkpoints:
                 self._rounds.check()
             self._rounds.commit("run", "checkpoint")
 
-    def _publish(self, unfinished: Path, step: int, epoch: int) -> None:
-        _format().merge(unfinished, self._positions, self._facts | {"step": step})
+    def _publish(self, flight: _Flight, epoch: int) -> None:
+        step, unfinished, lacks = (
+            flight.step,
+            flight.folder,
+            self._rounds.constraints.lost_in_a_resume,
+        )
+        facts = {"step": step, "verified": flight.is_verified, "lacks": lacks}
+        _format().merge(unfinished, self._positions, self._facts | facts)
         if self._folder.publish(unfinished, step, self._token, epoch):
             _format().tidy(self._folder.of_step(step))
             self._rounds.remark("saved", step, str(self._folder.of_step(step)))

@@ -48,6 +48,9 @@ class Encoder:
             )
         if is_tensor(value):
             return ["tensor", self._index(value)]
+        if is_sparse(value):
+            parts = map(self._index, _torch.tensors.sparse_parts(value.detach()))
+            return ["sparse", *parts, list(value.shape), value.is_coalesced()]
         if kind in _SEQUENCES.values() or kind is collections.deque:
             items = [self.encode(item, f"{path}[{at}]", depth + 1) for at, item in enumerate(value)]
             if kind in (set, frozenset):
@@ -93,7 +96,7 @@ class Encoder:
             ]
         raise UsageError(
             f"{path} is a {kind.__qualname__}, which cannot be sent to a joiner; a state_dict may "
-            "hold dense tensors, DTensors, NumPy arrays, numbers, text, "
+            "hold dense and COO tensors, DTensors, NumPy arrays, numbers, text, "
             "and plain containers of those"
         )
 
@@ -112,6 +115,10 @@ def is_tensor(value: Any) -> bool:
     )
 
 
+def is_sparse(value: Any) -> bool:
+    return type(value) is Tensor and value.is_sparse
+
+
 def identity(tensor: Tensor) -> object:
     """Equal for two objects that are one tensor."""
     held = _torch.tensors.local(tensor)
@@ -124,6 +131,11 @@ def decode(description: Any, tensors: list[Tensor]) -> Any:
         match node:
             case ["tensor", index]:
                 return tensors[index]
+            case ["sparse", indices, values, shape, bool(is_coalesced)]:
+                parts = tensors[indices], tensors[values], shape
+                return torch.sparse_coo_tensor(
+                    *parts, is_coalesced=is_coalesced, check_invariants=True
+                )
             case ["deque", items, limit]:
                 return collections.deque(map(walk, items), limit)
             case [kind, items, None] if kind in _SEQUENCES:

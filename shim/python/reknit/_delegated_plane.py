@@ -52,7 +52,7 @@ class DelegatedPlane:
         if device is None:
             return False
         is_bitwise, is_float = call.op.startswith("B"), tensors[0].is_floating_point()
-        if (is_bitwise and is_float) or (call.op == "AVG" and not is_float):
+        if (is_bitwise and is_float) or (call.op, call.dtype) == ("AVG", "bool"):
             raise UsageError(f"{call.kind} cannot take the {call.op} of {call.dtype}")
         if is_bitwise and device != _HOST:  # NCCL has no such reductions.
             return False

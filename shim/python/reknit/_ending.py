@@ -6,13 +6,10 @@ import atexit
 import contextlib
 import os
 import sys
-import traceback
 from types import TracebackType
 from typing import Literal
 
-import torch
-
-from . import _loop, _mesh, _session
+from . import _frames, _loop, _mesh, _session
 from ._errors import JoinRefused, Stranded
 from ._native import Interrupted, Starved, UsageError
 
@@ -32,11 +29,12 @@ def _report(_kind: type[BaseException], error: BaseException, trace: TracebackTy
     session = _session.current()
     if session is None or session.pid != os.getpid():
         return False
+    session.link.announce_failure()
     kind: Literal["bad_input", "join_refused", "stranded"]
     if isinstance(error, UsageError):
-        kind, text = "bad_input", f"{_place_in_script(trace)}{error}"
+        kind, text = "bad_input", f"{_frames.place(trace)}{error}"
     elif isinstance(error, KeyError) and (advice := _mesh.explain(error)):
-        kind, text = "bad_input", f"{_place_in_script(trace)}{advice}"
+        kind, text = "bad_input", f"{_frames.place(trace)}{advice}"
     elif isinstance(error, JoinRefused):
         kind, text = "join_refused", str(error)
     elif isinstance(error, Stranded):
@@ -46,8 +44,7 @@ def _report(_kind: type[BaseException], error: BaseException, trace: TracebackTy
             _loop.save_before_leaving()
         kind, text = (
             "stranded",
-            f"{_place_in_script(trace)}a collective outside `with "
-            "step` and job.run() was interrupted",
+            f"{_frames.place(trace)}a collective outside `with step` and job.run() was interrupted",
         )
     elif isinstance(error, Starved) and _has_saved():
         kind, text = "stranded", str(error)
@@ -64,24 +61,14 @@ def _has_saved() -> bool:
     return False
 
 
-def _place_in_script(trace: TracebackType | None) -> str:
-    libraries = (
-        os.path.dirname(__file__),
-        os.path.dirname(torch.__file__),
-        os.path.dirname(os.__file__),
-    )
-    frames = [
-        frame for frame in traceback.extract_tb(trace) if not frame.filename.startswith(libraries)
-    ]
-    return f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}: " if frames else ""
-
-
 def _at_exit() -> None:
     session = _session.current()
     if session is None or session.pid != os.getpid():
         return
     try:
         if not _failed:
+            if getattr(vars(sys).get("reknit_exit"), "code", None):
+                session.link.announce_failure()
             with contextlib.suppress(Interrupted, SystemExit):
                 _loop.close_at_exit()
                 session.finish_collectives()

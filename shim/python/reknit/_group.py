@@ -86,6 +86,7 @@ class Group(_torch.groups.NamedGroup):
     def _parts(self, whole: Tensor, sizes: list[int], kind: str) -> tuple[list[Tensor], Tensor]:
         """A tensor's elements in one run for each rank, and the contiguous tensor they lie in."""
         if whole.numel() != sum(sizes) or len(sizes) != self._size:
+            self._session.note_call(self._members, kind)  # The script may count on the full size.
             raise UsageError(
                 f"{kind} on {self._size} ranks needs a tensor of {' + '.join(map(str, sizes[:8]))}"
                 f"{' + ...' * (len(sizes) > 8)} elements, but got one of shape {tuple(whole.shape)}"
@@ -259,6 +260,7 @@ class Group(_torch.groups.NamedGroup):
     def _check_list(self, kind: str, parts: list[Tensor], one: Tensor) -> None:
         sizes = [part.numel() for part in parts]
         if sizes != [one.numel()] * self._size:
+            self._session.note_call(self._members, kind)
             raise UsageError(
                 f"{kind} needs {self._size} tensors of {one.numel()} elements, one for each rank, "
                 f"but got {sizes[:16]}"

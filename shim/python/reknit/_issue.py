@@ -96,7 +96,7 @@ def issue(carrier: Gloo | Nccl, call: Call, timeout: timedelta) -> tuple[Any, Ca
 
     def hand_over(_held: _Flat = source) -> bool:
         if is_mean:
-            result.div_(carrier.size)
+            result.div_(carrier.size, rounding_mode=None if dtype.is_floating_point else "trunc")
         if result is not target.whole:
             target.whole.copy_(result)
         target.unload()

@@ -13,10 +13,24 @@ from typing import Any, Literal, TypeVar
 import torch.distributed as dist
 from torch.utils.data import Subset
 
-from . import _batches, _ddp, _group, _loop, _pulse, _seeds, _session, _signals, _step
+from . import (
+    _batches,
+    _ddp,
+    _group,
+    _loop,
+    _pulse,
+    _rehearsal,
+    _seeds,
+    _session,
+    _signals,
+    _step,
+    _unrecoverable,
+)
 from ._batches import Batches, BatchesFeed, check_count
 from ._checkpoint_folder import Folder
 from ._checkpoints import Checkpoints
+from ._constraints import Constraints
+from ._losses import Losses
 from ._native import MAX_SECTION_DEPTH, Interrupted, UsageError
 from ._resilient_rounds import ResilientRounds
 from ._rounds import Rounds
@@ -43,6 +57,9 @@ class Job:
             its end, on SIGTERM, and before a restart or a stop.
         checkpoint_every: Also saves in the background, after every so many steps.
         keep: How many checkpoints stay; all of them if None.
+        elastic: Vouches that the result does not depend on the number of ranks, where reknit
+            cannot tell, so that a fault may scale the job in.
+        skip_nonfinite: All ranks skip the update of a step in which any loss is NaN or infinite.
     """
 
     def __init__(
@@ -55,6 +72,8 @@ class Job:
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         keep: int | None = 3,
+        elastic: bool = False,
+        skip_nonfinite: bool = False,
     ) -> None:
         self._session = session = _session.current()
         if _session.is_launched() and (session is None or _group.world() is None):
@@ -74,10 +93,20 @@ class Job:
             None if checkpoint_every is None else check_count("checkpoint_every", checkpoint_every)
         )
         keep = None if keep is None else check_count("keep", keep)
+        if rehearsal := _rehearsal.current():
+            checkpoint_dir, every = rehearsal.checkpoint_dir if saves else None, None
         _pulse.current().begin_job()
-        self._state = State(state)
+        _step.has_job = True
+        self._state, constraints = State(state), Constraints(session, bool(elastic))
+        if saves and any(map(_unrecoverable.is_sharded_by_fsdp1, self._state.given)):
+            raise UsageError(
+                "reknit cannot save the shards of FullyShardedDataParallel (FSDP1); "
+                "use fully_shard, or leave checkpoint_dir out and save them yourself"
+            )
         self._rounds = (
-            ResilientRounds(self._state, session, saves) if session else Rounds(self._state)
+            ResilientRounds(self._state, constraints, session, saves)
+            if session
+            else Rounds(self._state, constraints)
         )
         replicas = self._rounds.full_replicas
         self.shards = replicas if shards is None else check_count("shards", shards)
@@ -95,11 +124,12 @@ class Job:
             folder = Folder(Path(checkpoint_dir).expanduser().absolute(), keep)
             facts = {"shards": self.shards, "seed": self.seed}
             self._checkpoints = Checkpoints(self._rounds, folder, every, facts)
-            self._rounds.rider = self._state.own["checkpoints"] = self._checkpoints
-            self._rounds.on_epoch.append(self._checkpoints.on_epoch)
+            self._state.own["checkpoints"] = self._checkpoints
             if session:
                 _signals.spare_loaders()
-        self._loop = _loop.Loop(self._rounds, self._checkpoints, self.shards, self.seed, commit)
+        losses = Losses(self._rounds, bool(skip_nonfinite))
+        terms = _step.Terms(self.shards, self.seed, commit, losses)
+        self._loop = _loop.Loop(self._rounds, self._checkpoints, terms)
 
     @property
     def is_main(self) -> bool:
@@ -187,9 +217,10 @@ class Job:
                 self._rounds.require_seat(f"job.run({name!r})")
                 try:
                     self._rounds.check()
-                    self._rounds.begin(whole=False)
+                    self._rounds.begin_run()
                     _seeds.seed_all(self.seed, self._rounds.next_step or 0, "run", name)
-                    with _pulse.label(name), _ddp.without_buffer_sync():
+                    exempt = self._rounds.constraints.exempt()
+                    with _pulse.label(name), _ddp.without_buffer_sync(), exempt:
                         result = fn()
                     self._rounds.commit("run", name)
                     return result

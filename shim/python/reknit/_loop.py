@@ -1,26 +1,31 @@
-"""A Job's one loop: how it opens, gives its steps, and closes."""
+"""A Job's one loop: how it gives its steps, and how it ends."""
 
 from __future__ import annotations
 
 import contextlib
-import dis
-import inspect
-import json
+import os
 import sys
+import time
+import weakref
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal, NoReturn
 
-from . import _mesh, _pulse, _seeds, _session, _signals, _step
+from . import _leaving, _opening, _pulse, _rehearsal, _seeds, _session, _signals, _step
+from ._audit import Audit
+from ._checkpoint_folder import Folder
 from ._checkpoints import Checkpoints
-from ._native import UsageError
+from ._errors import Stranded
+from ._native import Interrupted, UsageError
 from ._resilient_rounds import ResilientRounds
 from ._rounds import Rounds
-from ._step import Feed, Step
+from ._step import Feed, Step, Terms
 from ._stream import StreamFeed
 
 # The loop that has begun. A joiner could not tell which of two loops to enter.
 _looping: Loop | None = None
+# How often the script's other modules are looked at, after its first steps.
+_LOOK_EVERY = 16
 
 
 def has_begun() -> bool:
@@ -28,9 +33,9 @@ def has_begun() -> bool:
 
 
 def close_at_exit() -> None:
-    """Closes a loop that was left while something still held its iterator."""
+    """Closes a loop that was left while something still held its iterator, or by ``sys.exit``."""
     if _looping:
-        _looping._close(early=True)
+        _looping._leave_at_exit()
         session, checkpoints = _looping._session, _looping._checkpoints
         is_judge = _looping.has_closed and _looping._rounds.rank == 0
         if session and checkpoints and is_judge and checkpoints.newest() is None:
@@ -56,81 +61,52 @@ def undo_and_save() -> bool:
     return True
 
 
-def _is_at_break(frame: FrameType | None) -> bool:
-    """Whether the loop in `frame` drops its iterator by ``break`` or ``return``.
-
-    A generator is closed in the same way when an exception unwinds the loop, and cannot see it.
-    But the frame then stands at the instruction that raised. If this errs towards False, the loop
-    is closed at exit instead.
-    """
-    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:  # A wrapper, such as tqdm.
-        frame = frame.f_back
-    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]] if frame else ""
-    return instruction.startswith(("POP_TOP", "POP_ITER", "RETURN_", "JUMP_", "STORE_", "DELETE_"))
-
-
-def _check_equal(told: list[tuple[int, bytes]], advice: str) -> None:
-    (first, expected), *others = ((rank, json.loads(facts)) for rank, facts in told)
-    for rank, theirs in others:
-        for fact in expected | theirs:
-            if theirs.get(fact) != expected.get(fact):
-                raise UsageError(
-                    f"{fact} differs between rank {first} and rank {rank}, and must be equal; "
-                    f"{advice}"
-                )
-
-
 class Loop:
-    def __init__(
-        self,
-        rounds: Rounds,
-        checkpoints: Checkpoints | None,
-        shards: int,
-        seed: int,
-        commit: Literal["update", "end"],
-    ) -> None:
+    def __init__(self, rounds: Rounds, checkpoints: Checkpoints | None, terms: Terms) -> None:
         self._rounds, self._checkpoints, self._session = rounds, checkpoints, _session.current()
-        self._shards, self._seed, self._commit = shards, seed, commit
+        self._terms, self._rehearsal = terms, _rehearsal.current()
         self.place: Literal["set-up", "loop", "run", "closed"] = "set-up"
         # The closing vote has passed.
         self.has_closed = False
+        # Its iterator was dropped in a way that an exception might have.
+        self._is_left_open = False
         self._step: Step | None = None
+        self._committed = 0
+        # Optimizers and schedulers that the loop has made, as the last edge found them.
+        self._late: weakref.WeakSet[object] = weakref.WeakSet()
+        self._audit: Audit | None = None
+        if isinstance(rounds, ResilientRounds) and self._session:
+            self._audit = Audit(rounds, self._session, self._stop_for_drift)
+            if checkpoints:
+                checkpoints.verify = self._audit.compare
         rounds.on_parting = self._save_alone
 
     def steps(self, start: int, end: int | None, feed: Feed | None) -> Iterator[Step]:
+        ends = [end, self._rehearsal and start + self._rehearsal.steps]
+        last = min((step for step in ends if isinstance(step, int)), default=None)
+
         def is_over(step: int) -> bool:
             is_used_up = isinstance(feed, StreamFeed) and feed.is_used_up
-            return is_used_up or (end is not None and step >= end)
+            return is_used_up or (last is not None and step >= last)
 
         try:
             self._open(start, end, feed)
             while True:
+                self._audit_if_due()
                 index = self._rounds.reach_edge(is_over)
                 if index is None:
                     if self._close(early=False):
                         return
                     continue
-                if self._checkpoints and not self._checkpoints.at_edge(index):
+                if not self._save_if_due(index):
                     continue
-                step = self._step = Step(
-                    index, self._rounds, self._shards, self._seed, self._commit, feed
-                )
-                _seeds.seed_all(self._seed, index, "before")
+                step = self._step = self._begin(index, feed)
                 try:
                     yield step
                 except GeneratorExit:
                     self._leave(step)
                     raise
-                if step._broken and not step.committed:
-                    raise RuntimeError(
-                        f"an exception ended step {index} on this rank alone, "
-                        "and was caught outside "
-                        "`with step`; catch it inside the block, or let it end the worker"
-                    )
-                if not step._entered:
-                    raise UsageError(
-                        f"step {index} was not entered; write `with step:` inside the loop"
-                    )
+                self._finish(step)
         finally:
             self.place = "closed"
             _pulse.current().end_loop()
@@ -140,36 +116,76 @@ class Loop:
     def _open(self, start: int, end: int | None, feed: Feed | None) -> None:
         global _looping
         _looping = self
-        rounds, checkpoints = self._rounds, self._checkpoints
-        if checkpoints and _session.is_joiner():
-            checkpoints.check_as_joiner()
-        if checkpoints and self._session:
+        if self._checkpoints and _session.is_joiner():
+            self._checkpoints.check_as_joiner()
+        if self._checkpoints and self._session:
             _signals.leave_to_runner(self._session.link)
-        rounds.end_set_up()
-        if not _session.is_joiner():
-            sums = {f"the state of {name!r}": n for name, n in rounds.state.fingerprints().items()}
-            told = rounds.gather(json.dumps(sums).encode(), among_copies=True)
-            advice = (
-                f"by the mesh {_mesh.layout()} they hold copies of one part of the model, "
-                "so make it from the same seed, broadcast it, "
-                "shard it only inside a replica, or change --mesh"
-            )
-            _check_equal(list(zip(rounds.copies(), told, strict=True)), advice)
-            facts: dict[str, Any] = {
-                "shards": self._shards,
-                "seed": self._seed,
-                "commit": self._commit,
-                "n": end,
-            }
-            facts["the number of steps in a pass"] = feed and feed.steps_per_pass
-            facts["checkpoint_every"] = checkpoints and checkpoints.every
-            start = checkpoints.open(start) if checkpoints else start
-            _check_equal(rounds.open(start, json.dumps(facts).encode()), "give every rank the same")
+        _opening.open_loop(self._rounds, self._checkpoints, self._terms, (start, end), feed)
         self.place = "loop"
+
+    def _audit_if_due(self) -> None:
+        """It comes before the edge, where a state that is wrong could reach a joiner."""
+        while self._audit and self._rounds.is_seated:
+            try:
+                return self._audit.at_edge()
+            except Interrupted:
+                self._rounds.undo()
+
+    def _save_if_due(self, index: int) -> bool:
+        """False if a fault has come between."""
+        epoch, checkpoints = self._rounds.epoch, self._checkpoints
+        if checkpoints and self._rehearsal and self._rehearsal.saves_before(index):
+            checkpoints.save()
+            return self._rounds.is_seated and epoch == self._rounds.epoch
+        return checkpoints is None or checkpoints.at_edge(index)
+
+    def _begin(self, index: int, feed: Feed | None) -> Step:
+        rounds = self._rounds
+        if self._audit:
+            self._audit.begin_step(index)
+        if self._rehearsal:
+            self._rehearsal.begin_step()
+        rounds.constraints.begin_try()
+        rounds.state.gradients.begin_step()
+        shards, seed, commit, losses = self._terms
+        rounds.begin_step(whole=commit == "end")
+        _seeds.seed_all(seed, index, "before")
+        return Step(index, rounds, shards, seed, commit, feed, losses)
+
+    def _finish(self, step: Step) -> None:
+        """The loop's body has run to its end."""
+        if step._broken and not step.committed:
+            raise RuntimeError(
+                f"an exception ended step {step.index} on this rank alone, and was caught outside "
+                "`with step`; catch it inside the block, or let it end the worker"
+            )
+        if not step._entered:
+            raise UsageError(
+                f"step {step.index} was not entered; write `with step:` inside the loop"
+            )
+        if not step.committed:
+            return self._rounds.go_back()
+        state, self._committed = self._rounds.state, self._committed + 1
+        if self._committed < _LOOK_EVERY or self._committed % _LOOK_EVERY == 0:
+            state.notice_changed_modules()
+        # One that is made anew in each step holds no state.
+        late = {made: name for name, made in state.made_in_the_loop().items()}
+        for made in filter(self._late.__contains__, late):
+            self._rounds.constraints.note_late_state(late[made])
+        if late or self._late:
+            self._late = weakref.WeakSet(late)
+        self._record(step)
+
+    def _record(self, step: Step) -> None:
+        if self._rehearsal and step.committed:
+            self._rehearsal.record(self._rounds.state, step.index, self._rounds.seat)
 
     def _leave(self, step: Step) -> None:
         """The script has left the loop. An exception must not wait for a vote: it is a fault."""
-        if step._broken or sys.is_finalizing() or not _is_at_break(sys._getframe(1).f_back):
+        if step._broken or sys.is_finalizing():
+            return
+        if not _leaving.is_at_break(sys._getframe(1).f_back):
+            self._is_left_open = step.committed or not step._entered
             return
         if step._entered and not step.committed:
             print(
@@ -177,23 +193,93 @@ class Loop:
                 "check step.committed",
                 file=sys.stderr,
             )
-        # If the others go on, they wait for this worker to exit, and treat that as its fault.
-        with contextlib.suppress(UsageError, SystemExit):
+        self._record(step)
+        self._close_early(must_agree=True)
+
+    def _leave_at_exit(self) -> None:
+        rounds, is_voluntary = self._rounds, _leaving.exits_of_its_own_accord()
+        if self._is_left_open and is_voluntary:
+            self.place = "loop"
+        # An exit alone is an ordinary fault, unless it is a joiner that has missed the reason.
+        is_elder = isinstance(rounds, ResilientRounds) and rounds.last_join != rounds.joined_at
+        self._close_early(must_agree=is_voluntary and is_elder)
+
+    def _close_early(self, must_agree: bool) -> None:
+        rounds = self._rounds
+        try:
             self._close(early=True)
+        except SystemExit:
+            pass  # The job is ending.
+        except UsageError as error:
+            if not (must_agree and isinstance(rounds, ResilientRounds)):
+                return
+            with contextlib.suppress(SystemExit):
+                rounds.save_alone()
+            joined = rounds.last_join
+            hint = (
+                ""
+                if joined is None
+                else f"A worker joined at step {joined}, with the plain variables of its set-up. "
+            )
+            rounds.stop(
+                f"rank {rounds.rank} leaves its loop before step {rounds.next_step}, but not every "
+                f"rank does ({error}). {hint}Decide from step.means or step.index, "
+                "and keep counters "
+                "and best values in a reknit.Values in the Job's dict"
+            )
 
     def _close(self, early: bool) -> bool:
         if self.place != "loop":
             return True
         self.place = "closed"
-        if not self._rounds.close(early, self._checkpoints.save if self._checkpoints else None):
+        if not self._rounds.close(early, self._compare_and_save):
             self.place = "loop"
             return False
+        if self._rehearsal:
+            os._exit(0)  # The code after the loop would overwrite the results of a real run.
         _signals.take_back()
         self.has_closed = True
         return True
+
+    def _compare_and_save(self) -> None:
+        if self._audit:
+            self._audit.compare()
+        if self._checkpoints and not self._rehearsal:
+            self._checkpoints.save()
+
+    def _stop_for_drift(self, difference: str, drifted: list[int]) -> NoReturn:
+        rounds, checkpoints = self._rounds, self._checkpoints
+        assert isinstance(rounds, ResilientRounds)
+        step, saved = rounds.next_step or 0, None
+        with contextlib.suppress(UsageError, Interrupted, SystemExit):
+            checkpoints = checkpoints or self._make_checkpoints()
+            checkpoints.distrusted, checkpoints.verify = drifted, lambda: False
+            saved = checkpoints.save()
+        kept = f"is saved in {saved}" if saved else "could not be saved"
+        rounds.stop(
+            f"a joiner has drifted from the others by step {step}: {difference}. The script keeps "
+            "state that reknit was not given, "
+            "such as a counter or a best loss in a plain variable. "
+            "Put it in the Job's dict, plain values as a reknit.Values; `reknit rehearse` tests "
+            f"that. The state of the others {kept}"
+        )
+
+    def _make_checkpoints(self) -> Checkpoints:
+        """For a job that keeps none, in a new folder beside rank 0."""
+        rounds, terms = self._rounds, self._terms
+        place = self._rehearsal.checkpoint_dir if self._rehearsal else Path.cwd()
+        mine = place / time.strftime(f"reknit-saved-%Y%m%d-%H%M%S-{os.getpid()}")
+        folder = Folder(Path(os.fsdecode(rounds.gather(os.fsencode(mine))[0])), keep=None)
+        checkpoints = Checkpoints(
+            rounds, folder, None, {"shards": terms.shards, "seed": terms.seed}
+        )
+        checkpoints.take_folder()
+        return checkpoints
 
     def _save_alone(self, step: int, epoch: int) -> None:
         """Only the state at a step's edge is worth saving."""
         is_at_edge = _step.active() is None and not (self._step and self._step._broken)
         if self._checkpoints and is_at_edge:
-            self._checkpoints.save_alone(step, epoch)
+            with contextlib.suppress(Stranded):
+                self._rounds.go_back()
+                self._checkpoints.save_alone(step, epoch)

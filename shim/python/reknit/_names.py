@@ -6,12 +6,15 @@ That module would make an optimizer without state take a step, so it is not used
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from . import _torch
+from . import _codec, _torch
+
+if TYPE_CHECKING:
+    from ._state import State
 
 
 def _without_wrappers(root: nn.Module, key: str) -> str:
@@ -22,6 +25,27 @@ def _without_wrappers(root: nn.Module, key: str) -> str:
             kept.append(name)
         module = getattr(module, name, None)
     return ".".join(kept)
+
+
+def of_parameters(state: State) -> dict[str, Tensor]:
+    """All of the state's that reknit can read, by names for people."""
+    names: dict[int, str] = {}
+    roots = [(f"{name}.", root) for name, root in state.objects.items()]
+    for prefix, root in roots + [("", module) for module in state.unregistered]:
+        for key, parameter in root.named_parameters() if isinstance(root, nn.Module) else ():
+            names.setdefault(id(parameter), prefix + _without_wrappers(root, key))  # type: ignore[arg-type]
+    named: dict[str, Tensor] = {}
+    for at, tensor in enumerate(filter(_codec.is_tensor, state.parameters())):
+        name = names.get(id(tensor))
+        named[name if name and name not in named else f"parameter {at}"] = tensor
+    return named
+
+
+def _without_sparse(value: Any) -> Any:
+    """PyTorch's checkpoints have no form for them, so reknit keeps their parts by itself."""
+    if type(value) is not dict:
+        return value
+    return {key: _without_sparse(it) for key, it in value.items() if not _codec.is_sparse(it)}
 
 
 def canonical(objects: Mapping[str, object], states: dict[str, Any]) -> dict[str, Any]:
@@ -52,4 +76,4 @@ def canonical(objects: Mapping[str, object], states: dict[str, Any]) -> dict[str
                         for g in state["param_groups"]
                     ],
                 }
-    return named
+    return {name: _without_sparse(state) for name, state in named.items()}

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from torch import Tensor
 
@@ -55,7 +56,7 @@ class Recorder:
     def __init__(self, seat: int) -> None:
         self._seat = seat
         self._entries: list[_Entry] = []
-        self._bytes = 0
+        self._bytes, self.receives_from_any = 0, False
         # Each is held, so that no other tensor gets its storage's id before the state is known.
         self._large: list[tuple[_Entry, list[Tensor]]] = []
 
@@ -83,16 +84,33 @@ class Recorder:
 
         return record
 
-    def finish(self, state: Iterable[Tensor]) -> bytes:
+    def finish(self, state: Iterable[Tensor], identity: dict[str, Any]) -> bytes:
         """`state` is all that a donor will overwrite, and so needs no record."""
         storages = {_torch.tensors.storage_id(tensor) for tensor in state}
         for entry, outputs in self._large:
             if all(_torch.tensors.storage_id(tensor) in storages for tensor in outputs):
                 entry.length = _OVERWRITTEN
-        index = json.dumps([[e.call, e.sizes, e.site, e.length] for e in self._entries]).encode()
+        calls = [[e.call, e.sizes, e.site, e.length] for e in self._entries]
+        index = json.dumps([calls, identity]).encode()
         return b"".join(
             [struct.pack("<II", self._seat, len(index)), index, *(e.result for e in self._entries)]
         )
+
+    def obstacle(self) -> str | None:
+        """Once it is finished: why a joiner that makes the same calls would be refused."""
+        for entry in self._entries:
+            if entry.length == _TOO_LARGE:
+                return (
+                    f"{entry.call} in set-up has {sum(entry.sizes)} bytes, "
+                    f"and only {MAX_BYTES} are "
+                    "recorded; put that data in the Job's dict, "
+                    "or skip the call if reknit.is_joiner()"
+                )
+        if self.is_full:
+            return f"set-up makes over {MAX_CALLS} calls; skip some if reknit.is_joiner()"
+        if self.receives_from_any:
+            return "set-up receives from any rank; name src, or skip it if reknit.is_joiner()"
+        return None
 
 
 class Replayer:
@@ -101,7 +119,8 @@ class Replayer:
             raise JoinRefused("no node has a record of the set-up")
         self._source, length = struct.unpack_from("<II", record)
         self._seat = seat
-        self._entries = [_Entry(*fields) for fields in json.loads(record[8 : 8 + length])]
+        calls, self.identity = json.loads(record[8 : 8 + length])
+        self._entries = [_Entry(*fields) for fields in calls]
         at = 8 + length
         for entry in self._entries:
             entry.result = record[at : at + max(entry.length, 0)]
@@ -152,7 +171,7 @@ class Replayer:
     def _find(self, call: str) -> _Entry:
         """The next entry from this very line, so that a joiner may skip calls.
 
-        Failing that the next one in order, in case the script was edited while the job ran.
+        Failing that the next one in order, since a new node may have an edited script.
         """
         site, later = _site(), range(self._next, len(self._entries))
         at = next((at for at in later if self._entries[at].site == site), self._next)

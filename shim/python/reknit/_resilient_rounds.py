@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import BroadcastOptions
 
-from . import _ddp, _pulse, _transfer
+from . import _accelerate, _ddp, _pulse, _transfer, _unrecoverable
+from ._constraints import Constraints
 from ._native import Interrupted, UsageError
 from ._rounds import Rounds
 from ._session import Session
@@ -19,16 +20,29 @@ from ._snapshot import Snapshot
 from ._state import State
 
 if TYPE_CHECKING:
-    from ._native import Remark, Round, Sums, Tally
+    from ._native import Alert, Remark, Round, Sums, Tally
 
 
 class ResilientRounds(Rounds):
     """Under ``reknit run``."""
 
-    def __init__(self, state: State, session: Session, saves: bool) -> None:
-        super().__init__(state)
+    def __init__(
+        self, state: State, constraints: Constraints, session: Session, saves: bool
+    ) -> None:
+        super().__init__(state, constraints)
         self._session, self._link = session, session.link
-        self._snapshot: Snapshot | None = None
+        # The state at the edge of a step that has yet to commit, and at the entry of a job.run.
+        self._at_edge: Snapshot | None = None
+        self._at_run: Snapshot | None = None
+        # FSDP1 frees and replaces its parameters' memory, which a snapshot must not share.
+        self._keeps_snapshots = not _unrecoverable.fsdp1_in(state.given)
+        self._keeps_whole = False
+        # The settings that interrupted tries of this step have changed.
+        self._undone: set[str] = set()
+        # The step at which the loop began here, and those at which this worker and any last joined.
+        self.first_step = 0
+        self.joined_at: int | None = None
+        self.last_join: int | None = None
         # The leader has said that the present round committed nowhere.
         self._failed = False
         self._follow_session()
@@ -46,9 +60,17 @@ class ResilientRounds(Rounds):
         self.replica, self.replicas = session.replica, session.replicas
         self.ranks, self.is_seated = len(session.seats), True
 
-    def end_set_up(self) -> None:
-        super().end_set_up()
-        self._session.end_set_up(self.state.tensors)
+    def end_set_up(self, terms: dict[str, Any]) -> None:
+        super().end_set_up(terms)
+        constraints = self.constraints
+        constraints.cannot_join = self._session.end_set_up(self.state.tensors, terms)
+        constraints.on_alert = lambda text: self.alert("resized", text)
+        if self.full_replicas > 1:
+            self._session.on_call_across = constraints.on_call
+        if self.is_seated:
+            constraints.on_epoch()
+        if _accelerate.is_in_use():
+            constraints.note_not_elastic(_accelerate.NOT_ELASTIC)
         for ddp in filter(_ddp.is_delegated, _ddp.instances()):
             _ddp.rebuild(ddp)
 
@@ -62,7 +84,12 @@ class ResilientRounds(Rounds):
         session = self._session
         return list(map(session.seats.index, session.present(session.copies).seats))
 
+    def is_first_copy(self, but: list[int]) -> bool:
+        seats = self._session.present(self._session.copies).seats
+        return next((seat for seat in seats if seat not in but), None) == self.seat
+
     def open(self, start: int, facts: bytes) -> list[tuple[int, bytes]]:
+        self.first_step = start
         return self._vote("open", start, {}, facts)[1]
 
     def reach_edge(self, is_over: Callable[[int], bool]) -> int | None:
@@ -83,17 +110,41 @@ class ResilientRounds(Rounds):
                 self._session.switch()
                 self.is_seated = True
                 if edge == "enter":
-                    with _pulse.label("transfer of state"):
-                        _transfer.transfer(self._session, self.state)
-                        self.commit("enter", None)
+                    self._enter()
             except Interrupted:
                 self.undo()
             else:
                 self._take_up_epoch()
 
-    def begin(self, whole: bool) -> None:
+    @_pulse.label("transfer of state")
+    def _enter(self) -> None:
+        plan = self._link.plan
+        joiners = [joiner for _, joiner, _ in plan.transfers] if plan else []
+        _transfer.transfer(self._session, self.state, self.constraints)
+        if joiners:
+            self.last_join = self._link.next_step
+        if self._session.seat in joiners:
+            self.joined_at, self._undone = self.last_join, set()
+        self.commit("enter", None)
+
+    def _snapshot(self, whole: bool) -> Snapshot | None:
+        return Snapshot(self.state, whole) if self._keeps_snapshots else None
+
+    def begin_step(self, whole: bool) -> None:
+        self._at_edge, self._keeps_whole = self._snapshot(whole), whole
+
+    def begin_run(self) -> None:
         self._session.gradients_held_back = False
-        self._snapshot = Snapshot(self.state, whole)
+        self._at_run = self._snapshot(whole=False)
+
+    def enter_block(self) -> None:
+        self._session.gradients_held_back = False
+        self.state.reshard()
+
+    def go_back(self) -> None:
+        snapshot, self._at_edge = self._at_edge, None
+        if snapshot:
+            snapshot.restore(is_at_edge=True)
 
     def check(self) -> None:
         if self._session.is_halted:
@@ -101,12 +152,24 @@ class ResilientRounds(Rounds):
 
     def commit(self, round: Round, detail: object, sums: Sums | None = None) -> Sums:
         # The state has moved before the entry vote, so that must change none of it.
-        rider = self.rider if round != "enter" else None
-        news = rider.news() if rider else {}
-        totals = self._vote(round, detail, (sums or {}) | news, b"")[0]
-        if rider:
-            rider.on_tally(totals)
+        if round == "enter":
+            return self._vote(round, detail, {}, b"")[0]
+        totals = self._vote(round, detail, self._with_news(round, sums), b"")[0]
+        for rider in self.riders:
+            rider.on_tally(round, totals)
         return totals
+
+    def _check_redone(self) -> None:
+        """A step that comes again must change what its first try has."""
+        changed = self._at_edge.changed_settings() if self._undone and self._at_edge else set()
+        for name in sorted(self._undone - changed):
+            raise UsageError(
+                f"step {self.next_step} changed {name} before a fault, "
+                "but not when it was run again, "
+                "so the script remembers that in a plain variable; "
+                "keep it in a reknit.Values in the "
+                "Job's dict, or go by step.index"
+            )
 
     def _vote(self, round: Round, detail: object, sums: Sums, facts: bytes) -> Tally:
         session = self._session
@@ -120,6 +183,8 @@ class ResilientRounds(Rounds):
                         "where a fault would lose them; "
                         "accumulate within a step, with Job(shards=...)"
                     )
+                self._check_redone()
+                self.constraints.hold_back_if_too_few()
                 self.share_buffers()
             world = session.native.communicator(session.world)
             with session.waiting_in("vote", session.world):
@@ -131,7 +196,9 @@ class ResilientRounds(Rounds):
                 self._failed = True
                 raise
             tally = told
-        self._snapshot, self.next_step = None, self._link.next_step
+        self._at_run, self.next_step = None, self._link.next_step
+        if round == "step":
+            self._at_edge, self._undone = None, set()
         return tally
 
     def was_interrupted(self, error: BaseException) -> bool:
@@ -150,12 +217,30 @@ class ResilientRounds(Rounds):
         )
 
     def undo(self) -> None:
+        self._await_verdict()
+        self._restore_run()
+        self._switch()
+
+    def undo_step(self, has_failed: bool) -> None:
+        if has_failed:
+            self._await_verdict()
+        self._session.abandon_work()
+        if self._at_edge:
+            self._undone |= self._at_edge.changed_settings()
+            self._at_edge.restore()
+        self._at_edge = None
+        self._switch() if has_failed else self._start_over()
+        # What the callbacks of the new epoch have changed stays.
+        self._at_edge = self._snapshot(self._keeps_whole)
+
+    def _await_verdict(self) -> None:
         if not self._failed and self.is_seated:
             # This worker never voted, so the round cannot have committed.
             with _pulse.Waiting():
                 self._link.verdict()
         self._failed = False
-        self._restore()
+
+    def _switch(self) -> None:
         if self._session.switch():
             self._take_up_epoch()
         if self._link.plan is None or self._link.is_parting:
@@ -166,11 +251,12 @@ class ResilientRounds(Rounds):
         """As `undo`, with no halt to end the calls in flight."""
         self._session.native.abort()
         self._session.delegated.abort()
-        self._restore()
+        self._restore_run()
+        self.go_back()
 
-    def _restore(self) -> None:
+    def _restore_run(self) -> None:
         self._session.abandon_work()
-        snapshot, self._snapshot = self._snapshot, None
+        snapshot, self._at_run = self._at_run, None
         if snapshot:
             snapshot.restore()
 
@@ -198,14 +284,19 @@ class ResilientRounds(Rounds):
         with _pulse.Waiting():
             self._link.part()
 
-    def close(self, early: bool, save: Callable[[], object] | None) -> bool:
-        self._snapshot = None
+    def stop(self, message: str) -> NoReturn:
+        """Ends the job for a mistake of the script's, from where no exception would get out."""
+        with contextlib.suppress(SystemExit):
+            self._link.give_up("bad_input", message)
+        os._exit(1)
+
+    def close(self, early: bool, finish: Callable[[], object]) -> bool:
+        self._at_edge = None
         while self.is_seated:
             try:
-                if save:
-                    # A worker that leaves alone must be known as such, and not as one that saves.
-                    self.commit("leave", None)
-                    save()
+                # A worker that leaves alone must be known as such, and not as one that compares.
+                self.commit("leave", None)
+                finish()
                 self.commit("close", early)
                 with _pulse.Waiting():
                     self.is_seated = self._link.leave()
@@ -216,12 +307,23 @@ class ResilientRounds(Rounds):
             if early:
                 self.require_seat("the end of its loop")
             return False
-        self._session.in_loop = False
+        self._session.in_loop, self._session.on_call_across = False, None
         if self._session.switch():
             self._take_up_epoch()
+        if self.seat != 0:
+            self.alert(
+                "resized",
+                f"the loop has ended without seat 0, so seat {self.seat} is rank 0. If the script "
+                "has kept its first rank in a variable, no worker runs what that guards; "
+                "ask job.is_main instead",
+            )
         return True
 
-    def remark(self, kind: Remark, step: int, text: str) -> None:
+    def alert(self, kind: Alert, text: str) -> None:
+        if self.rank == 0:
+            self.remark(kind, self.next_step or 0, text)
+
+    def remark(self, kind: Remark | Alert, step: int, text: str) -> None:
         with contextlib.suppress(SystemExit):  # The job may be ending already.
             self._link.remark(kind, step, text)
 
@@ -238,13 +340,19 @@ class ResilientRounds(Rounds):
     def _take_up_epoch(self) -> None:
         self._follow_session()
         self.next_step = self._link.next_step
+        self.constraints.on_epoch()
+        _accelerate.follow(self.rank, self.ranks)
+        self._start_over()
+        with _pulse.label("on_epoch"):
+            for callback in self.on_epoch:
+                callback()
+
+    def _start_over(self) -> None:
+        """Forgets a pass that was cut short."""
         for ddp in _ddp.instances():
             _ddp.rebuild(ddp)
             ddp.require_forward_param_sync = True
         self._pipelines.start_over()
-        with _pulse.label("on_epoch"):
-            for callback in self.on_epoch:
-                callback()
 
     def _broadcast(self, group: dist.ProcessGroup, buffers: list[Tensor]) -> None:
         # The backend takes any number of tensors in one broadcast, if they are of one kind.

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _ddp, _mesh, _torch
+from ._constraints import Constraints
 from ._group import BACKEND
 from ._state import State
 
 if TYPE_CHECKING:
-    from ._native import Remark, Round, Sums
+    from ._native import Alert, Remark, Round, Sums
 
 T = TypeVar("T")
 _last_collectives: list[dist.Work] = []
@@ -24,21 +25,21 @@ _last_collectives: list[dist.Work] = []
 class Rider(Protocol):
     """Something that every vote carries news of."""
 
-    def news(self) -> Sums: ...
+    def news(self, round: Round) -> Sums: ...
 
-    def on_tally(self, sums: Sums) -> None:
+    def on_tally(self, round: Round, sums: Sums) -> None:
         """Takes its own out of the sums."""
 
 
 class Rounds:
     """Under plain ``python`` or torchrun: every round commits, and nothing is ever undone."""
 
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, constraints: Constraints) -> None:
+        self.state, self.constraints = state, constraints
         self.on_epoch: list[Callable[[], object]] = []
         self.next_step: int | None = None
         self.epoch = 0
-        self.rider: Rider | None = None
+        self.riders: list[Rider] = []
         # Called when the job is ending, with the next step and the newest epoch.
         self.on_parting: Callable[[int, int], None] | None = None
         self._layout = _mesh.layout()
@@ -47,8 +48,8 @@ class Rounds:
         self.full_replicas = self.replicas = self._layout.replicas
         self.is_seated = True
 
-    def end_set_up(self) -> None:
-        self.state.survey()
+    def end_set_up(self, terms: dict[str, Any]) -> None:
+        """`terms` are what a joiner must have alike."""
         self._pipelines = _torch.pipelines.Pipelines()
 
     def gather(self, message: bytes, among_copies: bool = False) -> list[bytes]:
@@ -60,6 +61,10 @@ class Rounds:
         """The ranks that hold the same state as this one."""
         return self._layout.copies_of(self.seat)
 
+    def is_first_copy(self, but: list[int]) -> bool:
+        """Whether this worker comes first among those with its state, `but` for these seats."""
+        return self.replica == 0
+
     def open(self, start: int, facts: bytes) -> list[tuple[int, bytes]]:
         """Begins a founder's loop. Gives rank 0's facts, and any that differ."""
         self.next_step = start
@@ -70,8 +75,17 @@ class Rounds:
         assert self.next_step is not None
         return None if is_over(self.next_step) else self.next_step
 
-    def begin(self, whole: bool) -> None:
-        """Begins a step or a ``job.run``, keeping what `undo` would need."""
+    def begin_step(self, whole: bool) -> None:
+        """At a step's edge: keeps what it takes to undo all that the loop's body does."""
+
+    def begin_run(self) -> None:
+        """The same for a ``job.run``."""
+
+    def enter_block(self) -> None:
+        """At ``with step``."""
+
+    def go_back(self) -> None:
+        """At the edge after a step that did not commit: undoes what came after its block too."""
 
     def check(self) -> None:
         """Raises `Interrupted` if the round can no longer commit."""
@@ -83,13 +97,17 @@ class Rounds:
             assert isinstance(detail, int)
             self.next_step = detail + 1
         totals: Sums = {}
-        for theirs in self._gather((sums or {}) | (self.rider.news() if self.rider else {})):
+        for theirs in self._gather(self._with_news(round, sums)):
             for name, (part, count) in theirs.items():
                 total, counted = totals.get(name, (0.0, 0))
                 totals[name] = (total + part, counted + count)
-        if self.rider:
-            self.rider.on_tally(totals)
+        for rider in self.riders:
+            rider.on_tally(round, totals)
         return totals
+
+    def _with_news(self, round: Round, sums: Sums | None) -> Sums:
+        news = (rider.news(round).items() for rider in self.riders)
+        return (sums or {}) | {name: part for items in news for name, part in items}
 
     def was_interrupted(self, error: BaseException) -> bool:
         return False
@@ -97,13 +115,15 @@ class Rounds:
     def undo(self) -> None:
         """Goes back to the round's entry, and on to the epoch that follows the fault."""
 
+    def undo_step(self, has_failed: bool) -> None:
+        """Goes back to the step's edge. Unless it `has_failed`, all ranks have voted to drop it."""
+
     def require_seat(self, what: str) -> None:
         """Ends a worker that was set aside in a place from which it cannot get to the edge."""
 
-    def close(self, early: bool, save: Callable[[], object] | None) -> bool:
-        """Ends the loop, after `save`. False if this worker is to wait at the edge instead."""
-        if save:
-            save()
+    def close(self, early: bool, finish: Callable[[], object]) -> bool:
+        """Ends the loop, after `finish`. False if this worker is to wait at the edge instead."""
+        finish()
         self.end_collectives()
         return True
 
@@ -123,6 +143,11 @@ class Rounds:
                 "failed": f"the checkpoint before step {step} was not saved: {text}",
             }[kind]
         )
+
+    def alert(self, kind: Alert, text: str) -> None:
+        """Rank 0 speaks for all."""
+        if self.rank == 0:
+            self.warn(f"warning: {text}")
 
     def warn(self, text: str) -> None:
         print(f"reknit: {text}", file=sys.stderr)

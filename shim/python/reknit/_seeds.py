@@ -7,6 +7,8 @@ import random
 
 import torch
 
+from . import _memory
+
 try:
     import numpy.random
 except ImportError:
@@ -17,6 +19,20 @@ def derive(*place: int | str) -> int:
     """A 63-bit seed. Results depend on it, so its value for a place must never change."""
     digest = hashlib.blake2b(repr(place).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def has_drawn(*place: int | str) -> bool:
+    """Whether a global generator has moved since it was seeded for `place`, as it then is again."""
+
+    def states() -> list[object]:
+        tensors = [torch.get_rng_state()]
+        tensors += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+        of_numpy = numpy.random.get_state(legacy=False)["state"]["pos"] if numpy else 0
+        return [random.getstate(), of_numpy, *map(_memory.read, tensors)]
+
+    before = states()
+    seed_all(*place)
+    return states() != before
 
 
 def seed_all(*place: int | str) -> None:

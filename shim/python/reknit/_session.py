@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 from torch import Tensor, strided
 
-from . import _memory, _pulse, _torch
+from . import _identity, _memory, _pulse, _torch
 from ._call import DTYPE_NAMES, Call, Members
 from ._delegated_plane import DelegatedPlane
 from ._native import SOCKET_VARIABLE, WORKER_VARIABLE, Link, Plan, Ticket, UsageError
@@ -45,6 +45,8 @@ class Session:
         # Inside step.shards(), whether all replicas have shares of one size.
         self.even_shares: bool | None = None
         self.in_last_shard = False
+        # Hears of each call in the loop that crosses replicas.
+        self.on_call_across: Callable[[str], None] | None = None
         self._set_up: Recorder | Replayer | None = None
         self._in_flight: list[Work] = []
 
@@ -66,12 +68,26 @@ class Session:
             Replayer(self.link.record, self.seat) if self.link.is_joiner else Recorder(self.seat)
         )
 
-    def end_set_up(self, state: Callable[[], list[Tensor]]) -> None:
-        """Only a founder asks for the state's tensors, so that a joiner keeps nobody waiting."""
+    def end_set_up(self, state: Callable[[], list[Tensor]], terms: dict[str, Any]) -> str | None:
+        """Gives why joiners are likely to be refused. Only a founder asks for the state's tensors,
+        so that a joiner keeps nobody waiting."""
         self.finish_work()
-        set_up, self._set_up = self._set_up, None
-        self.link.ready(set_up.finish(state()) if isinstance(set_up, Recorder) else None)
+        set_up, self._set_up, identity = self._set_up, None, _identity.describe(terms)
+        if isinstance(set_up, Replayer) and (other := _identity.compare(identity, set_up.identity)):
+            text = f"the joiner for seat {self.seat} has {other}, compared with the job's start"
+            self.link.remark("joiner_differs", 0, text)
+        self.link.ready(set_up.finish(state(), identity) if isinstance(set_up, Recorder) else None)
         self.in_loop = True
+        return set_up.obstacle() if isinstance(set_up, Recorder) else None
+
+    def hold_back(self) -> bool:
+        """Waits until the leader lets a step go on at this size. False if it halts the epoch."""
+        with _pulse.Waiting():
+            return self.link.hold_back(self.epoch, len(self.seats))
+
+    def note_call(self, members: Members, kind: str) -> None:
+        if self.on_call_across and members.role is None and kind != "barrier":
+            self.on_call_across(kind)
 
     @property
     def is_halted(self) -> bool:
@@ -117,6 +133,7 @@ class Session:
             or (set_up and (in_backward or type(set_up) is not Recorder))
         ):
             return False
+        self.note_call(members, "all_reduce")
         express, dtype = self.native.express(members), DTYPE_NAMES[tensor.dtype]
         if not express.all_reduce(tensor.data_ptr(), tensor.nbytes, dtype, op, in_backward):
             return False
@@ -134,6 +151,7 @@ class Session:
             return Work(call.outputs)
         if self.refusal:
             raise UsageError(f"{kind} {self.refusal}")
+        self.note_call(members, kind)
         call = call._replace(inputs=_memory.plain(call.inputs), outputs=_memory.plain(call.outputs))
         dtypes = {tensor.dtype for tensor in call.inputs + call.outputs}
         if len(dtypes) > 1 and kind != "broadcast":
@@ -155,6 +173,7 @@ class Session:
         )
         needs_record = kind not in ("barrier", "send") and not overwritten
         if isinstance(self._set_up, Recorder):
+            self._set_up.receives_from_any |= call.root is None
             work = self._submit(members, call, background and (overwritten or call.is_message))
             return work.and_then(self._set_up.add(text, call.outputs)) if needs_record else work
         if kind == "barrier" and members.name == self.world.name:
@@ -168,18 +187,13 @@ class Session:
     def _check_shares(self, kind: str, in_backward: bool) -> None:
         # A pipeline schedule has FSDP sync its gradients after the backward passes.
         is_gradient_sync = in_backward or _torch.fsdp.is_reducing()
-        if is_gradient_sync and (self.in_last_shard or self.even_shares):
-            return
-        problem = (
-            f"{kind} inside step.shards() needs shares of one size on all replicas, "
-            "which a scale-in "
-            "does not keep; use step.mean(), call it after that loop, "
-            "or run with --on-failure repair"
-        )
-        if not self.even_shares:
-            raise UsageError(problem)
-        if self.replica == 0:
-            warnings.warn(problem, stacklevel=1)
+        if not (self.even_shares or (is_gradient_sync and self.in_last_shard)):
+            raise UsageError(
+                f"{kind} inside step.shards() needs shares of one size on all replicas, and "
+                f"{self.replicas} replicas do not divide the shards; use step.mean(), "
+                "call it after "
+                "that loop, or keep the job at a size that does"
+            )
 
     def finish_work(self) -> None:
         """Waits for every call that was started, and raises if one has failed."""

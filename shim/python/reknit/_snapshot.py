@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from . import _codec, _ddp, _torch
+from . import _codec, _ddp, _gradients, _torch
 from ._errors import Stranded
 from ._state import State, Stateful, load_exactly, put_buffer
 
@@ -57,6 +59,18 @@ class _Kept:
         load_exactly(self._target, _codec.decode(self._description, tensors))
 
 
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """A copy that no change of the group reaches."""
+    return {
+        key: value.clone()
+        if isinstance(value, Tensor)
+        else value[:]
+        if type(value) is list
+        else value
+        for key, value in group.items()
+    }
+
+
 class Snapshot:
     """With `whole`, parameters and optimizers are copied too."""
 
@@ -69,48 +83,64 @@ class Snapshot:
             for module in state.modules
             for name, buffer in _torch.tensors.own_buffers(module).items()
         ]
-        parameters = state.parameters()
+        parameters, dropped = state.parameters(), state.gradients.droppable()
+        self._had_dense = [id(p) in dropped and _gradients.is_dense(p.grad) for p in parameters]
         self._parameters = [
             (
                 p,
                 p.requires_grad,
                 _Value(p, must_copy=whole),
-                None if p.grad is None else _Value(p.grad, must_copy=True),
+                None if id(p) in dropped or p.grad is None else _Value(p.grad, must_copy=True),
             )
             for p in parameters
         ]
-        self._settings = [
-            (
-                group,
-                {
-                    key: value.clone() if isinstance(value, Tensor) else value
-                    for key, value in group.items()
-                },
-            )
-            for optimizer in (() if whole else state.optimizers)
-            for group in optimizer.param_groups
+        self._groups = {
+            name: [(group, _settings_of(group)) for group in optimizer.param_groups]
+            for name, optimizer in state.named_optimizers.items()
+        }
+        others = (nn.Module,) if whole else (nn.Module, torch.optim.Optimizer)
+        kept = [(name, it) for name, it in state.objects.items() if not isinstance(it, others)]
+        kept[:0] = [
+            (name, it) for name, it in state.found.items() if not isinstance(it, others[1:])
         ]
-        self._kept = [
-            _Kept(name, value, whole)
-            for name, value in state.objects.items()
-            if not isinstance(value, nn.Module if whole else (nn.Module, torch.optim.Optimizer))
-        ]
+        self._kept = [_Kept(name, value, whole) for name, value in kept]
 
-    def restore(self) -> None:
+    def changed_settings(self) -> set[str]:
+        changed = set()
+        for name, groups in self._groups.items():
+            present = self._state.named_optimizers[name].param_groups
+            if len(present) != len(groups):
+                changed.add(f"{name}.param_groups")
+            for at, (group, (_, before)) in enumerate(zip(present, groups, strict=False)):
+                numbers = (key for key, value in before.items() if isinstance(value, (int, float)))
+                changed |= {
+                    f"{name}.param_groups[{at}][{key!r}]"
+                    for key in numbers
+                    if group.get(key) != before[key]
+                }
+        return changed
+
+    def restore(self, is_at_edge: bool = False) -> None:
+        """Until the edge, zeros stand for the gradients that were dropped, which a log may read."""
+        has_zeros = self._state.gradients.are_zeroed or not is_at_edge
         _torch.fsdp.forget_pass(self._state.sharded)
         for module, training in zip(self._state.modules, self._training, strict=True):
             module.training = training
         for module, name, buffer, value in self._buffers:
             put_buffer(module, name, buffer, value)
         ddps = _ddp.instances()
-        for parameter, requires_grad, entry, grad in self._parameters:
+        each = zip(self._parameters, self._had_dense, strict=True)
+        for (parameter, requires_grad, entry, grad), had_dense in each:
             entry.put_back("a parameter")
             parameter.requires_grad_(requires_grad)
-            _torch.ddp.restore_grad(ddps, parameter, grad.saved("a gradient") if grad else None)
-        for group, settings in self._settings:
-            group.update(settings)
+            blank = _gradients.blank(parameter, has_zeros and had_dense)
+            _torch.ddp.restore_grad(ddps, parameter, grad.saved("a gradient") if grad else blank)
+        for name, groups in self._groups.items():
+            self._state.named_optimizers[name].param_groups[:] = [group for group, _ in groups]
+            for group, settings in groups:
+                group.clear()
+                group.update(_settings_of(settings))
         for kept in self._kept:
             kept.restore()
-        for target in self._state.objects.values():
-            if isinstance(target, torch.amp.GradScaler):
-                _torch.tensors.forget_unscaling(target)
+        for scaler in self._state.scalers:
+            _torch.tensors.forget_unscaling(scaler)

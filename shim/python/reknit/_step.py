@@ -8,13 +8,13 @@ import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from types import TracebackType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _ddp, _pulse, _seeds
+from . import _ddp, _losses, _mesh, _pulse, _rehearsal, _seeds, _session
 from ._batches import BatchesFeed
 from ._native import Interrupted, UsageError
 from ._rounds import Rounds
@@ -28,27 +28,52 @@ _AFTER_COMMIT = (
 )
 # The step whose block is running.
 _active: Step | None = None
+has_job = False
+
+
+class Terms(NamedTuple):
+    """What all steps of a loop have in common."""
+
+    shards: int
+    seed: int
+    commit: Literal["update", "end"]
+    losses: _losses.Losses
 
 
 def install() -> None:
     """Makes an optimizer's or a scaler's step the commit point."""
-    register_optimizer_step_pre_hook(lambda optimizer, _args, _kwargs: _before_update(optimizer))
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _before_update(optimizer, True))
+    _losses.before_backward(_before_backward)
     usual = torch.amp.GradScaler.step
 
     @functools.wraps(usual)
     def step(
         scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        _before_update(optimizer)
+        _before_update(optimizer, False)
         return usual(scaler, optimizer, *args, **kwargs)
 
     torch.amp.GradScaler.step = step  # type: ignore[method-assign,assignment]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_update(optimizer: torch.optim.Optimizer) -> None:
+def _before_update(optimizer: torch.optim.Optimizer, is_certain: bool) -> None:
+    """A scaler may yet skip the update."""
     if _active:
-        _active._before_update(optimizer)
+        _active._before_update(optimizer, is_certain)
+    elif not has_job and _session.is_launched():
+        _note_no_job()
+
+
+@functools.cache
+def _note_no_job() -> None:
+    _pulse.current().train_without_job()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_backward(roots: Any) -> None:
+    if _active and not _active.committed:
+        _active._losses.note(_active._shard._index if _active._shard else None, roots)
 
 
 def active() -> Step | None:
@@ -59,13 +84,21 @@ class Shard:
     """One fixed slice of a step's global batch."""
 
     def __init__(self, index: int, weight: float, batch: list[Any]) -> None:
-        self.index = index
-        self._weight, self._batch, self._current = weight, batch, True
+        self._index, self._weight, self._batch, self._current = index, weight, batch, True
+        # What the script has asked for shows whether its result holds with other shares.
+        self._is_weighed = self._has_given_data = False
+
+    @property
+    def index(self) -> int:
+        """The shard's number."""
+        self._has_given_data = True
+        return self._index
 
     @property
     def weight(self) -> float:
         """Multiply the loss by this, and DDP's average is the mean over all shards."""
         self._check_current()
+        self._is_weighed = True
         return self._weight
 
     @property
@@ -74,12 +107,14 @@ class Shard:
         self._check_current()
         if not self._batch:
             raise UsageError("shard.batch needs data: call job.steps(n, data=reknit.Batches(...))")
+        self._has_given_data = True
         return self._batch[0]
 
     def _check_current(self) -> None:
         if not self._current:
             raise UsageError(
-                f"shard {self.index} is used after step.shards() has moved on, so its seed and its "
+                f"shard {self._index} is used after step.shards() has moved on, "
+                "so its seed and its "
                 "gradient sync would be wrong; do the work inside `for shard in step.shards()`, "
                 "or use step.share for the plain list"
             )
@@ -99,14 +134,17 @@ class Step:
         seed: int,
         commit: Literal["update", "end"],
         feed: Feed | None,
+        losses: _losses.Losses,
     ) -> None:
-        self.index = index
+        self.index, self._losses = index, losses
         self.committed = False
         self.share = share_of(shards, rounds.replica, rounds.replicas)
         self._rounds, self._seed, self._commit, self._feed = rounds, seed, commit, feed
         self._weight, self._even = rounds.replicas / shards, shards % rounds.replicas == 0
         self._shards = shards
         self._entered = self._broken = False
+        self._epoch, self._is_dropped = rounds.epoch, False
+        self._is_weighed = self._has_given_data = False
         self._uses = 0
         self._use: Generator[Shard, None, None] | None = None
         self._shard: Shard | None = None
@@ -137,6 +175,15 @@ class Step:
             )
         return self._means
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether every loss of this step was finite, on all ranks."""
+        if not self.committed:
+            raise UsageError(
+                "step.is_finite is known only once the step has committed; check step.committed"
+            )
+        return self._is_finite
+
     def mean(self, name: str, value: Tensor | float) -> None:
         """Adds one number to `means`. It travels with the vote, and costs no collective."""
         if self.committed:
@@ -148,7 +195,7 @@ class Step:
                 f"step.mean({name!r}) takes one number, not a tensor of shape {tuple(value.shape)}"
             )
         kept = value.detach().clone() if isinstance(value, Tensor) else float(value)
-        self._values[name][self._shard.index if self._shard else None].append(kept)
+        self._values[name][self._shard._index if self._shard else None].append(kept)
 
     def shards(self) -> Iterator[Shard]:
         """Yields this replica's shards, each with its own seed. Only the last syncs gradients."""
@@ -162,6 +209,9 @@ class Step:
     def _each_shard(self, use: int) -> Generator[Shard, None, None]:
         if not self.committed:
             self._rounds.check()
+            self._drop_if_stale()
+            self._rounds.constraints.hold_back_if_too_few()
+            self._rounds.state.gradients.look(is_before_backward=use == 0)
             self._rounds.share_buffers()
         self._rounds.enter_shards(self._even)
         with _ddp.without_buffer_sync(), contextlib.ExitStack() as held_back:
@@ -175,13 +225,20 @@ class Step:
                     held_back.close()
                     self._rounds.enter_last_shard()
                 if self._feed and index not in self._batches:
-                    self._batches[index] = self._feed.batch(self.index, self.share, index)
+                    with self._rounds.constraints.exempt():
+                        self._batches[index] = self._feed.batch(self.index, self.share, index)
                 _seeds.seed_all(self._seed, self.index, index, use)
                 self._shard = Shard(
                     index, self._weight, [self._batches[index]] if self._feed else []
                 )
                 yield self._shard
                 self._shard._current = False
+                self._is_weighed |= self._shard._is_weighed
+                self._has_given_data = (
+                    self._has_given_data
+                    or self._shard._has_given_data
+                    or _seeds.has_drawn(self._seed, self.index, index, use)
+                )
         self._rounds.enter_shards(None)
         # From here on, every replica draws the same numbers again.
         _seeds.seed_all(self._seed, self.index, "after", use)
@@ -193,7 +250,9 @@ class Step:
             raise UsageError("a step can be entered only once")
         self._entered = True
         _pulse.current().begin_step(self.index, len(self.share), self._shards)
-        self._rounds.begin(whole=self._commit == "end")
+        self._rounds.enter_block()
+        self._rounds.constraints.is_in_block = True
+        self._losses.begin_step()
         # DDP lets an evaluation change this, and a joiner has run none.
         for ddp in _ddp.instances():
             ddp.require_forward_param_sync = True
@@ -214,30 +273,34 @@ class Step:
         except Interrupted as interruption:
             error = interruption
         finally:
-            _active = None
+            _active, self._rounds.constraints.is_in_block = None, False
             _pulse.current().end_step()
             self._rounds.refuse_collectives(None)
             self._rounds.enter_shards(None)
             if self._use:
                 self._use.close()
             self._batches.clear()
-        interrupted = (
+        is_dropped = self._is_dropped and isinstance(error, Interrupted)
+        interrupted = is_dropped or (
             error is not None and not self.committed and self._rounds.was_interrupted(error)
         )
         if interrupted:
-            self._rounds.undo()
-        elif self.committed:
-            self._rounds.state.updated = self._updated
+            self._rounds.undo_step(has_failed=not is_dropped)
         self._broken = not (
             error is None or interrupted or (isinstance(error, SystemExit) and not error.code)
         )
         return interrupted
 
-    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer not in self._updated:
-            self._updated.append(optimizer)
-        if self.committed or self._commit == "end":
-            return
+    def _drop_if_stale(self) -> None:
+        """A fault in a ``job.run`` or a save before the block leaves this step with the shares of
+        the old epoch, and perhaps in a plan that allows no step."""
+        if self._epoch != self._rounds.epoch:
+            if not self._is_dropped:
+                self._rounds.commit("run", "a dropped step")
+            self._is_dropped = True
+            raise Interrupted("a worker was lost before this step's block, so it comes again")
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, is_certain: bool) -> None:
         state = self._rounds.state
         # An optimizer of tensors of its own, as in an inner loop, updates nothing that is kept.
         if optimizer not in state.optimizers:
@@ -246,18 +309,45 @@ class Step:
             }
             if theirs.isdisjoint(map(id, state.parameters())):
                 return
-        self._pass_commit_point("the optimizer steps")
-        self._rounds.refuse_collectives(_AFTER_COMMIT)
+        if optimizer not in self._updated:
+            self._updated.append(optimizer)
+        if not self.committed and self._commit == "update":
+            self._pass_commit_point("the optimizer steps")
+            # ZeRO's update ends with broadcasts, and any fault ends such a job anyway.
+            if not self._rounds.constraints.unrecoverable:
+                self._rounds.refuse_collectives(_AFTER_COMMIT)
+        if is_certain:
+            self._losses.before_update(optimizer, has_voted=self.committed)
+            if rehearsal := _rehearsal.current():
+                rehearsal.before_update(state, optimizer)
+
+    def _check_elastic(self) -> None:
+        if self._has_given_data and self._is_weighed:
+            return
+        # The middle stages of a pipeline have neither data nor a loss.
+        asks_for_all = "pp" not in dict(_mesh.layout().dimensions)
+        if not self._uses or (asks_for_all and not self._has_given_data):
+            self._rounds.constraints.note_not_elastic("the data does not come by step.shards()")
+        elif asks_for_all and not self._is_weighed:
+            self._rounds.constraints.note_not_elastic("the loss is not multiplied by shard.weight")
 
     def _pass_commit_point(self, what: str) -> None:
         if self._use:
             # The script may have caught the `Interrupted` that ended its shards.
             self._rounds.check()
         self._check_shards_are_done(what)
+        self._drop_if_stale()
+        self._check_elastic()
+        if rehearsal := _rehearsal.current():
+            rehearsal.before_commit(self.index, self._rounds.seat)
         stream = self._feed if isinstance(self._feed, StreamFeed) else None
         if stream:
             stream.before_vote(lambda cursors: self._rounds.gather(cursors, among_copies=True))
-        sums = self._rounds.commit("step", self.index, self._sums())
+        sums = self._rounds.commit("step", self.index, self._sums() | self._losses.news())
+        self._losses.on_commit(self.index, sums)
+        self._is_finite = self._losses.are_finite
+        self._rounds.state.gradients.on_commit(self._updated)
+        self._rounds.constraints.on_commit()
         if stream:
             stream.on_commit()
         self.committed = True

@@ -83,8 +83,6 @@ class _Reader:
 class StreamFeed:
     """One loop's use of its Stream. Every worker knows the cursors of all shards."""
 
-    steps_per_pass = None
-
     def __init__(self, stream: Stream, shards: int, seed: int) -> None:
         self._stream, self._seed = stream, seed
         self._cursors = [_Cursor()] * shards

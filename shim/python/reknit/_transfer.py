@@ -19,6 +19,7 @@ from torch import Tensor
 
 from . import _codec, _memory, _pulse, _torch
 from ._call import Call, Members
+from ._constraints import Constraints
 from ._errors import JoinRefused
 from ._landing import Landing
 from ._native import UsageError
@@ -70,19 +71,44 @@ class _Pair:
             room -= size
 
 
-def transfer(session: Session, state: State) -> None:
+def repair(session: Session, state: State, pairs: list[tuple[int, int]]) -> None:
+    """Has each member get the state of its donor, which differs little from its own. So one that
+    is interrupted is still a copy."""
+    for donor, member in pairs:
+        if member == session.seat:
+            message, tensors = _take(session, state, donor, [])
+            state.load(message["state"], tensors, with_own=False)
+    if roles := [(member, True) for donor, member in pairs if donor == session.seat]:
+        _give(session, state, roles, {})
+
+
+def transfer(session: Session, state: State, constraints: Constraints) -> None:
     """Does this worker's part of the present plan's transfers, if it has one."""
     plan, seat = session.link.plan, session.seat
     transfers = plan.transfers if plan else []
     for donor, joiner, others in transfers:
         if joiner == seat:
-            return _take(session, state, donor, others)
+            state.reshard()
+            state.drop_gradients()
+            message, tensors = _take(session, state, donor, others)
+            try:
+                state.load(message["state"], tensors)
+            except UsageError as error:
+                raise JoinRefused(str(error)) from error
+            constraints.adopt(message["constraints"])
+            return session.link.load(bytes.fromhex(message["commit"]))
     helps = any(seat in others for _, _, others in transfers) and _is_large(state)
     roles = [
         (j, d == seat) for d, j, others in transfers if d == seat or (helps and seat in others)
     ]
     if roles:
-        _give(session, state, roles)
+        lacking = constraints.lost_in_a_resume
+        _give(
+            session,
+            state,
+            roles,
+            {"error": lacking} if lacking else {"constraints": constraints.shared()},
+        )
 
 
 def _is_large(state: State) -> bool:
@@ -132,7 +158,9 @@ def _describe(session: Session, state: State) -> tuple[dict[str, Any], list[Tens
     return message, tensors
 
 
-def _give(session: Session, state: State, roles: list[tuple[int, bool]]) -> None:
+def _give(
+    session: Session, state: State, roles: list[tuple[int, bool]], more: dict[str, Any]
+) -> None:
     """`roles` has each of its joiners, and whether it is that one's first donor."""
     pairs = [(_Pair(session, session.seat, joiner), is_first) for joiner, is_first in roles]
     state.reshard()
@@ -142,7 +170,7 @@ def _give(session: Session, state: State, roles: list[tuple[int, bool]]) -> None
     homes = state.homes() if len(firsts) < len(pairs) else {}
     with _pulse.Waiting():
         for pair in firsts:
-            pair.tell(message)
+            pair.tell(message | more)
         for pair, is_first in pairs:
             wanted = pair.hear()
             if is_first:
@@ -170,9 +198,10 @@ def _shares(sizes: list[int], names: list[str | None], donors: int) -> list[list
     return shares
 
 
-def _take(session: Session, state: State, donor: int, others: list[int]) -> None:
+def _take(
+    session: Session, state: State, donor: int, others: list[int]
+) -> tuple[Any, list[Tensor]]:
     state.reshard()
-    state.drop_gradients()
     first, homes = _Pair(session, donor, session.seat), state.homes()
     with _pulse.Waiting():
         message = first.hear()
@@ -191,5 +220,4 @@ def _take(session: Session, state: State, donor: int, others: list[int]) -> None
         first.plan({index: sizes[index] for index in rest})
         landing = Landing(forms, names, homes)
         _move([*pairs, first], lambda _, index: landing.host(index), landing.settle)
-    state.load(message["state"], landing.tensors)
-    session.link.load(bytes.fromhex(message["commit"]))
+    return message, landing.tensors

@@ -40,6 +40,8 @@ pub struct Scenario {
     pub ailments: bool,
     /// Whether an operator drains, resumes and scales too.
     pub requests: bool,
+    /// If not, each worker finds that out just before its first vote on a step.
+    pub is_elastic: bool,
     pub on_failure: Action,
     pub during_reboot: Action,
     pub steps: u64,
@@ -85,6 +87,8 @@ impl Scenario {
             saves: seed.is_multiple_of(2),
             ailments: seed.is_multiple_of(3),
             requests: seed.is_multiple_of(5),
+            // Its script takes the full size for its usual one.
+            is_elastic: seed % 13 > 3 || min_nodes < max_nodes,
             on_failure,
             during_reboot,
             steps: 16,

@@ -319,6 +319,7 @@ impl World {
             (ToWorker::Halt(epoch), Some(script)) => script.worker.handle_halt(epoch),
             (ToWorker::SetAside(_), Some(script)) => script.worker.handle_set_aside(),
             (ToWorker::Save(told), Some(script)) => script.on_save(told),
+            (ToWorker::GoOn(epoch), Some(script)) => script.goes_on = Some(epoch),
             (ToWorker::Release, Some(script)) => script.worker.handle_release(),
             _ => {}
         }

@@ -6,7 +6,8 @@ use std::collections::btree_map::Entry;
 
 use reknit_protocol::worker::{Edge, Verdict, VoteError, Worker};
 use reknit_protocol::{
-    Ballot, Commit, Epoch, Holder, Notice, Plan, Round, RunId, Seat, Sums, ToRunner, WorkerId,
+    Ballot, Commit, Constraints, Epoch, Holder, Notice, Plan, Round, RunId, Seat, Sums, ToRunner,
+    WorkerId,
 };
 
 use crate::{Planted, Scenario};
@@ -58,13 +59,17 @@ pub(crate) struct Script {
     is_joiner: bool,
     /// The step that the leader has said to save.
     to_save: Option<u64>,
+    is_elastic: bool,
+    /// The newest epoch in which it has held a step back, and in which it need not.
+    held_back: Option<Epoch>,
+    pub(crate) goes_on: Option<Epoch>,
 }
 
 impl Script {
     pub(crate) fn new(
         id: WorkerId,
         plan: Option<Plan>,
-        Scenario { steps, saves, .. }: &Scenario,
+        Scenario { steps, saves, is_elastic, .. }: &Scenario,
     ) -> Self {
         let said = saves.then_some(ToRunner::Notice(Notice::Saves)).into_iter().collect();
         let (is_joiner, worker, place) = (plan.is_none(), Worker::new(id, plan), Place::SetUp);
@@ -78,6 +83,9 @@ impl Script {
             said,
             is_joiner,
             to_save: None,
+            is_elastic: *is_elastic,
+            held_back: None,
+            goes_on: None,
         }
     }
 
@@ -177,6 +185,9 @@ impl Script {
         if self.worker.is_halted() {
             return Some(Place::AwaitingVerdict(round));
         }
+        if matches!(round, Round::Step(_)) && self.holds_back() {
+            return None;
+        }
         let (vote, seat) = (self.next_vote(), self.seat());
         if let Entry::Vacant(entry) = board.ballots.entry(vote).or_default().entry(seat) {
             let state = self.state.iter().flat_map(|(step, epoch)| [*step as u8, epoch.0 as u8]);
@@ -198,6 +209,20 @@ impl Script {
             Err(VoteError::Halted) => Some(Place::AwaitingVerdict(round)),
             Err(error) => panic!("invariant 2: {error}"),
         }
+    }
+
+    /// As the shim does before each vote of a script that is not elastic.
+    fn holds_back(&mut self) -> bool {
+        let Plan { epoch, start, ref members, .. } = *self.plan();
+        let ranks = members.len() as u32;
+        let holds = !self.is_elastic && ranks < start.seats && self.goes_on < Some(epoch);
+        if !self.is_elastic && self.held_back.replace(epoch) != Some(epoch) {
+            let not_elastic = Some(("it says so".into(), start.seats));
+            let found = Constraints { not_elastic, ..Constraints::default() };
+            self.said.push(ToRunner::Notice(Notice::Constrained(Box::new(found))));
+            self.said.extend(holds.then_some(ToRunner::Notice(Notice::HoldsBack { epoch, ranks })));
+        }
+        holds
     }
 
     fn commit(&mut self, round: &Round, vote: Vote, commit: &Commit, board: &Board) -> Place {

@@ -46,7 +46,9 @@ fn judge(scenario: Scenario, run: &Run) {
         scenario.on_failure
     };
     let was_scaled = run.events.iter().any(|event| matches!(event, Event::Scaling { .. }));
-    if action == Action::Repair && !lost_its_last_node && !was_scaled {
+    let keeps_its_size =
+        action == Action::Repair || !scenario.is_elastic && action != Action::ScaleIn;
+    if keeps_its_size && !lost_its_last_node && !was_scaled {
         let least = scenario.mesh.replica_axis().size * scenario.min_nodes / scenario.max_nodes;
         assert!(
             run.fewest_replicas >= least as usize,

@@ -103,6 +103,11 @@ impl Dispatcher {
             (Outcome::Failed, Some(message)) if root.is_none() => {
                 self.console.write(format!("error: {message}"))
             }
+            (Outcome::Failed, None) if root.is_none() && self.decision.is_some() => {
+                let reason = self.decision.iter().map(|decision| decision.reason());
+                self.console
+                    .write(format!("error: the job cannot go on: {}", String::from_iter(reason)))
+            }
             (Outcome::Failed, None) if root.is_none() => {
                 self.console.write(
                     "error: the job failed while this node was away; the other nodes say why"

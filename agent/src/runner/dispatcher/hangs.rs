@@ -25,6 +25,8 @@ const DEBUGGERS: [&str; 5] = ["/bdb.py", "/pdb.py", "/ipdb/", "/pudb/", "/_pydev
 pub(super) struct Watch {
     pub(super) workers: BTreeMap<WorkerId, Watched>,
     pub(super) has_job: bool,
+    /// Only the script's text says so.
+    pub(super) job_is_a_guess: bool,
     is_off: bool,
     patience: Patience,
     looked: (Time, Instant),
@@ -37,6 +39,7 @@ impl Watch {
         Self {
             workers: BTreeMap::new(),
             has_job: false,
+            job_is_a_guess: false,
             is_off: timeout == HangTimeout::Off,
             patience: Patience::new(if let HangTimeout::Given(time) = timeout {
                 Some(time)
@@ -90,6 +93,16 @@ impl Dispatcher {
         }
         inputs.into_iter().for_each(|input| self.handle(input));
         asleep.into_iter().for_each(|worker| self.take_stack(worker, None));
+        self.check_for_a_job();
+    }
+
+    /// That the script names `reknit.Job` is only a hint, until it makes one.
+    pub(super) fn check_for_a_job(&mut self) {
+        let mut workers = self.watch.workers.iter().filter(|_| self.watch.job_is_a_guess);
+        if let Some((&worker, _)) = workers.find(|(_, watched)| watched.trains_without_job()) {
+            (self.watch.has_job, self.watch.job_is_a_guess) = (false, false);
+            self.handle(Input::Message(worker, ToRunner::Notice(Notice::HasNoJob)));
+        }
     }
 
     pub(super) fn on_charge(&mut self, charge: Charge) {

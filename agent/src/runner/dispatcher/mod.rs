@@ -219,6 +219,8 @@ impl Dispatcher {
     fn on_message(&mut self, worker: WorkerId, message: ToRunner) {
         if matches!(message, ToRunner::Notice(Notice::Failed(_))) {
             self.tell_last_words(worker, self.workers.tails(worker));
+        } else if message == ToRunner::Notice(Notice::HasJob) {
+            (self.watch.has_job, self.watch.job_is_a_guess) = (true, false);
         }
         self.handle(Input::Message(worker, message));
     }
@@ -328,13 +330,14 @@ impl Dispatcher {
 
     fn on_change(&mut self, change: Change) {
         if let Change::Ended(remains) = &change {
+            self.check_for_a_job();
             self.watch.workers.remove(&remains.holder.worker);
         }
         match change {
             Change::Started { launch: Launch { holder, joiner, .. }, pid, warm, has_job } => {
                 let worker = holder.worker;
                 self.watch.workers.insert(worker, Watched::new(pid, self.workers.tails(worker)));
-                self.watch.has_job = has_job;
+                (self.watch.has_job, self.watch.job_is_a_guess) = (has_job, has_job && !joiner);
                 self.log.tell(&Event::WorkerStarted { holder, pid, warm, joiner });
                 for notice in has_job
                     .then_some(Notice::HasJob)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use reknit_protocol::{Strike, WorkerId};
+use reknit_protocol::{Strike, ToWorker, WorkerId};
 use rustix::process::Signal;
 use tokio::time::Instant;
 
@@ -39,6 +39,7 @@ impl Dispatcher {
     /// The signals go unnoted, so that the fault is found as a real one would be.
     pub(super) fn on_strike(&mut self, strike: Strike) {
         let (workers, signal) = match strike {
+            Strike::FlipABit(worker) => return self.tell_worker(worker, ToWorker::FlipABit, None),
             Strike::Kill(workers) => (workers, Signal::KILL),
             Strike::Hold { id, workers, slowdown } => {
                 let beat = slowdown.map(|factor| (factor, Instant::now()));

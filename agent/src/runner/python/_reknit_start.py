@@ -17,6 +17,8 @@ import sys
 import types
 from typing import NamedTuple
 
+from _reknit_sources import Sources
+
 # The interpreter frees a module that leaves sys.modules, and this one's frames are still running.
 _replaced: list[types.ModuleType] = []
 
@@ -57,6 +59,7 @@ def run(call: Call) -> None:
     stacks = os.open(stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     faulthandler.register(signal.SIGURG, stacks, all_threads=True)
 
+    _seed_a_rehearsal()
     main = types.ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={})
     _replaced.append(sys.modules["__main__"])
@@ -65,6 +68,10 @@ def run(call: Call) -> None:
         sys.modules["__mp_main__"] = main
     try:
         _execute(call, main)
+    except SystemExit as error:
+        # Python tells exit handlers nothing of it, and the shim must know why the loop was left.
+        vars(sys)["reknit_exit"] = error
+        raise
     except (Exception, KeyboardInterrupt) as error:
         traceback = error.__traceback__
         while traceback and traceback.tb_frame.f_globals is globals():
@@ -77,9 +84,19 @@ def run(call: Call) -> None:
         sys.exit(1 if isinstance(error, Exception) else 128 + signal.SIGINT)
 
 
+def _seed_a_rehearsal() -> None:
+    """Its trials must begin alike. Later workers get other numbers, as they would in the job."""
+    is_first = os.environ["REKNIT_JOINER"] == os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    if "REKNIT_WORKER_REHEARSAL" in os.environ and is_first:
+        seeders = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
+        for module in seeders.keys() & sys.modules.keys():
+            getattr(sys.modules[module], seeders[module])(int(os.environ["RANK"]))
+
+
 def _execute(call: Call, main: types.ModuleType) -> None:
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` calls
-    path = os.path.abspath(call.program)
+    path, sources = os.path.abspath(call.program), Sources()
+    sources.install()
     if call.module:
         run_as_main(call.program)
     elif call.folder() == path:
@@ -89,7 +106,8 @@ def _execute(call: Call, main: types.ModuleType) -> None:
     else:
         loader = importlib.machinery.SourceFileLoader("__main__", path)
         main.__dict__.update(__file__=path, __cached__=None, __loader__=loader)
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main.__dict__)
+        source = sources.read("__main__", path)
+        exec(compile(source, path, "exec", dont_inherit=True), main.__dict__)
 
 
 _FIND_CPUS = """

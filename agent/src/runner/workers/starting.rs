@@ -6,6 +6,7 @@ use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
+use reknit_config::ProgramKind;
 use reknit_protocol::{Action, Start, WorkerId};
 use rustix::process::Pid;
 use tokio::time::Instant;
@@ -48,6 +49,11 @@ impl Workers {
                 Mode::Importing(template, _),
             ) => {
                 self.has_job = has_job;
+                let config = &self.job.config;
+                if config.is_rehearsal && config.program.kind == ProgramKind::Script && !has_job {
+                    let problem = "a rehearsal needs a reknit.Job, and the script names none";
+                    return self.changes.push_back(Change::Refused(problem.into()));
+                }
                 if let Some(action @ (Action::Auto | Action::ScaleIn | Action::Repair)) =
                     self.job.config.wishes.on_failure
                     && !has_job

@@ -109,3 +109,8 @@ def restore_grad(
             if delayed is parameter and grad is not None:
                 grad = view.copy_(grad)
     parameter.grad = grad
+
+
+def hook_states(ddp: DistributedDataParallel) -> list[object]:
+    """The state that each of its comm hooks was registered with."""
+    return [state for _, state in ddp._comm_hooks]

@@ -114,3 +114,25 @@ def as_a_loader_starts(action: Callable[[], None]) -> None:
         action()
 
     handling._set_worker_signal_handlers = set_handlers
+
+
+def before_each_batch(action: Callable[[Any], None]) -> None:
+    """Has the iterator of every DataLoader call `action` with itself."""
+    kind: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    usual = kind.__next__
+
+    def following(iterator: Any) -> Any:
+        action(iterator)
+        return usual(iterator)
+
+    kind.__next__ = following
+
+
+def has_given_batches(iterator: Any) -> bool:
+    """Whether a DataLoader's iterator has, since its present pass began."""
+    return bool(iterator._num_yielded)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values as they are, since coalescing them would change later sums."""
+    return tensor._indices(), tensor._values()

@@ -1,0 +1,124 @@
+//! A rehearsal: a script's first steps without a fault, and then with a kill under each action that
+//! its job could take. It finds what no check in a live job can, since all replicas err alike.
+
+mod comparison;
+mod trial;
+
+use std::path::Path;
+
+use reknit_protocol::Action;
+use serde_json::Value;
+
+pub use self::trial::Orders;
+use self::trial::Trial;
+use crate::console::one_line;
+use crate::error::Error;
+
+/// Gives the exit code.
+pub async fn rehearse(folder: &Path, steps: u64, show: &dyn Fn(&str)) -> Result<u8, Error> {
+    let orders =
+        |name: &str, kill, action| Orders { folder: folder.join(name), steps, kill, action };
+    let (calm, (first, last)) = run_calmly(&orders("calm", None, None)).await?;
+    show(&format!("without a fault: steps {first} to {last} have run"));
+    let forecast = calm.last("forecast").cloned().unwrap_or_default();
+    show(&format!("  {}", one_line(forecast["message"].as_str().unwrap_or_default())));
+    let actions = actions(&calm, &forecast);
+    if actions.is_empty() {
+        show("there is no recovery to rehearse");
+        return Ok(0);
+    }
+
+    let kill = first + (last - first).div_ceil(3);
+    let (mut again, mut has_differed) = (None, false);
+    for action in actions {
+        let hit = Trial::run(&orders(action.name(), Some(kill), Some(action))).await?;
+        let title = format!("{action}, after a kill in step {kill}");
+        if let Some(failure) = failure(&hit, action, last) {
+            has_differed = true;
+            show(&format!("{title}: {failure}{}", hit.last_lines));
+            continue;
+        }
+        let is_scaled = action == Action::ScaleIn;
+        let judge = |again: &Trial| {
+            comparison::beyond_rounding(
+                (&calm.records, &again.records),
+                &hit.records,
+                kill,
+                is_scaled,
+            )
+        };
+        if again.is_none() && judge(&calm).is_some() {
+            let (second, _) = run_calmly(&orders("again", None, None)).await?;
+            if let Some(difference) = comparison::exactly(&calm.records, &second.records) {
+                show(&format!(
+                    "without a fault, again: {}\n  so the script or its kernels are not \
+                     deterministic, and only larger differences count",
+                    one_line(&difference.to_string())
+                ));
+            }
+            again = Some(second);
+        }
+        let verdict = match judge(again.as_ref().unwrap_or(&calm)) {
+            Some(difference) => {
+                has_differed = true;
+                format!("DIFFERENT: {}", one_line(&difference.to_string()))
+            }
+            None if comparison::exactly(&calm.records, &hit.records).is_none() => {
+                "the same, bit for bit".into()
+            }
+            None => "the same, up to rounding".into(),
+        };
+        show(&format!("{title}: {verdict}"));
+    }
+    show(if has_differed {
+        "a fault would change the result. Keep all that changes in training in the Job's dict, \
+         plain values in a reknit.Values, and take data and random numbers by shard."
+    } else {
+        "the result holds"
+    });
+    Ok(has_differed.into())
+}
+
+/// With the first and the last step that it ran.
+async fn run_calmly(orders: &Orders) -> Result<(Trial, (u64, u64)), Error> {
+    let trial = Trial::run(orders).await?;
+    let said = &trial.last_lines;
+    match (trial.code, trial.steps()) {
+        (Some(0), Some(steps)) if trial.last("fault").is_none() => Ok((trial, steps)),
+        (Some(0), None) => Err(Error::WrongCall(format!(
+            "the script has committed no step of a reknit.Job, so there is nothing to compare{said}"
+        ))),
+        _ => Err(Error::WrongCall(format!(
+            "the script fails without any kill; mend that first{said}"
+        ))),
+    }
+}
+
+/// A job that keeps checkpoints may be resumed from one, whatever its policy.
+fn actions(calm: &Trial, forecast: &Value) -> Vec<Action> {
+    let is_recoverable = calm.last("constraints").is_none_or(|it| it["unrecoverable"].is_null());
+    let mut actions = match forecast["action"].as_str() {
+        Some("auto") => vec![Action::ScaleIn, Action::Repair],
+        Some("scale-in") => vec![Action::ScaleIn],
+        Some("repair") => vec![Action::Repair],
+        _ => Vec::new(),
+    };
+    let may_restart = forecast["saves"] == true || forecast["action"] == "restart";
+    actions.extend((may_restart && is_recoverable).then_some(Action::Restart));
+    actions
+}
+
+/// Why a trial cannot be compared.
+fn failure(hit: &Trial, action: Action, last: u64) -> Option<String> {
+    let taken = hit.last("decision").map(|decision| &decision["action"]);
+    Some(match hit.steps() {
+        _ if hit.code != Some(0) => "FAILED: the job has ended".into(),
+        _ if taken.is_none_or(|taken| taken != action.name()) => {
+            "FAILED: the job has not recovered that way".into()
+        }
+        Some((_, end)) if end != last => {
+            format!("DIFFERENT: the loop has ended after step {end}, and not after step {last}")
+        }
+        _ => return None,
+    })
+}

@@ -1,0 +1,70 @@
+//! What the workers find out about their script, and what a fault would therefore cost.
+
+use super::Leader;
+use crate::{Action, Cause, Constraints, Epoch, Event, Forecast, Order, Planner, Signal, Time};
+
+impl<P: Planner> Leader<P> {
+    pub(super) fn on_constrained(&mut self, found: Constraints) {
+        let all = self.attempt.constraints.clone().unwrap_or_default().and(found);
+        if self.attempt.constraints.replace(all.clone()).as_ref() != Some(&all) {
+            self.emit(Event::Constrained(Box::new(all)));
+            self.attempt.is_forecast_due = true;
+        }
+    }
+
+    /// A script may show that it is not elastic only after the job has scaled in.
+    pub(super) fn on_holds_back(&mut self, epoch: Epoch, ranks: u32, now: Time) {
+        let is_in_use = epoch == self.plan.epoch
+            || self.attempt.entering && epoch == self.plan.oldest_epoch_in_use();
+        if !self.is_running() || !is_in_use || self.attempt.goes_on >= Some(epoch) {
+            return;
+        }
+        if self.planner.would_change_the_result(&self.plan, ranks).is_some() {
+            self.halt(now);
+        } else {
+            self.attempt.goes_on = Some(epoch);
+            self.order_all(Order::GoOn(epoch));
+        }
+    }
+
+    /// Says it once enough is known, and again when it changes.
+    pub(super) fn tell_forecast(&mut self, now: Time) {
+        let is_known = match &self.attempt.constraints {
+            Some(found) => found.has_stepped || found.unrecoverable.is_some(),
+            None => !self.has_job && self.attempt.pids.len() >= self.named.len(),
+        };
+        if is_known
+            && self.attempt.is_forecast_due
+            && let Some(forecast) = self.forecast(now)
+        {
+            self.attempt.is_forecast_due = false;
+            if self.forecast.replace(forecast.clone()).as_ref() != Some(&forecast) {
+                self.emit(Event::Forecast(Box::new(forecast)));
+            }
+        }
+    }
+
+    pub(super) fn forecast(&self, now: Time) -> Option<Forecast> {
+        let attempt = &self.attempt;
+        let trains = self.is_running()
+            && (attempt.opened || !self.has_job)
+            && !self.plan.hold
+            && attempt.closed.is_empty();
+        let victim = self.plan.members.iter().rfind(|it| trains && !self.is_entering(it.seat))?;
+        let fault = self.fault_of(victim.clone(), Cause::Killed { signal: Signal::KILL });
+        let mut decision = self.foresee(&fault, true, now);
+        // `auto` may find it cheaper to wait, which changes from one minute to the next.
+        if decision.estimate.take().is_some() {
+            decision.action = Action::Auto;
+        }
+        let found = attempt.constraints.clone().unwrap_or_default();
+        Some(Forecast {
+            decision,
+            allows_new_members: found.allow_new_members(),
+            not_elastic: found.not_elastic.map(|(reason, _)| reason),
+            cannot_join: found.cannot_join,
+            has_job: attempt.opened,
+            saves: attempt.saves,
+        })
+    }
+}

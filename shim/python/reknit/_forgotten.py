@@ -1,0 +1,156 @@
+"""Finds state that the script has left out of the Job's dict."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from . import _codec, _fingerprint, _frames
+from ._native import UsageError
+
+# In the order of their making, which is the same in every worker.
+_made: list[weakref.ref[Any]] = []
+
+
+def install() -> None:
+    """Not every subclass calls ``__init__``, but all come through ``__new__``."""
+
+    def make(kind: type, *_args: Any, **_options: Any) -> Any:
+        made: Any = object.__new__(kind)
+        _made[:] = [reference for reference in _made if reference() is not None]
+        _made.append(weakref.ref(made))
+        return made
+
+    for kind in (Optimizer, LRScheduler, GradScaler):
+        kind.__new__ = staticmethod(make)  # type: ignore[assignment]
+
+
+def newest() -> object:
+    """It changes whenever another is made."""
+    return _made[-1] if _made else None
+
+
+def alive() -> list[Any]:
+    """Every optimizer, scheduler and scaler."""
+    return [made for reference in _made if (made := reference()) is not None]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+
+
+def among(candidates: Iterable[Any], known: list[Any], parameters: list[Tensor]) -> dict[str, Any]:
+    """Those that bear on `parameters` and are not `known`, by names that all workers give them."""
+    ours = set(map(id, parameters))
+    found: list[Any] = []
+    for made in candidates:
+        optimizer = made if isinstance(made, Optimizer) else getattr(made, "optimizer", None)
+        if isinstance(made, GradScaler):
+            matters = made.is_enabled()
+        else:
+            matters = optimizer is not None and not ours.isdisjoint(
+                map(id, parameters_of(optimizer))
+            )
+        if matters and not any(_is_same(made, other) for other in known + found):
+            found.append(made)
+    counts: Counter[str] = Counter()
+    named = {}
+    for made in found:
+        kind = type(made).__name__
+        counts[kind] += 1
+        named[kind if counts[kind] == 1 else f"{kind} {counts[kind]}"] = made
+    return named
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """A framework's optimizer may only wrap PyTorch's."""
+    are_optimizers = isinstance(one, Optimizer) and isinstance(other, Optimizer)
+    return one is other or (are_optimizers and one.state is other.state)
+
+
+class Sendable:
+    """A scheduler without the attributes that cannot be sent, such as a function or arguments."""
+
+    def __init__(self, scheduler: LRScheduler) -> None:
+        self.scheduler, self._left_out = scheduler, set()
+        for key, value in scheduler.state_dict().items():
+            try:
+                _codec.Encoder().encode(value, key)
+            except UsageError:
+                self._left_out.add(key)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {k: v for k, v in self.scheduler.state_dict().items() if k not in self._left_out}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        own = self.scheduler.state_dict() if self._left_out else {}
+        self.scheduler.load_state_dict(own | state)
+
+
+def is_held_by(made: Any, holders: Iterable[object]) -> bool:
+    """Whether it is a part of one of `holders`, whose ``state_dict`` then most likely has it."""
+    made = made.scheduler if isinstance(made, Sendable) else made
+    parts = (part for holder in holders for part in _attributes(holder).values())
+    return any(made is it for part in parts for it in (part if type(part) is list else [part]))
+
+
+class OtherModules:
+    """The script's modules that are no part of the state, such as a teacher or an average of the
+    weights. One counts as state once it is seen to change."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._watched: dict[str, tuple[weakref.ref[nn.Module], list[int]]] = {}
+        ours = set(map(id, parameters))
+        for name, module in modules_of_the_script():
+            own = [p for p in module.parameters() if _codec.is_tensor(p)]
+            if own and ours.isdisjoint(map(id, own)):
+                ours.update(map(id, own))
+                self._watched[f"the module `{name}`"] = weakref.ref(module), _sample(module)
+
+    def all(self) -> dict[str, nn.Module]:
+        modules = {name: reference() for name, (reference, _) in self._watched.items()}
+        return {name: module for name, module in modules.items() if module is not None}
+
+    def changed(self) -> dict[str, nn.Module]:
+        return {n: m for n, m in self.all().items() if _sample(m) != self._watched[n][1]}
+
+
+def _sample(module: nn.Module) -> list[int]:
+    own = [p for p in module.parameters() if _codec.is_tensor(p)]
+    return _fingerprint.digests(_fingerprint.flat(p)[:256] for p in own[:: len(own) // 8 + 1])
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """With none of the code run that a proxy has for attributes it lacks."""
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except Exception:
+        return {}
+
+
+def modules_of_the_script() -> Iterator[tuple[str, nn.Module]]:
+    """Those in the variables of the script's running functions, or in attributes of these."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if _frames.is_the_scripts(frame.f_code.co_filename):
+            variables = {**frame.f_globals, **frame.f_locals}
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict:
+                frame.f_locals.clear()  # Only a copy, which would keep what the script deletes.
+            for name, value in sorted(variables.items()):
+                if issubclass(type(value), nn.Module):
+                    yield name, value
+                elif not issubclass(type(value), (type, types.ModuleType)):
+                    for key, inner in _attributes(value).items():
+                        if issubclass(type(inner), nn.Module):
+                            yield f"{name}.{key}", inner
+        frame = frame.f_back
