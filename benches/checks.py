@@ -38,7 +38,7 @@ def _timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _time_the_checks() -> None:
-    from reknit import _audit, _constraints, _gradients, _losses, _state, _step
+    from reknit import _audit, _constraints, _gradients, _losses, _module_settings, _state, _step
 
     parts: dict[str, list[tuple[type, str]]] = {
         "fingerprints": [(_audit.Audit, "begin_step news on_tally at_edge")],
@@ -46,6 +46,7 @@ def _time_the_checks() -> None:
             (_constraints.Constraints, "on_call hold_back_if_too_few"),
             (_gradients.SpentGradients, "begin_step look droppable"),
             (_losses.Losses, "begin_step note news on_commit before_update"),
+            (_module_settings.ModuleSettings, "read"),
             (_state.State, "notice_changed_modules made_in_the_loop"),
             (_step.Step, "_check_elastic"),
         ],

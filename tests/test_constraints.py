@@ -66,6 +66,28 @@ def test_auto_repairs_where_a_scale_in_would_change_the_result(launch, work, kil
 
 
 @full
+@pytest.mark.parametrize("thawed_in", [0, 3])
+def test_running_statistics_are_kept_from_a_scale_in(launch, thawed_in):
+    script = launch.script(
+        job(f"""
+        net = torch.nn.Sequential(torch.nn.BatchNorm1d(4, affine=False), torch.nn.Linear(4, 1))
+        model, optimizer = DDP(net), torch.optim.SGD(net.parameters(), 0.1)
+        for step in reknit.Job({{"model": model, "optimizer": optimizer}}).steps(6):
+            net.train(step.index >= {thawed_in})
+            with step:
+                if step.index == 3 and sys.argv[1:] == ["kill"]:
+                    die_once(1)
+                work(step)
+                optimizer.step()
+        os.write(1, json.dumps({{"weights": net[0].running_mean.tolist()}}).encode() + b"\\n")
+        """)
+    )
+    calm, hit = launch(script, ranks=3), launch(script, "kill", ranks=3)
+    assert weights(hit.finish()) == weights(calm.finish()) and len(weights(hit)) == 3
+    assert "the buffer BatchNorm1d.running_mean changes with each shard" in forecasts(hit)[-1]
+
+
+@full
 def test_a_scale_in_that_is_asked_for_is_obeyed_with_a_warning_unless_vouched_for(launch):
     asked = launch(training(BY_RANK), "kill", ranks=3, flags="--on-failure scale-in").finish()
     assert "2 of 3 ranks, as was asked. That may change" in alerts(asked, "resized")[0]
@@ -85,6 +107,24 @@ def test_with_no_repair_in_time_the_job_saves_and_fails(launch):
     assert cluster["a"].event("checkpoint_saved")["step"] == cluster["a"].event("fault")["step"]
 
 
+@full
+def test_a_restart_on_fewer_ranks_would_change_the_result_too(launch):
+    script = job("""
+        for step in reknit.Job(state).steps(None):
+            with step:
+                work(step)
+                optimizer.step()
+            while step.index == 2:
+                dist.all_reduce(torch.ones(1))
+                print("summing", flush=True)
+        """)
+    cluster = Cluster(launch, "1:2", "--max-restarts 3").script(script)
+    cluster.start_in_order("ab")["a"].said("summing")
+    power_off(cluster["b"])
+    assert "restart" not in cluster["a"].finish(1).actions()
+    assert "may depend on the number of ranks" in cluster["a"].events("decision")[-1]["reason"]
+
+
 POWER_SGD = """
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 hook = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
@@ -100,7 +140,11 @@ model = FullyShardedDataParallel(torch.nn.Linear(4, 1), device_id=torch.device("
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 state = {"model": model, "optimizer": optimizer}
 """
-LOADER = "batches = iter(torch.utils.data.DataLoader(torch.ones(99, 4)))"
+# It reads ahead, after the commit point.
+LOADER = """
+batches = iter(torch.utils.data.DataLoader(torch.ones(99, 4)))
+optimizer.register_step_post_hook(lambda *_: next(batches))
+"""
 
 
 @full
@@ -116,8 +160,7 @@ LOADER = "batches = iter(torch.utils.data.DataLoader(torch.ones(99, 4)))"
 )
 def test_state_that_cannot_be_recovered_trains_until_a_fault(launch, tmp_path, set_up, name):
     saves = "" if name == "FSDP1" else f"checkpoint_dir={str(tmp_path / 'saved')!r}"
-    work = "work(step)" + "; next(batches)" * (name == "DataLoader")
-    script = launch.script(training(work, set_up, kill_in=4, options=saves))
+    script = launch.script(training(set_up=set_up, kill_in=4, options=saves))
     run = launch(script, "kill", ranks=2, flags="--max-restarts 1").finish(1)
     assert "will end the job" in forecasts(run)[-1] and name in forecasts(run)[-1]
     assert run.actions() == ["stop"] and name in run.event("decision")["reason"]

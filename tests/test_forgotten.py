@@ -7,7 +7,7 @@ import torch
 
 import reknit
 from harness import SCRIPTS, Launcher
-from reknit import _codec, _ddp
+from reknit import _codec, _ddp, _forgotten
 from small_jobs import job, the_one_error
 from training import at
 
@@ -125,3 +125,32 @@ def test_a_checkpoint_from_before_values_were_added_still_serves(tmp_path, monke
     assert "has nothing of 'progress', which begins as set-up" in capsys.readouterr().err
     train(4, progress=(progress := reknit.Values(count=0)))
     assert progress.count == 12
+
+
+def test_a_module_counts_as_state_once_any_of_its_tensors_changes():
+    teacher, centre = (
+        torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(12))),
+        torch.nn.Module(),
+    )
+    centre.register_buffer("mean", torch.zeros(1))
+    others = _forgotten.OtherModules([])
+    assert others.changed(known=[]) == {}
+    teacher[-1].bias.data += 1
+    centre.mean += 1
+    assert others.changed(known=[]).keys() == {"the module `teacher`", "the module `centre`"}
+
+
+def test_a_rate_that_the_loop_has_set_is_state_and_an_edit_of_another_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(_ddp, "_made", [])
+
+    def train(steps, rate):
+        model = torch.nn.Sequential(torch.nn.Dropout(0), torch.nn.Dropout(rate))
+        model.cached_length = 0
+        for step in reknit.Job({"model": model}, checkpoint_dir=tmp_path).steps(steps):
+            with step:
+                if step.index == 1:
+                    model[0].p, model.cached_length = 0.25, 128
+        return model[0].p, model[1].p, model.cached_length
+
+    assert train(2, rate=0.1) == (0.25, 0.1, 128)
+    assert train(3, rate=0.5) == (0.25, 0.5, 0)

@@ -173,3 +173,18 @@ def test_a_rotation_has_each_element_once():
         for parameter, start, stop, _ in parts:
             parameter[start:stop] += 1
     assert torch.cat(parameters).eq(1).all()
+
+
+@full
+def test_a_repair_is_not_waited_for_once_the_replicas_are_found_to_differ(launch):
+    script = job("""
+        job = reknit.Job(state)
+        for step in job.steps(4):
+            with step:
+                work(step)
+                optimizer.step()
+            model.module.bias.data += job.seat
+            job.run("barrier", lambda: (die_once(2), dist.barrier()))
+        """)
+    run = launch(script, ranks=3, flags="--on-failure repair").finish(1)
+    assert run.actions() == ["repair", "stop"] and "the replicas differ" in run.stderr

@@ -176,9 +176,13 @@ def starve_the_runner_and_die(seat):
 """
 
 
+def starving(body):
+    return job(STARVE + textwrap.dedent(body))
+
+
 @full
 def test_a_starved_runners_workers_save_every_position(launch):
-    script = job(STARVE) + textwrap.dedent("""
+    script = starving("""
         for step in reknit.Job(state, checkpoint_dir="saved", checkpoint_every=99).steps(9):
             with step:
                 work(step)
@@ -192,7 +196,7 @@ def test_a_starved_runners_workers_save_every_position(launch):
 
 @full
 def test_a_step_that_was_cut_short_after_its_commit_point_is_not_saved(launch):
-    script = job(STARVE) + textwrap.dedent("""
+    script = starving("""
         loop = reknit.Job(state, checkpoint_dir="saved", checkpoint_every=99)
         for step in loop.steps(9):
             with step:

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.full
 MIRROR = SCRIPTS / "mirror.py"
 ADDED = {
     "REKNIT_JOINER",
-    *(f"REKNIT_WORKER_{name}" for name in ("SOCKET", "ID", "SCRATCH", "PLANE")),
+    *(f"REKNIT_WORKER_{name}" for name in ("SOCKET", "ID", "SCRATCH", "PLANE", "SOURCES")),
 }
 # The tests' own, and those that are made up anew for each run.
 OWN = {"TEST_MARK", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCHELASTIC_ERROR_FILE"}

@@ -37,7 +37,7 @@ impl RunConfig {
         let (rules, wishes) = match action {
             None => (self.node.rules, self.wishes),
             on_failure => {
-                (Default::default(), Wishes { on_failure, max_restarts: Some(1), ..self.wishes })
+                (Default::default(), Wishes { on_failure, max_restarts: Some(2), ..self.wishes })
             }
         };
         Self {

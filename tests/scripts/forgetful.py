@@ -28,12 +28,15 @@ schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
 head_optimizer = torch.optim.Adam(net[3].parameters(), 0.01)
 head_schedule = lr_scheduler.LambdaLR(head_optimizer, lambda step: 1 / (1 + step))
 scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=3)
-progress = reknit.Values(steps=0)
+progress = reknit.Values(steps=0, epoch=0)
 job = reknit.Job(
     {"model": model, "optimizer": optimizer, "schedule": schedule, "progress": progress},
     shards=6,
     checkpoint_dir=settings.get("folder"),
 )
+
+# Whatever a callback sets must outlast the undoing of a step.
+job.on_epoch(lambda epoch: setattr(progress, "epoch", epoch))
 
 
 def evaluate():
@@ -46,6 +49,7 @@ for step in job.steps(16):
     if dist.get_world_size() < 3 and stepped_in == job.epoch:
         wait_until(lambda: there_is_a_plan_after(job.epoch))
     kills.step, stepped_in = step.index, job.epoch
+    assert progress.epoch == job.epoch
     progress.steps += 1
     job.run("evaluation", evaluate)
     with step:

@@ -69,6 +69,7 @@ scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 job = reknit.Job(
     {"model": model, "optimizer": optimizer, "scheduler": scheduler},
     shards=3,
+    elastic=True,
     checkpoint_dir=settings.folder,
     checkpoint_every=settings.every,
     keep=settings.keep,

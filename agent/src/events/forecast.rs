@@ -2,9 +2,12 @@
 
 use reknit_protocol::{Action, Forecast, Obstacle};
 
+pub const TRY_A_REHEARSAL: &str = "`reknit rehearse` tests that the result holds";
+
 pub fn line(forecast: &Forecast) -> String {
     let Forecast { decision, not_elastic, cannot_join, has_job, saves, .. } = forecast;
     let needs_every_rank = not_elastic.is_some();
+    let can_resume = !decision.obstacles.iter().any(|it| matches!(it, Obstacle::Unrecoverable(_)));
     let cost = match decision.action {
         Action::Stop => "end the job",
         Action::Restart if *saves => "cost a restart from a checkpoint",
@@ -27,11 +30,11 @@ pub fn line(forecast: &Forecast) -> String {
     let advice = decision.obstacles.iter().filter_map(|obstacle| advice(obstacle, forecast));
     parts.extend(advice.map(String::from));
     match decision.action {
-        Action::Restart | Action::Stop if *has_job && !saves => {
+        Action::Restart | Action::Stop if *has_job && !saves && can_resume => {
             parts.push("a checkpoint_dir would keep the committed steps".into());
         }
         Action::Auto | Action::Repair | Action::ScaleIn if parts.len() == 1 => {
-            parts.push("`reknit rehearse` tests that the result holds".into());
+            parts.push(TRY_A_REHEARSAL.into());
         }
         _ => {}
     }

@@ -7,7 +7,7 @@ mod json;
 mod lines;
 mod read;
 
-pub use forecast::line as forecast_line;
+pub use forecast::{TRY_A_REHEARSAL, line as forecast_line};
 pub use identity::Identities;
 pub use json::{
     decision as decision_fields, ended as ended_fields, fields, forecast as forecast_fields,

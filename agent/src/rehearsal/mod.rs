@@ -13,15 +13,20 @@ pub use self::trial::Orders;
 use self::trial::Trial;
 use crate::console::one_line;
 use crate::error::Error;
+use crate::events::TRY_A_REHEARSAL;
+
+/// The steps that follow a second kill, and the fewest that lie before it.
+const AFTER_A_KILL: u64 = 2;
 
 /// Gives the exit code.
 pub async fn rehearse(folder: &Path, steps: u64, show: &dyn Fn(&str)) -> Result<u8, Error> {
     let orders =
-        |name: &str, kill, action| Orders { folder: folder.join(name), steps, kill, action };
-    let (calm, (first, last)) = run_calmly(&orders("calm", None, None)).await?;
+        |name: &str, kills, action| Orders { folder: folder.join(name), steps, kills, action };
+    let (calm, (first, last)) = run_calmly(&orders("calm", Vec::new(), None)).await?;
     show(&format!("without a fault: steps {first} to {last} have run"));
     let forecast = calm.last("forecast").cloned().unwrap_or_default();
-    show(&format!("  {}", one_line(forecast["message"].as_str().unwrap_or_default())));
+    let cost = forecast["message"].as_str().unwrap_or_default();
+    show(&format!("  {}", one_line(cost.trim_end_matches(TRY_A_REHEARSAL).trim_end_matches("; "))));
     let actions = actions(&calm, &forecast);
     if actions.is_empty() {
         show("there is no recovery to rehearse");
@@ -31,14 +36,20 @@ pub async fn rehearse(folder: &Path, steps: u64, show: &dyn Fn(&str)) -> Result<
     let kill = first + (last - first).div_ceil(3);
     let (mut again, mut has_differed) = (None, false);
     for action in actions {
-        let hit = Trial::run(&orders(action.name(), Some(kill), Some(action))).await?;
-        let title = format!("{action}, after a kill in step {kill}");
+        // A later joiner lacks what the script has done meanwhile. A scale-in has no joiner.
+        let is_scaled = action == Action::ScaleIn;
+        let late = last.saturating_sub(AFTER_A_KILL);
+        let (kills, title) = if is_scaled || late <= kill + AFTER_A_KILL {
+            (vec![kill], format!("{action}, after a kill in step {kill}"))
+        } else {
+            (vec![kill, late], format!("{action}, after kills in steps {kill} and {late}"))
+        };
+        let hit = Trial::run(&orders(action.name(), kills, Some(action))).await?;
         if let Some(failure) = failure(&hit, action, last) {
             has_differed = true;
             show(&format!("{title}: {failure}{}", hit.last_lines));
             continue;
         }
-        let is_scaled = action == Action::ScaleIn;
         let judge = |again: &Trial| {
             comparison::beyond_rounding(
                 (&calm.records, &again.records),
@@ -48,7 +59,7 @@ pub async fn rehearse(folder: &Path, steps: u64, show: &dyn Fn(&str)) -> Result<
             )
         };
         if again.is_none() && judge(&calm).is_some() {
-            let (second, _) = run_calmly(&orders("again", None, None)).await?;
+            let (second, _) = run_calmly(&orders("again", Vec::new(), None)).await?;
             if let Some(difference) = comparison::exactly(&calm.records, &second.records) {
                 show(&format!(
                     "without a fault, again: {}\n  so the script or its kernels are not \
@@ -72,7 +83,8 @@ pub async fn rehearse(folder: &Path, steps: u64, show: &dyn Fn(&str)) -> Result<
     }
     show(if has_differed {
         "a fault would change the result. Keep all that changes in training in the Job's dict, \
-         plain values in a reknit.Values, and take data and random numbers by shard."
+         plain values in a reknit.Values. Give every rank the same dataset, and take data and \
+         random numbers by shard."
     } else {
         "the result holds"
     });

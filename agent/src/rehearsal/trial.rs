@@ -24,8 +24,8 @@ pub struct Orders {
     pub folder: PathBuf,
     /// How many steps to run, from the loop's `start`.
     pub steps: u64,
-    /// Seat 0 is killed just before this step's commit point, and `action` is the answer.
-    pub kill: Option<u64>,
+    /// Seat 0 is killed just before the commit points of these, and `action` is the answer.
+    pub kills: Vec<u64>,
     pub action: Option<Action>,
 }
 

@@ -4,11 +4,15 @@ use super::Leader;
 use crate::{Action, Cause, Constraints, Epoch, Event, Forecast, Order, Planner, Signal, Time};
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn on_constrained(&mut self, found: Constraints) {
+    pub(super) fn on_constrained(&mut self, found: Constraints, now: Time) {
         let all = self.attempt.constraints.clone().unwrap_or_default().and(found);
         if self.attempt.constraints.replace(all.clone()).as_ref() != Some(&all) {
+            let waits_in_vain = self.plan.hold && !all.allow_new_members();
             self.emit(Event::Constrained(Box::new(all)));
             self.attempt.is_forecast_due = true;
+            if waits_in_vain && self.is_running() {
+                self.halt(now);
+            }
         }
     }
 

@@ -32,7 +32,15 @@ impl Wait {
 }
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn restart_or_stop(&mut self, decision: Decision, now: Time) {
+    pub(super) fn restart_or_stop(&mut self, mut decision: Decision, now: Time) {
+        if decision.action == Action::Restart
+            && decision.wanted != Action::Restart
+            && let Some(obstacle) =
+                self.planner.would_change_the_result(&self.plan, self.least_to_restart())
+        {
+            (decision.action, decision.spends_restart) = (Action::Stop, false);
+            decision.obstacles.push(obstacle);
+        }
         let restart = decision.action == Action::Restart;
         let delay = decision.delay;
         let restarts = self.plan.start.restarts + u32::from(decision.spends_restart);
@@ -63,6 +71,13 @@ impl<P: Planner> Leader<P> {
             }),
             true,
         );
+    }
+
+    /// The ranks that a restart is sure to have: those of the usable nodes, or of the least number.
+    fn least_to_restart(&self) -> u32 {
+        let nodes = self.roster.blocks.iter().take(self.office.terms.min_nodes as usize);
+        let usable: u32 = self.roster.usable().map(|node| node.profile.seats).sum();
+        usable.max(nodes.map(|block| block.size).sum())
     }
 
     pub(super) fn start(&mut self, now: Time) {

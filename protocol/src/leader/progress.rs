@@ -26,7 +26,7 @@ impl<P: Planner> Leader<P> {
             Notice::Failing(time) => {
                 self.attempt.failing.insert(worker, now.saturating_sub(time));
             }
-            Notice::Constrained(found) => self.on_constrained(*found),
+            Notice::Constrained(found) => self.on_constrained(*found, now),
             Notice::HoldsBack { epoch, ranks } => self.on_holds_back(epoch, ranks, now),
             Notice::LastWords(output) => drop(self.attempt.last_words.insert(worker, output)),
             Notice::Remarked(remark) => self.emit(Event::Remarked(remark)),

@@ -111,6 +111,8 @@ class Audit:
             self._is_due = bool(balance or is_asked)
 
     def at_edge(self) -> None:
+        # The others go through with it while this worker is set aside.
+        self._is_due &= self._rounds.is_seated
         if self._is_due:
             self.compare()
 

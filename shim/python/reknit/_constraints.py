@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Literal
 
-from . import _torch
+from torch import nn
+
+from . import _codec, _fingerprint, _torch
 from ._native import Interrupted, UsageError
 from ._session import Session
 
@@ -30,7 +32,7 @@ _KNOWN = (
     "torch.distributed.algorithms.ddp_comm_hooks.default_hooks",
     "torch.distributed.algorithms.ddp_comm_hooks.mixed_precision_hooks",
 )
-OWN_LOADER = "the loop reads a DataLoader of its own, which has a place in the data"
+OWN_LOADER = "a DataLoader outside job.steps(data=...) has a place in the data"
 _LOADER_WAY_OUT = (
     "give the data to job.steps() as reknit.Batches or reknit.Stream, "
     "or accept other samples with Job(elastic=True)"
@@ -49,6 +51,17 @@ def _role_of(module: str | None) -> Literal["plumbing", "known", "unknown"]:
     )
 
 
+def _digests_of_buffers(modules: list[nn.Module]) -> list[tuple[str, int]]:
+    buffers = [
+        (f"{type(module).__name__}.{name}", _fingerprint.flat(buffer))
+        for module in modules
+        for name, buffer in module.named_buffers(recurse=False)
+        if _codec.is_tensor(buffer)
+    ]
+    digests = _fingerprint.digests(buffer for _, buffer in buffers)
+    return [(name, digest) for (name, _), digest in zip(buffers, digests, strict=True)]
+
+
 class Constraints:
     def __init__(self, session: Session | None, is_vouched_for: bool) -> None:
         self._session, self.is_vouched_for = session, is_vouched_for
@@ -64,9 +77,8 @@ class Constraints:
         self._ranks = 0
         self._first_epoch = session.epoch if session else 0
         self._allowed_epoch: int | None = None
-        # Where the script is. A step's try lasts from its edge to its commit point.
+        # Where the script is. A try at a step lasts from one edge to the next.
         self.is_in_block = self._is_exempt = False
-        self._try: int | None = None
         self._tries = 0
         self.on_alert: Callable[[str], None] = lambda _: None
 
@@ -122,11 +134,27 @@ class Constraints:
         finally:
             self._is_exempt = before
 
+    @contextlib.contextmanager
+    def watching_buffers(self, modules: list[nn.Module]) -> Iterator[None]:
+        """One that shards change, as BatchNorm's do, depends on which shards its rank has.
+
+        That matters only for the first forecast, and while the job is short of ranks.
+        """
+        session = self._session
+        is_settled = self.not_elastic or self.is_vouched_for
+        if not session or is_settled or (self._has_stepped and len(session.seats) >= self._ranks):
+            yield
+            return
+        before = set(_digests_of_buffers(modules))
+        yield
+        for name, _ in (it for it in _digests_of_buffers(modules) if it not in before):
+            self.note_not_elastic(f"the buffer {name} changes with each shard")
+
     def begin_try(self) -> None:
-        self._try = self._tries = self._tries + 1
+        self._tries += 1
 
     def on_commit(self) -> None:
-        self._try, self.is_in_block = None, False
+        self.is_in_block = False
         if not self._has_stepped:
             self._has_stepped = True
             self.tell()
@@ -160,10 +188,10 @@ class Constraints:
 
     def on_batch(self, iterator: Any) -> None:
         """A DataLoader that two steps in a row read from is the script's source of data."""
-        if self._is_exempt or self.is_vouched_for or self._try is None or self.lost_in_a_resume:
+        if self._is_exempt or self.is_vouched_for or self.lost_in_a_resume:
             return
-        last, vars(iterator)["reknit_try"] = vars(iterator).get("reknit_try"), self._try
-        if last == self._try - 1 and _torch.tensors.has_given_batches(iterator):
+        last, vars(iterator)["reknit_try"] = vars(iterator).get("reknit_try"), self._tries
+        if last == self._tries - 1 and _torch.tensors.has_given_batches(iterator):
             self.unrecoverable = self.unrecoverable or OWN_LOADER
             self.lost_in_a_resume = f"{OWN_LOADER}; {_LOADER_WAY_OUT}"
             self.tell()

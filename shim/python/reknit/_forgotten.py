@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
-import sys
-import types
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -100,7 +97,7 @@ class Sendable:
 def is_held_by(made: Any, holders: Iterable[object]) -> bool:
     """Whether it is a part of one of `holders`, whose ``state_dict`` then most likely has it."""
     made = made.scheduler if isinstance(made, Sendable) else made
-    parts = (part for holder in holders for part in _attributes(holder).values())
+    parts = (part for holder in holders for part in _frames.attributes(holder).values())
     return any(made is it for part in parts for it in (part if type(part) is list else [part]))
 
 
@@ -108,11 +105,11 @@ class OtherModules:
     """The script's modules that are no part of the state, such as a teacher or an average of the
     weights. One counts as state once it is seen to change."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, known: Iterable[Tensor]) -> None:
         self._watched: dict[str, tuple[weakref.ref[nn.Module], list[int]]] = {}
-        ours = set(map(id, parameters))
+        ours = set(map(id, known))
         for name, module in modules_of_the_script():
-            own = [p for p in module.parameters() if _codec.is_tensor(p)]
+            own = _tensors_of(module)
             if own and ours.isdisjoint(map(id, own)):
                 ours.update(map(id, own))
                 self._watched[f"the module `{name}`"] = weakref.ref(module), _sample(module)
@@ -121,36 +118,19 @@ class OtherModules:
         modules = {name: reference() for name, (reference, _) in self._watched.items()}
         return {name: module for name, module in modules.items() if module is not None}
 
-    def changed(self) -> dict[str, nn.Module]:
-        return {n: m for n, m in self.all().items() if _sample(m) != self._watched[n][1]}
+    def changed(self, known: Container[str]) -> dict[str, nn.Module]:
+        """Of those that are not `known` to."""
+        others = ((name, module) for name, module in self.all().items() if name not in known)
+        return {name: it for name, it in others if _sample(it) != self._watched[name][1]}
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    return list(filter(_codec.is_tensor, (*module.parameters(), *module.buffers())))
 
 
 def _sample(module: nn.Module) -> list[int]:
-    own = [p for p in module.parameters() if _codec.is_tensor(p)]
-    return _fingerprint.digests(_fingerprint.flat(p)[:256] for p in own[:: len(own) // 8 + 1])
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    """With none of the code run that a proxy has for attributes it lacks."""
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except Exception:
-        return {}
+    return _fingerprint.digests(_fingerprint.flat(it)[:256] for it in _tensors_of(module))
 
 
 def modules_of_the_script() -> Iterator[tuple[str, nn.Module]]:
-    """Those in the variables of the script's running functions, or in attributes of these."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame:
-        if _frames.is_the_scripts(frame.f_code.co_filename):
-            variables = {**frame.f_globals, **frame.f_locals}
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict:
-                frame.f_locals.clear()  # Only a copy, which would keep what the script deletes.
-            for name, value in sorted(variables.items()):
-                if issubclass(type(value), nn.Module):
-                    yield name, value
-                elif not issubclass(type(value), (type, types.ModuleType)):
-                    for key, inner in _attributes(value).items():
-                        if issubclass(type(inner), nn.Module):
-                            yield f"{name}.{key}", inner
-        frame = frame.f_back
+    return ((name, it) for name, it in _frames.variables() if issubclass(type(it), nn.Module))

@@ -24,8 +24,8 @@ from ._stream import StreamFeed
 
 # The loop that has begun. A joiner could not tell which of two loops to enter.
 _looping: Loop | None = None
-# How often the script's other modules are looked at, after its first steps.
-_LOOK_EVERY = 16
+# The script's other modules are looked at after each of its first steps, and then now and again.
+_FIRST_STEPS, _LOOK_EVERY = 4, 32
 
 
 def has_begun() -> bool:
@@ -125,7 +125,7 @@ class Loop:
 
     def _audit_if_due(self) -> None:
         """It comes before the edge, where a state that is wrong could reach a joiner."""
-        while self._audit and self._rounds.is_seated:
+        while self._audit:
             try:
                 return self._audit.at_edge()
             except Interrupted:
@@ -166,7 +166,7 @@ class Loop:
         if not step.committed:
             return self._rounds.go_back()
         state, self._committed = self._rounds.state, self._committed + 1
-        if self._committed < _LOOK_EVERY or self._committed % _LOOK_EVERY == 0:
+        if self._committed <= _FIRST_STEPS or self._committed % _LOOK_EVERY == 0:
             state.notice_changed_modules()
         # One that is made anew in each step holds no state.
         late = {made: name for name, made in state.made_in_the_loop().items()}

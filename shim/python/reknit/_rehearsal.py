@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _codec, _ddp, _fingerprint, _names, _torch
+from . import _codec, _ddp, _fingerprint, _names, _torch, _variables
 from ._forgotten import parameters_of
 from ._native import REHEARSAL_VARIABLE
 from ._state import State
@@ -46,26 +46,29 @@ def _leaves(name: str, value: Any) -> dict[str, Any]:
 
 class Rehearsal:
     def __init__(self, orders: dict[str, Any]) -> None:
-        self._folder, self._kill = Path(orders["folder"]), orders["kill"]
+        self._folder, self._kills = Path(orders["folder"]), orders["kills"]
         self.steps: int = orders["steps"]
         self.checkpoint_dir = self._folder / "checkpoints"
         self._restarts = orders["action"] == "Restart"
-        self._at_updates: dict[str, dict[str, Any]] = {}
+        self._steering: _variables.Steering | None = None
+        self._entries: dict[str, dict[str, Any]] = {}
         self._epsilon = 0.0
-
-    def _is_yet_to_die(self, step: int) -> bool:
-        return bool(step == self._kill and not (self._folder / "killed").exists())
 
     def saves_before(self, step: int) -> bool:
         """A job of one replica has no survivor to save for its restart."""
-        return bool(self._restarts and step == self._kill)
+        return bool(self._restarts and step in self._kills)
 
     def begin_step(self) -> None:
-        self._at_updates = {}
+        self._steering = self._steering or _variables.Steering()
+        self._entries = {
+            name: _entry(f"the variable {name}", "other", value)
+            for name, value in self._steering.read().items()
+        }
 
     def before_commit(self, step: int, seat: int) -> None:
-        if seat == 0 and self._is_yet_to_die(step):
-            (self._folder / "killed").touch()
+        mark = self._folder / f"killed-{step}"
+        if seat == 0 and step in self._kills and not mark.exists():
+            mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
     def before_update(self, state: State, optimizer: torch.optim.Optimizer) -> None:
@@ -76,11 +79,11 @@ class Rehearsal:
             if id(parameter) in updated and parameter.grad is not None:
                 entries.append(_entry(f"the gradient of {name}", "gradient", parameter.grad))
                 self._epsilon = max(self._epsilon, torch.finfo(parameter.dtype).eps)
-        self._at_updates |= {entry["name"]: entry for entry in entries}
+        self._entries |= {entry["name"]: entry for entry in entries}
 
     def record(self, state: State, step: int, seat: int) -> None:
         state.reshard()
-        entries = list(self._at_updates.values())
+        entries = list(self._entries.values())
         trained = {id(p) for optimizer in state.optimizers for p in parameters_of(optimizer)}
         parameters = _names.of_parameters(state)
         for owner, module in state.other_modules.all().items():
@@ -103,6 +106,11 @@ class Rehearsal:
                 for key, it in rest.items()
                 if _codec.is_tensor(it) or not isinstance(it, Tensor)
             ]
+        copies = _variables.copies_of_weights(
+            [p for p in parameters.values() if id(p) in trained],
+            known=[*parameters.values(), *state.tensors()],
+        )
+        entries += [_entry(f"the variable {name}", "other", it) for name, it in copies.items()]
         # A hook may sum in half precision.
         has_hooks = any(map(_torch.ddp.hook_states, _ddp.instances()))
         epsilon = torch.finfo(torch.bfloat16).eps if has_hooks else self._epsilon

@@ -219,18 +219,28 @@ class ResilientRounds(Rounds):
     def undo(self) -> None:
         self._await_verdict()
         self._restore_run()
-        self._switch()
+        if not self._at_edge:
+            return self._switch()
+        # The loop's body goes on as it stands, and its step will be dropped. What the callbacks of
+        # the new epoch change belongs to the edge that it then goes back to.
+        present = Snapshot(self.state, self._keeps_whole)
+        self._at_edge.restore()
+        self._switch_at_edge()
+        present.restore()
 
     def undo_step(self, has_failed: bool) -> None:
         if has_failed:
             self._await_verdict()
         self._session.abandon_work()
         if self._at_edge:
-            self._undone |= self._at_edge.changed_settings()
+            self._undone |= self._at_edge.changed_settings() if has_failed else set()
             self._at_edge.restore()
+        self._switch_at_edge() if has_failed else self._start_over()
+
+    def _switch_at_edge(self) -> None:
+        """What the callbacks of the new epoch change stays."""
         self._at_edge = None
-        self._switch() if has_failed else self._start_over()
-        # What the callbacks of the new epoch have changed stays.
+        self._switch()
         self._at_edge = self._snapshot(self._keeps_whole)
 
     def _await_verdict(self) -> None:

@@ -78,6 +78,7 @@ class Snapshot:
         self._state = state
         state.reshard()
         self._training = [module.training for module in state.modules]
+        self._module_settings = state.module_settings.read()
         self._buffers = [
             (module, name, buffer, None if buffer is None else buffer.detach().clone())
             for module in state.modules
@@ -126,6 +127,7 @@ class Snapshot:
         _torch.fsdp.forget_pass(self._state.sharded)
         for module, training in zip(self._state.modules, self._training, strict=True):
             module.training = training
+        self._state.module_settings.write(self._module_settings)
         for module, name, buffer, value in self._buffers:
             put_buffer(module, name, buffer, value)
         ddps = _ddp.instances()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _codec, _ddp, _forgotten, _gradients, _memory, _names, _torch, _unrecoverable
+from ._module_settings import ModuleSettings
 from ._native import UsageError, checksum
 from ._values import Values
 
@@ -76,6 +77,7 @@ class State:
                 )
             _codec.Encoder().encode(value.state_dict(), f"{name}.state_dict()")
         self.modules: list[nn.Module] = []
+        self.module_settings = ModuleSettings([])
         # What counts as state although it is not in the dict.
         self.found: dict[str, Stateful] = {}
         self._list_optimizers()
@@ -111,6 +113,7 @@ class State:
             registered + [module for root in self.unregistered for module in root.modules()]
         )
         self.sharded = _torch.fsdp.among(self.modules)
+        self.module_settings = ModuleSettings(self.modules)
         made = _forgotten.alive()
         self._made_in_set_up, self._last_of_set_up = weakref.WeakSet(made), _forgotten.newest()
         # Its parts have the state of one rank.
@@ -119,11 +122,12 @@ class State:
                 is_scheduler = isinstance(value, torch.optim.lr_scheduler.LRScheduler)
                 self.found[f"the {name}"] = _forgotten.Sendable(value) if is_scheduler else value
         self._list_optimizers()
-        self.other_modules = _forgotten.OtherModules(self.parameters())
+        buffers = (it for module in self.modules for it in module.buffers(recurse=False))
+        self.other_modules = _forgotten.OtherModules([*self.parameters(), *buffers])
         self._first_groups = self._groups()
 
     def notice_changed_modules(self) -> None:
-        self.found |= self.other_modules.changed()
+        self.found |= self.other_modules.changed(self.found)
 
     def made_in_the_loop(self) -> dict[str, Any]:
         """Optimizers, schedulers and scalers that would be state, had set-up made them."""
@@ -225,6 +229,7 @@ class State:
             "unregistered": [module.state_dict() for module in self.unregistered],
             "buffers": [dict(_torch.tensors.own_buffers(module)) for module in self.modules],
             "training": [module.training for module in self.modules],
+            "module settings": self.module_settings.state_dict(),
             # An optimizer may hold parameters that are in no module, such as master weights.
             "loose": self._loose_parameters(),
             "grads": [None if id(p) in dropped else p.grad for p in parameters],
@@ -252,6 +257,7 @@ class State:
             module.training = training
             for name, buffer in buffers.items():
                 put_buffer(module, name, _torch.tensors.own_buffers(module).get(name), buffer)
+        self.module_settings.load_state_dict(state.get("module settings", {}))
         self._load_objects(state["objects"], state.get("found", {}))
         for module, saved in zip(self.unregistered, state["unregistered"], strict=True):
             module.load_state_dict(saved)

@@ -214,7 +214,11 @@ class Step:
             self._rounds.state.gradients.look(is_before_backward=use == 0)
             self._rounds.share_buffers()
         self._rounds.enter_shards(self._even)
-        with _ddp.without_buffer_sync(), contextlib.ExitStack() as held_back:
+        with (
+            self._rounds.constraints.watching_buffers(self._rounds.state.modules),
+            _ddp.without_buffer_sync(),
+            contextlib.ExitStack() as held_back,
+        ):
             if len(self.share) > 1:
                 self._rounds.hold_back_sync(held_back)
             for index in self.share:
