@@ -114,7 +114,7 @@ def test_a_restart_on_fewer_ranks_would_change_the_result_too(launch):
             with step:
                 work(step)
                 optimizer.step()
-            while step.index == 2:
+            while step.committed and dist.get_world_size() == 2:
                 dist.all_reduce(torch.ones(1))
                 print("summing", flush=True)
         """)
