@@ -12,7 +12,8 @@ full = pytest.mark.full
 
 def rehearse(launch, factor="1", options="", flags="", steps=6, after="pass"):
     script = job(f"""
-        count, best, kept, losses = 0, float("inf"), None, []
+        count, best, kept, losses, scores = 0, float("inf"), None, [], []
+        began = os.times().elapsed
         for step in reknit.Job(state, shards=6, {options}).steps(1000):
             count += 1
             with step:
@@ -24,7 +25,7 @@ def rehearse(launch, factor="1", options="", flags="", steps=6, after="pass"):
             if step.committed:
                 losses.append(loss.detach())
                 {after}
-        pathlib.Path("model.pt").touch()
+        pathlib.Path("model.pt").write_text(str((model, optimizer, state, began, scores)))
         """)
     words = "--nproc-per-node", 3, "--steps", steps, *flags.split(), launch.script(script)
     return launch.command(REKNIT, "rehearse", *words)
@@ -68,6 +69,13 @@ def test_a_best_value_in_a_plain_variable_is_found(launch):
     assert "in step 2, the variable best of seat 0 is inf and not -1" in run.stdout
 
 
+@full
+def test_a_list_that_the_code_after_the_loop_reads_is_found(launch):
+    run = rehearse(launch, flags="--on-failure repair", after="scores.append(step.index)").finish(1)
+    assert "in step 2, the variable scores, read after the loop, of seat 0 is #" in run.stdout
+    assert "not deterministic" not in run.stdout
+
+
 def test_only_variables_that_steer_are_compared():
     source = """
 if main and loss < self.best - margin:
@@ -77,6 +85,8 @@ else:
 if waited >= patience or loss > 100:
     stop = True
 total += loss
+if total > 0:
+    print(total)
 if time() - logged_at > 10 and seen % 5 == 0:
     logged_at = time()
 """

@@ -51,6 +51,7 @@ class Rehearsal:
         self.checkpoint_dir = self._folder / "checkpoints"
         self._restarts = orders["action"] == "Restart"
         self._steering: _variables.Steering | None = None
+        self._read_later: _variables.ReadAfterTheLoop | None = None
         self._entries: dict[str, dict[str, Any]] = {}
         self._epsilon = 0.0
 
@@ -60,6 +61,7 @@ class Rehearsal:
 
     def begin_step(self) -> None:
         self._steering = self._steering or _variables.Steering()
+        self._read_later = self._read_later or _variables.ReadAfterTheLoop()
         self._entries = {
             name: _entry(f"the variable {name}", "other", value)
             for name, value in self._steering.read().items()
@@ -111,6 +113,8 @@ class Rehearsal:
             known=[*parameters.values(), *state.tensors()],
         )
         entries += [_entry(f"the variable {name}", "other", it) for name, it in copies.items()]
+        for name, digest in self._read_later.changed().items() if self._read_later else ():
+            entries.append(_entry(f"the variable {name}, read after the loop,", "other", digest))
         # A hook may sum in half precision.
         has_hooks = any(map(_torch.ddp.hook_states, _ddp.instances()))
         epsilon = torch.finfo(torch.bfloat16).eps if has_hooks else self._epsilon

@@ -8,16 +8,20 @@ from __future__ import annotations
 import ast
 import linecache
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import _codec, _frames, _torch
+from . import _codec, _fingerprint, _frames, _torch
+from ._native import checksum
 
 _DEPTH = 3
 # A copy of the weights may have buffers too. A much longer container is data.
 _ITEMS_PER_PARAMETER = 64
+# Of any other container, only the length and the last items count.
+_LAST_ITEMS = 256
 
 
 def _names(nodes: Iterable[ast.AST]) -> set[str]:
@@ -29,12 +33,13 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _compared(tree: ast.AST) -> set[str]:
-    """By order, with or without a margin."""
+    """By order, with or without a margin. ``n > 0`` only guards a division."""
     sides = [
         side
         for node in ast.walk(tree)
         if isinstance(node, ast.Compare)
         and isinstance(node.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE))
+        and not ast.unparse(node).endswith(" > 0")
         for side in (node.left, *node.comparators)
     ]
     return _names(side.left if isinstance(side, ast.BinOp) else side for side in sides)
@@ -72,6 +77,64 @@ class Steering:
 
     def read(self) -> dict[str, Any]:
         return {name: value for name, value in _frames.variables() if name in self._names}
+
+
+def names_after(source: str, line: int) -> set[str]:
+    """Those that a function, or else the module, reads after its statement that has `line`."""
+    tree = ast.parse(source)
+    around = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+    ]
+    if not around:
+        return set()
+    scope = next((it for it in reversed(around) if isinstance(it, ast.FunctionDef)), tree)
+    end = around[-1].end_lineno or 0
+    names = (node for node in ast.walk(scope) if isinstance(node, ast.Name))
+    return {it.id for it in names if it.lineno > end and isinstance(it.ctx, ast.Load)}
+
+
+def _contents(value: Any, depth: int = _DEPTH) -> object:
+    """What a variable holds, without the addresses that no other worker has."""
+    kind = type(value)
+    if _codec.is_tensor(value):
+        return _fingerprint.digests([_fingerprint.flat(value)])
+    if issubclass(kind, (int, float, str)):
+        return value
+    if kind.__module__ == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
+        return checksum(value.tobytes(), [])
+    if kind.__module__ == "__main__" and not issubclass(kind, (nn.Module, dict, list, tuple)):
+        value = _frames.attributes(value)
+    if depth and issubclass(type(value), (dict, list, tuple, deque)):
+        items = deque(value.values() if isinstance(value, dict) else value, _LAST_ITEMS)
+        return [len(value), *(_contents(item, depth - 1) for item in items)]
+    return None
+
+
+class ReadAfterTheLoop:
+    """Variables that set-up has made, that the loop changes, and that later code reads."""
+
+    def __init__(self) -> None:
+        self._names = {
+            name
+            for frame in _frames.of_the_script()
+            for name in names_after(
+                "".join(linecache.getlines(frame.f_code.co_filename)), frame.f_lineno
+            )
+        }
+        self._first = self._read()
+
+    def _read(self) -> dict[str, str]:
+        found = ((name, it) for name, it in _frames.variables() if name in self._names)
+        return {name: repr(_contents(value)) for name, value in found}
+
+    def changed(self) -> dict[str, str]:
+        return {
+            name: f"#{_fingerprint.of_values(now):x}"
+            for name, now in self._read().items()
+            if now != self._first.get(name, now)
+        }
 
 
 def _tensors_in(name: str, value: Any, most: int, depth: int) -> Iterator[tuple[str, Tensor]]:
