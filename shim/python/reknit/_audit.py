@@ -18,7 +18,6 @@ from torch import Tensor
 
 from . import _codec, _fingerprint, _names, _pulse, _transfer
 from ._diagnosis import STANDING, Copy, Finding, Variant, diagnose
-from ._forgotten import parameters_of
 from ._resilient_rounds import ResilientRounds
 from ._session import Session
 
@@ -163,7 +162,7 @@ class Audit:
                 variants = {
                     c.variant: Variant(*json.loads(zlib.decompress(it))) for c, it in details if it
                 }
-                updated = {id(p) for o in state.optimizers for p in parameters_of(o)}
+                updated = set(map(id, state.trained()))
                 trained = {n for n, p in _names.of_parameters(state).items() if id(p) in updated}
                 found = json.dumps(diagnose(copies, variants, trained, step)).encode()
         return [Finding(*json.loads(finding)) for finding in rounds.gather(found) if finding]

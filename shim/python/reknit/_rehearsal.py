@@ -86,7 +86,7 @@ class Rehearsal:
     def record(self, state: State, step: int, seat: int) -> None:
         state.reshard()
         entries = list(self._entries.values())
-        trained = {id(p) for optimizer in state.optimizers for p in parameters_of(optimizer)}
+        trained = set(map(id, state.trained()))
         parameters = _names.of_parameters(state)
         for owner, module in state.other_modules.all().items():
             parameters |= {f"{name} of {owner}": p for name, p in module.named_parameters()}

@@ -165,9 +165,11 @@ class State:
 
     def parameters(self) -> list[Tensor]:
         own = [p for module in self.modules for p in _torch.tensors.own_parameters(module).values()]
-        return _unique(
-            own + [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
-        )
+        return _unique(own + self.trained())
+
+    def trained(self) -> list[Tensor]:
+        """The parameters that an optimizer updates."""
+        return [p for optimizer in self.optimizers for p in _forgotten.parameters_of(optimizer)]
 
     def _loose_parameters(self) -> list[Tensor]:
         housed = {

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _ddp, _losses, _mesh, _pulse, _rehearsal, _seeds, _session
 from ._batches import BatchesFeed
+from ._forgotten import parameters_of
 from ._native import Interrupted, UsageError
 from ._rounds import Rounds
 from ._stream import StreamFeed
@@ -308,9 +309,7 @@ class Step:
         state = self._rounds.state
         # An optimizer of tensors of its own, as in an inner loop, updates nothing that is kept.
         if optimizer not in state.optimizers:
-            theirs = {
-                id(parameter) for group in optimizer.param_groups for parameter in group["params"]
-            }
+            theirs = set(map(id, parameters_of(optimizer)))
             if theirs.isdisjoint(map(id, state.parameters())):
                 return
         if optimizer not in self._updated:
