@@ -53,7 +53,8 @@ bench: .venv/built .venv/full
 soak: .venv/built .venv-oldest/built
 	REKNIT_SIM_SEEDS=200000 cargo test --locked --quiet --package reknit-sim
 	$(BIN)/python benches/quiet.py
-	REKNIT_CAMPAIGN_KILLS=200 REKNIT_SOAK_FAULTS=1000 $(BIN)/pytest -k 'test_campaign or soak'
+	REKNIT_CAMPAIGN_KILLS=200 REKNIT_SOAK_FAULTS=1000 REKNIT_SAVE_INSTANTS=100 \
+		$(BIN)/pytest -k 'test_campaign or at_any_instant or soak'
 	$(ON_GLOO) $(BIN)/pytest tests/test_recovery.py
 	$(ON_GLOO) .venv-oldest/bin/pytest tests/test_recovery.py
 	.venv-oldest/bin/pytest tests/test_recovery.py tests/test_layouts.py tests/test_checkpoints.py \

@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != ".current")
+    return sorted(path.name for path in folder.iterdir() if path.name not in (".current", ".lock"))
 
 
 def read(checkpoint):

@@ -53,7 +53,8 @@ class Run:
         self.tmp = Path(tempfile.mkdtemp(prefix="test-"))
         self.mark = uuid.uuid4().hex
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PET_", "REKNIT_"))}
-        env = {**inherited, "TEST_MARK": self.mark, "TMPDIR": str(self.tmp), **(env or {})}
+        own = {"TEST_MARK": self.mark, "TMPDIR": str(self.tmp)}
+        env = {**inherited, **own, "XDG_CONFIG_HOME": str(folder.parent / "config"), **(env or {})}
         if plane := os.environ.get("REKNIT_TEST_PLANE"):
             env.setdefault("REKNIT_PLANE", plane)
         env.setdefault("REKNIT_STATE_DIR", str(folder / "state"))

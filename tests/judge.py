@@ -99,14 +99,15 @@ def the_commit(step, tries):
     return [it for it in tries if it.epoch in epochs]
 
 
-def judge(records):
-    """Gives the number of steps, or raises `Broken`."""
+def judge(records, saved):
+    """Gives the number of steps, or raises `Broken`. `saved` is the step on disk at the end."""
     all_stints = list(stints(records))
     tries = [it for stint in all_stints for it in stint]
     one_history(tries)
     for stint in all_stints:
         one_step_redone_at_most(stint)
     steps = 1 + max(it.step for it in tries if it.digest)
+    require(saved == steps, "nothing committed is lost", saved, steps)
     by_step, (model, optimizer) = grouped(tries, lambda it: it.step), lesson.model_and_optimizer()
     for step in range(steps):
         shards = [shard for it in the_commit(step, by_step[step]) for shard in it.share]

@@ -154,3 +154,22 @@ def test_a_rate_that_the_loop_has_set_is_state_and_an_edit_of_another_counts(tmp
 
     assert train(2, rate=0.1) == (0.25, 0.1, 128)
     assert train(3, rate=0.5) == (0.25, 0.5, 0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("keeps", "code"), [("job.is_main", 2), ("True", 0)])
+def test_an_average_that_only_rank_0_keeps_up_ends_the_job_with_that_rank(launch, keeps, code):
+    script = job(f"""
+        average = torch.optim.swa_utils.AveragedModel(model.module)
+        job = reknit.Job(state)
+        for step in job.steps(14):
+            with step:
+                if step.index == 10:
+                    die_once(0)
+                work(step)
+                optimizer.step()
+                if {keeps} and step.index >= 7:
+                    average.update_parameters(model.module)
+    """)
+    run = launch(script, ranks=3, flags="--on-failure repair").finish(code)
+    assert ("the module `average` was not the same" in run.stderr) == bool(code)

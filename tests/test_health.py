@@ -97,7 +97,8 @@ def test_an_xid_replaces_the_worker_that_it_has_hit(launch, tmp_path):
     warning = run.event("warning", 4)
     of_other_jobs = [(e["xid"], e["decision"]["wanted"]) for e in run.events("warning")[:3]]
     assert of_other_jobs == [(8, "report"), (68, "report"), (69, "report")]
-    assert (warning["xid"], warning["decision"]["wanted"]) == (79, "reboot")
+    assert (warning["xid"], warning["decision"]["wanted"]) == (79, "report")
+    assert "no worker uses that device" in warning["message"]
     run.until(lambda: "training goes on" in run.stderr, "the warning")
     assert "\x1b" not in run.stderr and len(run.events("fault")) == 1
 
@@ -111,11 +112,16 @@ def test_nvml_and_infiniband_tell_of_what_goes_wrong(launch, tmp_path):
         for n, state in enumerate(["4: ACTIVE\n", "1: DOWN\n"])
     ]
     env = {"LD_LIBRARY_PATH": str(tmp_path)}
-    run = launch(IDLE, ranks=1, flags=f"--kernel-log off --sysfs {tmp_path}", env=env)
+    for number in (0, 2):
+        launch.script(f"mlx5_{number}\n", f"class/infiniband_verbs/uverbs{number}/ibdev")
+    unused = launch.script("4: ACTIVE\n", "class/infiniband/mlx5_2/ports/1/state")
+    user = "devices = open('nvidia0', 'w'), open('uverbs0', 'w')\n" + IDLE
+    run = launch(user, ranks=1, flags=f"--kernel-log off --sysfs {tmp_path}", env=env)
     run.said("up")
     illnesses = [
         (run.folder / "hot", "", "look", "GPU 0 is slowed down"),
         (run.folder / "ecc", "", "look", "uncorrected memory error"),
+        (unused, "1: DOWN\n", "look", "mlx5_2 port 1 was active, and is DOWN; no worker uses"),
         (ports[0], "1: DOWN\n", "quarantine", "mlx5_0 port 1 was active, and is DOWN"),
         (run.folder / "xid", "48", "reset", "Xid 48, which needs a reset"),
         (run.folder / "lost", "", "reboot", "GPU 0 is lost"),
@@ -124,7 +130,8 @@ def test_nvml_and_infiniband_tell_of_what_goes_wrong(launch, tmp_path):
         file.write_text(text)
         warning = run.event("warning", number)
         assert warning["needs"] == needs and message in warning["message"]
-    assert "GPU 0 is lost" in launch(IDLE, env=env, cwd=run.folder).finish(1).stderr
+    assert "GPU 0 is lost" in launch("pass\n", ranks=1, env=env, cwd=run.folder).finish().stderr
+    assert check(launch, code=1, env=env, cwd=run.folder)["nvml"][0] == "failed"
     rows = check(launch, env={**env, "CUDA_VISIBLE_DEVICES": ""})
     assert (rows["nvml"], rows["gpus"]) == (("passed", None), ("skipped", "PyTorch finds no GPU"))
 

@@ -67,7 +67,7 @@ def test_static_nodes_of_different_sizes_get_torchruns_environment(launch):
 
 
 def test_nodes_meet_in_any_order_and_a_job_without_a_secret_is_warned_once(launch):
-    flags = f"--nnodes 2 --master-port {free_port()} --node-rank"
+    flags = f"--insecure --nnodes 2 --master-port {free_port()} --node-rank"
     second = launch(SHOW, ranks=1, flags=f"{flags} 1")
     second.until(lambda: "waiting for the store at 127.0.0.1" in second.stderr, "its wait")
     first = launch(SHOW, ranks=2, flags=f"{flags} 0")
@@ -161,13 +161,30 @@ def test_too_few_nodes_end_at_the_deadline_and_the_same_name_can_be_run_again(la
     assert len(finish(job)) == 2
 
 
+def test_a_job_that_has_succeeded_is_not_run_again(launch, tmp_path_factory):
+    job = Cluster(launch, "1:2", "--rdzv-conf is_host=0,last_call_timeout=0").script(SHOW)
+    store = job.command("store", "store", "--listen", job.endpoint)
+    assert job.start("a").finish().stdout
+    assert "to begin anew, give another --rdzv-id" in job.start("a").finish(2).stderr
+    for _ in range(2):
+        assert job.start("a", "--rdzv-id", "none").finish().stdout
+
+    # A supervised node notes the end, so after a reboot it needs no store to know.
+    for name in ("late", "late"):
+        job.nodes.pop(name, None)
+        agent = job.start_apart(name, tmp_path_factory.mktemp("s") / "agent.sock")
+        run = job[name].finish()
+        assert run.stdout == "" and "job job has already succeeded" in run.stderr
+        power_off(store)
+        power_off(agent)
+
+
 def test_a_node_that_does_not_fit_is_refused_and_the_job_is_not_disturbed(launch):
     job = Cluster(launch, 2).script(WAIT).start_in_order("ab")
     job["b"].said("up")
     for flags, env, reason in [
         ((), {"REKNIT_SECRET": SECRET.upper()}, "it has another secret"),
-        ((), {"REKNIT_SECRET": ""}, "it has a secret, and this node has none"),
-        (("--max-restarts", 1), {}, "has --max-restarts 1, but node a has --max-restarts 0;"),
+        (("--max-restarts", 1), {}, "has --max-restarts 1, but node a has no --max-restarts;"),
         (("--node-name", "a"), {}, "is named a too"),
         (("--node-name", "b"), {}, "is named b too"),
         (("--local-addr", "192.0.2.1"), {}, "is no address of this node"),
@@ -228,6 +245,8 @@ def test_a_reboot_goes_to_redfish_or_a_webhook_and_one_that_fails_is_repaired_in
     job.start_in_order("a")
     (job.folder / "login").write_bytes(b"root:calvin\r\n")
     (job.folder / "token").write_text("t0ken\n")
+    for name in ("login", "token"):
+        (job.folder / name).chmod(0o600)
     job.start("b", "--reboot-command", "exit 3")
     job.start("c", "--reboot-webhook", f"{url}/no", "--reboot-auth-file", "token")
     job.start(

@@ -97,22 +97,25 @@ def test_no_guarantee_breaks_under_a_mix_of_every_drill(launch, operator, tmp_pa
             del left[:count]
             if FAULTS - len(left) >= WARM_UP:
                 samples.append({name: held(pid) for name, pid in lasting.items()})
-        (cluster.folder / "stop").touch()
+        operator("stop")
         for run in cluster.nodes.values():
-            run.finish()
+            run.finish(75)
     assert not [pid for run in cluster.all_runs for pid in run.processes()]
     # On a busy machine, the judge's tiny steps would mostly wait for their other threads.
     torch.set_num_threads(1)
     records = judge.read(cluster.folder)
+    saved = int(max((cluster.folder / "saved").glob("step-*")).name.removeprefix("step-"))
     actions = collections.Counter(event["action"] for event in cluster["a"].events("decision"))
-    print(f"{FAULTS} faults, {judge.judge(records)} steps, {len(records)} workers; {actions}")
+    print(
+        f"{FAULTS} faults, {judge.judge(records, saved)} steps, {len(records)} workers; {actions}"
+    )
     assert not {"restart", "stop"} & set(actions)
     if samples[1:]:
         assert_level(samples)
-    assert_the_judge_sees_tampering(records, f"record-{lasting['worker']}")
+    assert_the_judge_sees_tampering(records, saved, f"record-{lasting['worker']}")
 
 
-def assert_the_judge_sees_tampering(records, founder):
+def assert_the_judge_sees_tampering(records, saved, founder):
     # It begins with a try and a commit for each step.
     changes = {
         "one history": lambda lines: lines[2].update(rank=1),
@@ -124,4 +127,6 @@ def assert_the_judge_sees_tampering(records, founder):
     for guarantee, change in changes.items():
         change(lines := copy.deepcopy(records[founder]))
         with pytest.raises(judge.Broken, match=guarantee):
-            judge.judge(records | {founder: lines})
+            judge.judge(records | {founder: lines}, saved)
+    with pytest.raises(judge.Broken, match="nothing committed is lost"):
+        judge.judge(records, saved - 1)

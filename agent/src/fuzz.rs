@@ -124,7 +124,7 @@ fn drill(bytes: &[u8]) -> bool {
 }
 
 fn hosts(bytes: &[u8]) -> bool {
-    let text = reknit_config::decode(bytes.to_vec()).unwrap_or_default();
+    let text = String::from_utf8_lossy(bytes);
     let hosts = reknit_config::parse_hosts(&text);
     let as_on_windows = format!("\u{feff}\r\n{}\r\n", text.replace('\n', " \r\n"));
     assert_eq!(reknit_config::parse_hosts(&as_on_windows).ok().as_ref(), hosts.as_ref().ok());

@@ -28,8 +28,8 @@ pub enum Error {
     Wire(#[from] wire::Error),
     #[error("the peer runs as another user (uid {0})")]
     Stranger(u32),
-    #[error("{0}; give every node, and the store, the same --secret-file")]
-    Distrust(&'static str),
+    #[error("{0}")]
+    Distrust(String),
 }
 
 impl Error {

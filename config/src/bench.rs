@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::hosts::{Host, parse_hosts};
 use crate::layers::Layers;
 use crate::settings::{Setting, config_flag, job_flag, json_flag, switch};
-use crate::{Environment, Error, Secret, file, node, values};
+use crate::{Environment, Error, JobSecret, file, secrets, values};
 
 const MAX_BYTES: u64 = 16 << 30;
 const MAX_SIZES: usize = 10_000;
@@ -99,8 +99,8 @@ pub struct BenchConfig {
     pub port: u16,
     /// The other nodes' ranks start through the agents of a job, which may be named.
     pub agents: Option<Option<String>>,
-    pub secret: Option<Secret>,
-    pub encrypt_data: bool,
+    pub secret: JobSecret,
+    pub encrypt_data: Option<bool>,
     pub timeout: Duration,
     pub json: bool,
 }
@@ -167,11 +167,14 @@ pub fn bench_command() -> Command {
                 "agents",
                 "Start the ranks through the agents of the job that runs on this node",
             )
-            .conflicts_with_all(["host-index", "port", "secret-file"]),
+            .conflicts_with_all(["host-index", "port", "secret-file", "insecure"]),
             job_flag().requires("agents"),
             long("timeout", "TIME", "How long to wait for another host or rank [default: 2m]"),
         ])
-        .args(["secret-file", "encrypt-data"].map(|name| Setting::find(name).flag()))
+        .args(
+            ["secret-file", "insecure", "encrypt-data", "no-encrypt-data"]
+                .map(|name| Setting::find(name).flag()),
+        )
 }
 
 struct Flags<'a>(&'a ArgMatches);
@@ -216,8 +219,8 @@ impl BenchConfig {
             node_rank: flags.get("host-index", values::number)?,
             port: flags.get("port", values::port)?.unwrap_or(PORT),
             agents: agents.then(|| matches.get_one::<String>("job").cloned()),
-            secret: node::secret(&layers)?,
-            encrypt_data: layers.switch("encrypt-data")?,
+            secret: JobSecret::load(&layers)?,
+            encrypt_data: secrets::encrypts_data(&layers)?,
             timeout: flags.get("timeout", values::interval)?.unwrap_or(Duration::from_secs(120)),
             json: matches.get_flag("json"),
             hosts,
@@ -231,9 +234,6 @@ impl BenchConfig {
         }
         if config.port == 0 {
             return Err(refuse("port", "hosts cannot meet at port 0; give one that all know"));
-        }
-        if config.encrypt_data && config.secret.is_none() && !agents {
-            return Err(layers.refuse("encrypt-data", "it needs a secret; give --secret-file too"));
         }
         Ok(config)
     }

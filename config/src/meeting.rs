@@ -7,6 +7,8 @@ use reknit_protocol::{Address, Backend, Meeting, Timeouts};
 use crate::layers::Layers;
 use crate::{Error, values};
 
+/// The name of a job of several nodes that has no `--rdzv-id`, as under torchrun.
+pub const NO_ID: &str = "none";
 pub(crate) const STORE_PORT: u16 = 29400;
 const MASTER_PORT: u16 = 29500;
 const ETCD_PORT: u16 = 2379;
@@ -66,15 +68,16 @@ pub(crate) fn among_nodes(
         let removed = keys.iter().filter_map(|key| conf.keys.remove(*key)).count();
         found || removed > 0 || layers.given(name).is_some()
     });
+    let needs_tls = has_tls_file || layers.given("etcd-auth-file").is_some();
     let timeout = conf.take("timeout", values::duration)?;
     let defaults = Timeouts::default();
     let meeting = Meeting {
-        job: layers.get("rdzv-id", values::name)?.unwrap_or_else(|| "none".into()),
+        job: layers.get("rdzv-id", values::name)?.unwrap_or_else(|| NO_ID.into()),
         min_nodes: if is_static { max_nodes } else { min_nodes },
         max_nodes,
         backend,
         endpoints,
-        https: conf.take("protocol", is_https)?.or(has_https).unwrap_or(has_tls_file),
+        https: conf.take("protocol", is_https)?.or(has_https).unwrap_or(needs_tls),
         prefix: conf.take("etcd_prefix", values::name)?.unwrap_or_else(|| "/reknit".into()),
         node_rank: is_static.then_some(node_rank),
         local_addr: layers

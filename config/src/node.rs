@@ -1,7 +1,5 @@
 //! The settings that belong to a node's agent: its secrets, time-outs, policy and reboot action.
 
-use std::fmt;
-use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,33 +8,12 @@ use reknit_protocol::Timeouts;
 
 use crate::layers::Layers;
 use crate::meeting::ETCD_FILES;
-use crate::{Error, HealthConfig, Outlets, Pod, file, rules, values};
+use crate::secrets::{self, credentials, pem};
+use crate::{Credentials, Error, HealthConfig, JobSecret, Outlets, Pod, Secret, rules, values};
 
-pub const SECRET_VARIABLE: &str = "REKNIT_SECRET";
 pub(crate) const REBOOT_ACTIONS: [&str; 4] =
     ["reboot-command", "reboot-redfish", "reboot-webhook", "reboot-kubernetes"];
-/// Whoever hears a handshake can try secrets against it at leisure.
-const MIN_SECRET: usize = 16;
-/// The most bytes in a file of credentials or certificates.
-const MAX_FILE: u64 = 1 << 20;
 const MIN_NODE_TIMEOUT: Duration = Duration::from_millis(200);
-
-/// Text that no log may show.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(pub String);
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
-    }
-}
-
-/// With no user, the secret is a token.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Credentials {
-    pub user: Option<String>,
-    pub secret: Secret,
-}
 
 /// Certificates and keys are PEM text.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -61,8 +38,9 @@ pub struct NodeConfig {
     pub timeouts: Timeouts,
     /// None where the user has no home, and has given none.
     pub state_dir: Option<PathBuf>,
-    pub secret: Option<Secret>,
-    pub encrypt_data: bool,
+    pub secret: JobSecret,
+    /// None to encrypt what leaves the machine.
+    pub encrypt_data: Option<bool>,
     pub etcd: Etcd,
     pub reboot: Option<RebootAction>,
     pub boot_id_file: PathBuf,
@@ -84,6 +62,7 @@ impl NodeConfig {
             refuses_drills: layers.switch("no-drills")?,
             timeouts: Timeouts {
                 node: time("node-timeout", defaults.node)?,
+                pause: time("pause-timeout", defaults.pause)?,
                 store: time("store-timeout", defaults.store)?,
                 cool_down: time("cool-down", defaults.cool_down)?,
                 reboot: time("reboot-timeout", defaults.reboot)?,
@@ -93,8 +72,8 @@ impl NodeConfig {
             rules: rules::rulebook(layers)?,
             health: HealthConfig::load(layers)?,
             state_dir: state_dir(layers),
-            secret: secret(layers)?,
-            encrypt_data: layers.switch("encrypt-data")?,
+            secret: JobSecret::load(layers)?,
+            encrypt_data: secrets::encrypts_data(layers)?,
             etcd: etcd(layers)?,
             reboot: reboot(layers)?,
             boot_id_file: layers
@@ -108,9 +87,6 @@ impl NodeConfig {
                 return Err(layers.refuse(name, format!("give at least {MIN_NODE_TIMEOUT:?}")));
             }
         }
-        if config.encrypt_data && config.secret.is_none() {
-            return Err(layers.refuse("encrypt-data", "it needs a secret; give --secret-file too"));
-        }
         Ok(config)
     }
 }
@@ -120,51 +96,6 @@ pub(crate) fn state_dir(layers: &Layers<'_>) -> Option<PathBuf> {
     let usual =
         || under("XDG_STATE_HOME", "reknit").or_else(|| under("HOME", ".local/state/reknit"));
     layers.path("state-dir").or_else(usual)
-}
-
-pub(crate) fn secret(layers: &Layers<'_>) -> Result<Option<Secret>, Error> {
-    let checked = |text: &str| {
-        let advice = "make one with `openssl rand -hex 32`";
-        let is_long = text.trim().len() >= MIN_SECRET;
-        let secret = is_long.then(|| Secret(text.trim().to_owned()));
-        secret.ok_or_else(|| format!("a secret has at least {MIN_SECRET} characters; {advice}"))
-    };
-    match (
-        layers.get("secret-file", |path| checked(&read(path)?))?,
-        layers.variable(SECRET_VARIABLE),
-    ) {
-        (None, Some(text)) => checked(&text)
-            .map(Some)
-            .map_err(|problem| Error { place: SECRET_VARIABLE.into(), problem }),
-        (secret, _) => Ok(secret),
-    }
-}
-
-fn read(path: &str) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    let read =
-        std::fs::File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| format!("cannot read {path}: {error}"))? as u64 > MAX_FILE {
-        return Err(format!("{path} is over the limit of {MAX_FILE} bytes"));
-    }
-    let text =
-        file::decode(bytes).ok_or_else(|| format!("{path} is not text; save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n"))
-}
-
-pub(crate) fn pem(path: &str) -> Result<String, String> {
-    let text = read(path)?;
-    text.contains("-----BEGIN").then_some(text).ok_or_else(|| format!("{path} is not in PEM form"))
-}
-
-pub(crate) fn credentials(path: &str) -> Result<Credentials, String> {
-    let text = read(path)?;
-    if text.is_empty() || text.contains(char::is_control) {
-        return Err(format!("{path} must hold one line, such as USER:PASSWORD"));
-    }
-    let (user, secret) =
-        text.split_once(':').map_or((None, &*text), |(user, rest)| (Some(user.into()), rest));
-    Ok(Credentials { user, secret: Secret(secret.to_owned()) })
 }
 
 fn etcd(layers: &Layers<'_>) -> Result<Etcd, Error> {

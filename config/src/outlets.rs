@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use reknit_protocol::Address;
 
 use crate::layers::Layers;
-use crate::{Credentials, Error, node, values};
+use crate::{Credentials, Error, secrets, values};
 
 const MIN_LOG_SIZE: u64 = 4 << 10;
 const MAX_LOGS_KEPT: u32 = 100;
@@ -25,7 +25,7 @@ pub const NOTABLE: [&str; 11] = [
     "checkpoint_failed",
     "ended",
 ];
-const OTHERS: [&str; 23] = [
+const OTHERS: [&str; 24] = [
     "waiting",
     "plan",
     "recovered",
@@ -44,6 +44,7 @@ const OTHERS: [&str; 23] = [
     "node_leads",
     "node_spare",
     "node_seated",
+    "node_silent",
     "node_draining",
     "node_drained",
     "node_cooling_down",
@@ -138,6 +139,7 @@ impl Pod {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Outlets {
     pub http: Http,
+    pub public_status: bool,
     pub webhook: Option<Webhook>,
     /// An error is for the agent to raise, so that a file can be checked outside any pod.
     pub pod: Option<Result<Pod, String>>,
@@ -149,10 +151,11 @@ impl Outlets {
         let pod = layers.switch("kubernetes")?.then(|| Pod::load(layers));
         let usual = || pod.is_some().then(|| "/dev/termination-log".into());
         let kinds = layers.get("webhook-events", kinds)?.unwrap_or(NOTABLE.into());
-        let credentials = layers.get("webhook-auth-file", node::credentials)?;
-        let ca = layers.get("webhook-ca", node::pem)?;
+        let credentials = layers.get("webhook-auth-file", secrets::credentials)?;
+        let ca = layers.get("webhook-ca", secrets::pem)?;
         Ok(Self {
             http: layers.get("http", http)?.unwrap_or_default(),
+            public_status: layers.switch("public-status")?,
             webhook: layers.get("webhook", values::url)?.map(|url| Webhook {
                 url,
                 kinds,

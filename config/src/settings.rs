@@ -47,9 +47,10 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     }
     "Recovery" {
         Both "on-failure" "ACTION" "auto, scale-in, repair, reboot, restart or stop [default: auto]",
-        Both "max-restarts" "N" "How often all workers may be started again [default: 0]",
+        Both "max-restarts" "N" "How often all workers may be started again [default: 0, or with checkpoints for as long as the job makes progress]",
         Both "join-timeout" "TIME" "How long a joiner may take to reach the loop, and a lost node's seats are kept [default: 10m]",
         Node "node-timeout" "TIME" "How long a node may be silent before it counts as lost [default: 1.8s]",
+        Node "pause-timeout" "TIME" "How long a node or a worker may stand still where its loss would restart or end the job [default: 60s]",
         Node "store-timeout" "TIME" "How long a recovery may wait for the store or a leader [default: 5m]",
         Run "no-warm-start" "" "Start every worker as a new interpreter, not from the template",
     }
@@ -75,6 +76,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
         Both "events-max-size" "SIZE|off" "A full event log becomes FILE.1, and so on [default: 64M]",
         Both "events-keep" "N" "How many full event logs are kept [default: 4]",
         Node "http" "[HOST:]PORT|off" "Serve /healthz, /readyz, /metrics and /status, by default on loopback [default: 9477 for `reknit agent`, else off]",
+        Node "public-status" "" "Serve /status, which quotes the script's errors, also where other machines or pods can ask",
         Node "webhook" "URL" "Post events there as JSON, while this node leads",
         Node "webhook-events" "LIST" "The kinds to post, or all [default: fault, decision, warning, alert, ended, and those of bad nodes and failed checkpoints]",
         Node "webhook-auth-file" "FILE" "A file with USER:PASSWORD, or with a bearer token",
@@ -122,8 +124,10 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
         Store "listen" "HOST:PORT" "Where the store listens; 0.0.0.0 or [::] for every address [default port: 29400]",
     }
     "Trust" {
-        Node "secret-file" "FILE" "The job's secret, equal on all nodes; REKNIT_SECRET may hold it instead",
-        Node "encrypt-data" "" "Put tensors between nodes through TLS too",
+        Node "secret-file" "FILE" "The job's secret, equal on all nodes; REKNIT_SECRET may hold it instead [default: ~/.config/reknit/secret, made on first use]",
+        Node "insecure" "" "Use no secret, so that whoever can reach the job's ports can join, read or stop it",
+        Node "encrypt-data" "" "Encrypt tensors also between nodes that are on one machine",
+        Node "no-encrypt-data" "" "Send tensors between machines unencrypted, if the other node has this flag too",
         Node "etcd-ca" "FILE" "The certificates to trust for etcd, as PEM [default: the system's]",
         Node "etcd-cert" "FILE" "A client certificate for etcd, as PEM",
         Node "etcd-key" "FILE" "Its private key, as PEM",
@@ -131,7 +135,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     }
     "Lifetime" {
         Torchrun "signals-to-handle" "LIST" "Signals that are passed on and stop the job [default: SIGTERM,SIGINT,SIGHUP,SIGQUIT]",
-        Torchrun "shutdown-timeout" "TIME" "How long workers have to save and end before SIGKILL [default: 30s]",
+        Torchrun "shutdown-timeout" "TIME" "How long workers have to end, or to begin a save, before SIGKILL [default: 30s]",
         Run "agent" "SOCKET" "Be only the runner, for the `reknit agent` at this socket",
         Run "agent-timeout" "TIME" "How long that agent may stay away [default: 60s]",
         Agent "socket" "PATH" "The Unix socket at which runners find this agent",

@@ -8,22 +8,25 @@ use reknit_protocol::Address;
 use crate::layers::Layers;
 use crate::meeting::STORE_PORT;
 use crate::settings::{Setting, config_flag};
-use crate::{Environment, Error, Secret, node, values};
+use crate::{Environment, Error, JobSecret, node, values};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoreConfig {
     pub listen: Address,
     pub state_dir: Option<PathBuf>,
-    pub secret: Option<Secret>,
+    pub secret: JobSecret,
 }
 
 pub fn store_command() -> Command {
     Command::new("store")
-        .after_help("Example:\n  reknit store --listen 0.0.0.0:29400 --secret-file secret")
+        .after_help("Example:\n  reknit store --listen 0.0.0.0:29400")
         .about("Run the embedded store on a host of its own, so that no training node is special")
         .args_override_self(true)
         .arg(config_flag())
-        .args(["listen", "state-dir", "secret-file"].map(|name| Setting::find(name).flag()))
+        .args(
+            ["listen", "state-dir", "secret-file", "insecure"]
+                .map(|name| Setting::find(name).flag()),
+        )
 }
 
 impl StoreConfig {
@@ -35,7 +38,7 @@ impl StoreConfig {
         Ok(Self {
             listen: Address { host, port: port.unwrap_or(STORE_PORT) },
             state_dir: node::state_dir(&layers),
-            secret: node::secret(&layers)?,
+            secret: JobSecret::load(&layers)?,
         })
     }
 }

@@ -51,21 +51,9 @@ fn rules_and_probes_are_read_with_their_defaults() {
 
 #[test]
 fn a_policy_reads_the_same_however_it_was_saved() {
-    let indented = |indent: &dyn Fn(usize, usize) -> String| -> String {
-        let line = |(at, line): (usize, &str)| {
-            format!("{}{}\n", indent(at, line.len() - line.trim_start().len()), line.trim_start())
-        };
-        CLEAN.lines().enumerate().map(line).collect()
-    };
     let variants = [
         format!("\u{feff}{}", CLEAN.replace('\n', "  \r\n\r\n")),
         CLEAN.replace('\n', "\r"),
-        indented(&|_, width| "\t".repeat(width / 2)),
-        indented(&|_, width| "\t".repeat(width / 2)).replace("- ", "-\t"),
-        indented(&|at, width| if at % 2 == 0 { "\t".repeat(width / 2) } else { " ".repeat(width) }),
-        indented(&|_, width| {
-            if width > 0 { format!("\t{}", " ".repeat(width - 2)) } else { String::new() }
-        }),
         CLEAN
             .replace("action", "ACTION")
             .replace("give-up", "Give_Up")

@@ -1,8 +1,10 @@
 //! The settings of `reknit run`, from each of their sources.
 
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::time::Duration;
 
-use reknit_config::{RunConfig, WorkerCount, run_command};
+use reknit_config::{JobSecret, RunConfig, Secret, WorkerCount, run_command};
 use reknit_protocol::{Action, Backend, Signal};
 
 fn load(line: &str, variables: &[(&str, &str)], file: Option<&[u8]>) -> Result<RunConfig, String> {
@@ -67,11 +69,33 @@ fn a_file_reads_the_same_however_it_was_saved() {
     assert_eq!(expected.wishes.on_failure, Some(Action::ScaleIn));
     assert_eq!(expected.wishes.join_timeout, Some(Duration::from_secs(90)));
     assert_eq!(expected.signals, [Signal(15), Signal(10)]);
-    let messy = "\u{feff}\r\nOn-Failure:\tSCALE_IN  \r\n\r\nJOIN_TIMEOUT:\u{a0}90\r\nsignals_to_handle:\r\n\t- term\r\n\t- usr1";
-    let utf16: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(load("t.py", &[], Some(messy.as_bytes())), Ok(expected.clone()));
-    assert_eq!(load("t.py", &[], Some(&utf16)), Ok(expected));
+    let messy = "\u{feff}\r\nOn-Failure:\tSCALE_IN  \r\n\r\nJOIN_TIMEOUT: 90\r\nsignals_to_handle:\r\n - term\r\n - usr1";
+    assert_eq!(load("t.py", &[], Some(messy.as_bytes())), Ok(expected));
     assert_eq!(load("t.py", &[], Some(b"# nothing yet\n")), load("t.py", &[], None));
+}
+
+#[test]
+fn what_is_ambiguous_in_a_file_is_named_with_its_line() {
+    let error = |bytes: &[u8]| load("t.py", &[], Some(bytes)).unwrap_err();
+    let blank =
+        |what| format!("job.yaml:3: this line has {what} where YAML takes only spaces; replace it");
+    assert_eq!(error(b"role: a\nrules:\n\t- cause: slow\n\t  action: stop\n"), blank("a tab"));
+    assert_eq!(error(b"mesh:\n  pp: 2\n\tdp: 2\n"), blank("a tab"));
+    assert_eq!(
+        error("role: a\nmesh:\n\u{a0}\u{a0}dp: 2\n".as_bytes()),
+        blank("a non-breaking space")
+    );
+    let utf16: Vec<u8> = "\u{feff}role: a".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert!(error(&utf16).ends_with("is not UTF-8 text; save it as UTF-8"));
+}
+
+#[test]
+fn values_in_a_file_stay_as_they_were_typed() {
+    let file =
+        b"script: t.py\nrdzv_id: 1.10\nrole: null\nargs: [3.10, 1e-4, 0x10, True, 007, null, '']";
+    let config = load("--nproc-per-node=1", &[], Some(file)).unwrap();
+    assert_eq!(config.program.args, ["3.10", "1e-4", "0x10", "True", "007", "null", ""]);
+    assert_eq!((config.job.as_deref(), &*config.role), (Some("1.10"), "default"));
 }
 
 #[test]
@@ -86,7 +110,10 @@ fn errors_name_the_place_and_the_fix() {
         "job.yaml:1: on_failure: unknown action `repiar`; did you mean `repair`?"
     );
     assert!(in_file("role: a\nROLE: b").ends_with("`role` is given twice; keep one"));
-    assert_eq!(in_file(&"#".repeat(70_000)), "job.yaml: a config file has 65536 bytes at most");
+    assert_eq!(
+        in_file(&"#".repeat(70_000)),
+        "job.yaml: the config file may have 65536 bytes at most"
+    );
     assert_eq!(
         load("t.py", &[("PET_NPROC_PER_NODE", "0")], None).unwrap_err(),
         "PET_NPROC_PER_NODE: cannot run `0` workers; give 1 to 1024, or auto, cpu, gpu or xpu"
@@ -149,7 +176,7 @@ fn a_meeting_that_cannot_work_is_refused_with_the_fix() {
         ("--nnodes 2 --master-port 0", "a port that all nodes know"),
         ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a,b", "only etcd"),
         ("--nnodes 2 --rdzv-conf join_timeout=soon", "join_timeout: `soon` is not a time"),
-        ("--nnodes 2 --encrypt-data", "it needs a secret"),
+        ("--nnodes 2 --encrypt-data --insecure", "it needs a secret"),
         ("--reboot-command x --reboot-webhook http://a", "give only one"),
         ("--reboot-redfish bmc", "begin with http:// or https://"),
         ("--node-timeout 0", "at least"),
@@ -159,26 +186,62 @@ fn a_meeting_that_cannot_work_is_refused_with_the_fix() {
     }
 }
 
+fn write(path: &Path, bytes: &[u8], mode: u32) -> String {
+    std::fs::write(path, bytes).unwrap();
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode)).unwrap();
+    path.display().to_string()
+}
+
 #[test]
 fn a_secret_is_the_same_however_its_file_was_saved() {
     let dir = tempfile::tempdir().unwrap();
     let from_file = |bytes: &[u8]| {
-        std::fs::write(dir.path().join("secret"), bytes).unwrap();
-        load(&format!("--secret-file {}/secret t.py", dir.path().display()), &[], None)
+        let path = write(&dir.path().join("secret"), bytes, 0o600);
+        load(&format!("--secret-file {path} t.py"), &[], None).map(|config| config.node.secret)
     };
-    let expected =
-        load("t.py", &[("REKNIT_SECRET", "0123456789abcdef")], None).unwrap().node.secret;
-    assert_eq!(from_file(b"\xef\xbb\xbf0123456789abcdef\r\n\r\n").unwrap().node.secret, expected);
+    let read = from_file(b"\xef\xbb\xbf0123456789abcdef\r\n\r\n").unwrap();
+    assert!(matches!(&read, JobSecret::Given(Secret(text), _) if text == "0123456789abcdef"));
     assert!(from_file(b"short").unwrap_err().contains("at least 16 characters"));
-    assert!(!format!("{expected:?}").contains("0123"));
+    assert!(!format!("{read:?}").contains("0123"));
 }
 
 #[test]
-fn a_mesh_may_be_a_map_in_a_file_whatever_its_lines_are_indented_with() {
-    for [a, b, c] in [["  "; 3], ["\t", "  ", "  "], ["  ", "\t", "  "], ["    ", "\t", "\t"]] {
-        let file = format!("mesh:\n{a}pp: 2\n{b}DP: auto\n{c}tp: 4\nplane: Gloo\n");
-        let config = load("train.py", &[], Some(file.as_bytes())).unwrap();
-        assert_eq!(config.wishes.mesh.unwrap().to_string(), "pp=2,dp=auto,tp=4");
-        assert_eq!(config.plane, "gloo");
+fn a_file_of_secrets_that_others_can_read_is_refused_unless_kubernetes_has_mounted_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let text = b"user:0123456789abcdef";
+    for flag in ["secret-file", "etcd-auth-file", "webhook-auth-file"] {
+        for mode in [0o644, 0o640] {
+            let path = write(&dir.path().join("open"), text, mode);
+            let error = load(&format!("--{flag} {path} t.py"), &[], None).unwrap_err();
+            assert!(error.ends_with(&format!("run `chmod 600 {path}`")), "{error}");
+        }
     }
+    let key = write(&dir.path().join("key"), b"-----BEGIN PRIVATE KEY-----", 0o644);
+    assert!(load(&format!("--etcd-cert {key} t.py"), &[], None).unwrap_err().contains("chmod"));
+
+    std::fs::create_dir(dir.path().join("..2026_12_30")).unwrap();
+    write(&dir.path().join("..2026_12_30/secret"), text, 0o644);
+    std::os::unix::fs::symlink("..2026_12_30/secret", dir.path().join("secret")).unwrap();
+    load(&format!("--secret-file {}/secret t.py", dir.path().display()), &[], None).unwrap();
+}
+
+#[test]
+fn a_password_for_etcd_implies_https() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = write(&dir.path().join("auth"), b"user:password", 0o600);
+    let uses_https = |endpoint| {
+        let line = format!(
+            "--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {endpoint} --etcd-auth-file {path} t.py"
+        );
+        load(&line, &[], None).unwrap().meeting.unwrap().https
+    };
+    assert_eq!(["a:2379", "http://a:2379"].map(uses_https), [true, false]);
+}
+
+#[test]
+fn a_mesh_may_be_a_map_in_a_file() {
+    let file = b"mesh:\n  pp: 2\n  DP: auto\n  tp: 4\nplane: Gloo\n";
+    let config = load("train.py", &[], Some(file)).unwrap();
+    assert_eq!(config.wishes.mesh.unwrap().to_string(), "pp=2,dp=auto,tp=4");
+    assert_eq!(config.plane, "gloo");
 }

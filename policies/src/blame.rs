@@ -21,6 +21,8 @@ const AHEAD_OF_TIMEOUT: Duration = Duration::from_secs(3);
 /// Without a Job nothing says that the loop has ended, or has yet to begin. But a wait in a barrier
 /// is most likely for a chore of that kind, such as an upload, so it may last this long.
 const CHORE: Duration = Duration::from_secs(600);
+/// A step that hangs again may only be slow, so it gets this many times as long as the last time.
+const GROWTH: u32 = 4;
 /// The most charges at one time, and the most ranks that an error names.
 const MAX_NAMED: usize = 4;
 
@@ -28,6 +30,16 @@ const MAX_NAMED: usize = 4;
 pub(crate) struct Blame {
     /// When all workers were last seen stopped.
     suspended: Option<Time>,
+}
+
+/// Turns a charge into a warning until its step has had more time than when it last hung.
+pub(crate) fn allow_more(finding: &mut Finding, (step, after): (u64, Duration)) {
+    if let Finding::Charge(Charge { hang, is_fatal, can_wait: true, .. }) = finding
+        && hang.kind != HangKind::Frozen
+        && hang.step == Some(step)
+    {
+        *is_fatal &= hang.after >= after.saturating_mul(GROWTH);
+    }
 }
 
 impl Blame {
@@ -65,8 +77,11 @@ impl Blame {
 fn charge(seen: &Seen<'_>, hang: Hang, is_fatal: bool) -> Finding {
     let pulse = &seen.sighting.pulse;
     let last_call = pulse.last_call.as_ref().map(ToString::to_string);
-    let hang = Hang { part: pulse.part.clone(), last_call, ..hang };
-    Finding::Charge(Charge { worker: seen.holder.worker, beats: pulse.beats, hang, is_fatal })
+    let can_wait = hang.kind == HangKind::Frozen
+        || seen.sighting.limits.are_learned && hang.beats_timeout.is_none();
+    let hang = Hang { step: pulse.step, part: pulse.part.clone(), last_call, ..hang };
+    let (worker, beats) = (seen.holder.worker, pulse.beats);
+    Finding::Charge(Charge { worker, beats, hang, is_fatal, can_wait })
 }
 
 /// What a worker's stillness is called, by what it has done for most of that time or of its limit.

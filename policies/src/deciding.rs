@@ -11,6 +11,9 @@ use crate::matching::{self, Case, Match, Reading};
 use crate::measures::elsewhere;
 use crate::planner::{has_replica, ranks_among};
 
+/// Without `--max-restarts`, a job with checkpoints stops after this many that lead to no newer one.
+const MAX_RESTARTS_IN_VAIN: u32 = 3;
+
 /// Whether the job loses workers only because it was asked to.
 fn is_planned(situation: &Situation<'_>) -> bool {
     let root = situation.faults.first().map(|fault| &fault.cause);
@@ -246,13 +249,25 @@ impl PolicyPlanner {
         }
     }
 
-    /// A restart if `--max-restarts` allows one, and otherwise a stop.
+    /// Why no further restart is allowed, if none is.
+    fn limit_on_restarts(&self, plan: &Plan) -> Option<Obstacle> {
+        match (self.terms.max_restarts, self.history.on_disk) {
+            (None, Some((_, spent))) => {
+                (spent >= MAX_RESTARTS_IN_VAIN).then_some(Obstacle::RestartsInVain(spent))
+            }
+            (most, _) => {
+                let most = most.unwrap_or(0);
+                (plan.start.restarts >= most).then_some(Obstacle::RestartsSpent(most))
+            }
+        }
+    }
+
+    /// A restart if one is allowed, and otherwise a stop.
     fn restart(&mut self, plan: &Plan, root: Option<&Cause>, decision: &mut Decision) {
-        let most = self.terms.max_restarts;
         let obstacle = match root {
             Some(_) if decision.is_planned => None,
             Some(root) if self.budgets.repeats_mistake(root) => Some(Obstacle::SameMistake),
-            _ => (plan.start.restarts >= most).then_some(Obstacle::RestartsSpent(most)),
+            _ => self.limit_on_restarts(plan),
         };
         decision.action = if obstacle.is_some() { Action::Stop } else { Action::Restart };
         decision.spends_restart = obstacle.is_none() && !(decision.is_planned && root.is_some());

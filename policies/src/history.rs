@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use reknit_protocol::{
-    Action, Bar, Cause, Constraints, Decision, Event, Measure, NodeChange, NodeId, NodeRecord,
-    Phase, Seat, Time,
+    Action, Bar, Cause, Constraints, Decision, Event, Fault, HangKind, Measure, NodeChange, NodeId,
+    NodeRecord, Phase, Progress, Seat, Time,
 };
 
 /// The most faults, and the most uses of rules, that are remembered.
@@ -36,6 +36,11 @@ pub(crate) struct History {
     pub(crate) constraints: Constraints,
     /// The size to which a rule has last scaled the job in, or that it has grown to since.
     pub(crate) ruled_size: Option<u32>,
+    /// The step in which a worker was last ended for a hang, and after how long.
+    pub(crate) last_hang: Option<(u64, Duration)>,
+    /// For a job that keeps checkpoints: the furthest step that a resume could begin at, and how
+    /// many restarts were spent since it got there.
+    pub(crate) on_disk: Option<(u64, u32)>,
     /// The latest that was measured of each.
     pub(crate) repair_time: Option<Duration>,
     pub(crate) reboot_time: Option<Duration>,
@@ -56,7 +61,16 @@ impl History {
             cause: cause.clone(),
             output: output.into(),
         };
+        if let Event::Fault { fault: Fault { cause: Cause::Hung(hang), .. }, .. } = event
+            && hang.kind != HangKind::Frozen
+        {
+            self.last_hang = hang.step.map(|step| (step, hang.after));
+        }
         match event {
+            Event::Progress(Progress { resumes_at, .. }) => {
+                self.on_disk.take_if(|(step, _)| *step < *resumes_at);
+                self.on_disk.get_or_insert((*resumes_at, 0));
+            }
             Event::Fault { fault, .. } if self.pending.is_none() => {
                 self.pending = Some(past(&fault.holder.node, &fault.cause, &fault.output));
             }
@@ -65,6 +79,7 @@ impl History {
             }
             Event::Constrained(found) => self.constraints.clone_from(found),
             Event::Decision { decision, ranks, .. } => {
+                self.on_disk.iter_mut().for_each(|(_, n)| *n += u32::from(decision.spends_restart));
                 if decision.action == Action::Restart {
                     (self.parked, self.constraints, self.ruled_size) = Default::default();
                 } else if decision.wanted == Action::ScaleIn && decision.action == Action::ScaleIn {

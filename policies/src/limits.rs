@@ -89,10 +89,17 @@ impl Patience {
         // Ending a job in which nobody is known to wait may cost all of its state, so that takes longer.
         let alone = is_in_loop.then_some(busy);
         let warn = if *part == Part::Unknown { FLOOR } else { idle };
-        let learned = Limits { idle, busy, alone, warn, are_given: false };
+        let are_learned = self.given.is_none();
+        let learned = Limits { idle, busy, alone, warn, are_given: false, are_learned };
         let Some(given) = self.given else { return learned };
-        let all =
-            Limits { idle: given, busy: given, alone: Some(given), warn: given, are_given: true };
+        let all = Limits {
+            idle: given,
+            busy: given,
+            alone: Some(given),
+            warn: given,
+            are_given: true,
+            are_learned,
+        };
         match part {
             Part::Step | Part::BetweenSteps | Part::Heartbeat => all,
             // With no sign of progress to go by, only a worker that others wait for can be too busy.

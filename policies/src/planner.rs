@@ -10,7 +10,7 @@ use reknit_protocol::{
 };
 
 use crate::Rulebook;
-use crate::blame::Blame;
+use crate::blame::{self, Blame};
 use crate::budgets::Budgets;
 use crate::donors::Donors;
 use crate::history::History;
@@ -125,7 +125,11 @@ impl Planner for PolicyPlanner {
     }
 
     fn blame(&mut self, seen: &[Seen<'_>], members: usize, now: Time) -> Vec<Finding> {
-        self.blame.judge(seen, members, now)
+        let mut findings = self.blame.judge(seen, members, now);
+        if let Some(last) = self.history.last_hang {
+            findings.iter_mut().for_each(|finding| blame::allow_more(finding, last));
+        }
+        findings
     }
 
     fn foresee(&self, situation: &Situation<'_>, is_culprit: bool) -> Decision {
@@ -189,7 +193,7 @@ impl Planner for PolicyPlanner {
         members: Vec<Holder>,
     ) -> Plan {
         let seats = blocks.iter().map(|block| block.size).sum();
-        let Terms { mesh, max_restarts, .. } = self.terms;
+        let (mesh, max_restarts) = (self.terms.mesh, self.terms.max_restarts.unwrap_or(0));
         let start = Start { seats, mesh: mesh.fit(seats).unwrap_or(mesh), max_restarts, ..start };
         let epoch = parent.map_or(Epoch(0), |parent| parent.epoch.next());
         Plan { blocks, ..plan_of(epoch, start, &members, Begin::Afresh) }

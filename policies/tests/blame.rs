@@ -7,7 +7,8 @@ use std::time::Duration;
 use reknit_policies::Patience;
 use reknit_protocol::HangKind::{Busy, Deadlocked, Frozen};
 use reknit_protocol::{
-    Action, Awaits, Call, Doing, Finding, HangKind, Part, Planner, Pulse, Seat, Seen, Sighting,
+    Action, Awaits, Call, Cause, Doing, Event, Fault, Finding, Hang, HangKind, Part, Planner,
+    Pulse, Seat, Seen, Sighting, Stage,
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -150,4 +151,24 @@ fn where_waits_are_only_guessed_the_idlest_rank_alone_is_blamed() {
     blocked.pulse.doing = Doing::Blocked;
     let on_a_device = Sighting { idle: Duration::ZERO, ..working(&[], 300) };
     assert_eq!(blamed(&[blocked, on_a_device, working(&[], 300)]), [(2, Deadlocked, 1)]);
+}
+
+#[test]
+fn a_step_that_hangs_again_gets_four_times_as_long() {
+    let (mut planner, plan) = job::job(Action::Auto, 1);
+    let hang = Hang { step: Some(7), ..Hang::of(Deadlocked, SECOND * 30) };
+    let (holder, cause) = (plan.members[0].clone(), Cause::Hung(Box::new(hang)));
+    let fault = Fault { holder, rank: None, pid: None, cause, output: String::new() };
+    planner.witness(&Event::Fault { fault, stage: Stage::Training { step: Some(7) } }, SECOND);
+    for (step, seconds, is_fatal) in [(7, 40, false), (7, 120, true), (8, 40, true)] {
+        let mut sightings = [working(&[(1, 4)], seconds), waiting(&[(1, 5)], seconds)];
+        sightings[0].pulse.step = Some(step);
+        let seen = plan.members.iter().zip(&sightings);
+        let seen = seen.map(|(holder, sighting)| Seen { holder, sighting, is_member: true });
+        let found = planner.blame(&seen.collect::<Vec<_>>(), 2, SECOND);
+        assert!(
+            matches!(&found[..], [Finding::Charge(it)] if it.is_fatal == is_fatal),
+            "{found:?}"
+        );
+    }
 }

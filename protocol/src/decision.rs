@@ -148,6 +148,8 @@ pub enum Obstacle {
     ReplicasDiffer,
     #[error("no repair has come within --join-timeout")]
     NoRepair,
+    #[error("{0} restarts in a row have led to no newer checkpoint")]
+    RestartsInVain(u32),
 }
 
 /// The work that each choice of `auto` would lose, as time of the whole job.

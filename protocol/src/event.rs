@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Cause, Constraints, Decision, Epoch, Fault, Forecast, Holder, Loss, NodeId, Outcome, Plan,
-    Remark, Seat, Stage,
+    Progress, Remark, Seat, Stage,
 };
 
 /// A part of a recovery or of a join, in the order in which they come.
@@ -73,6 +73,8 @@ pub enum NodeChange {
     /// It takes seats in a running job.
     Seated,
     Draining,
+    /// It does not answer, and gets this long, since the job could not go on without it.
+    Silent(Duration),
     Lost(Loss),
     /// It has come back too often, and gets no seats for this long.
     CoolingDown(Duration),
@@ -169,6 +171,8 @@ pub enum Event {
     LoopClosed,
     /// A worker's word of a checkpoint.
     Remarked(Remark),
+    /// It comes when what is on disk changes, and before the end.
+    Progress(Progress),
     /// An operator wants this many ranks, and so these seats empty.
     Scaling {
         ranks: u32,

@@ -19,6 +19,7 @@ mod node;
 mod operator;
 mod plan;
 mod planner;
+mod progress;
 mod pulse;
 pub mod runner;
 mod timeouts;
@@ -36,9 +37,9 @@ pub use health::{Ailment, Need, Source};
 pub use ledger::{Ledger, LedgerError, MAX_SEATS, Revision};
 pub use mesh::{Axis, Dimension, Mesh, MeshError};
 pub use messages::{
-    Alert, FromAgent, Hello, Introduction, News, Notice, Order, Outcome, PairTest, PeerMessage,
-    Query, Register, Remark, Section, Standing, ToAgent, ToRunner, ToWorker, Tunnel, Welcome,
-    Wishes,
+    Alert, FromAgent, Hello, Introduction, News, Notice, Order, Outcome, PairTest, Patience,
+    PeerMessage, Query, Register, Remark, Section, Standing, ToAgent, ToRunner, ToWorker, Tunnel,
+    Welcome, Wishes,
 };
 pub use node::{Address, Backend, Block, Contact, Loss, Meeting, Profile, Terms, Venue};
 pub use operator::{
@@ -46,6 +47,7 @@ pub use operator::{
 };
 pub use plan::{Begin, Holder, Place, Plan, Start, Transfer};
 pub use planner::{Bar, NodeRecord, Planner, Seen, Situation, Stage};
+pub use progress::Progress;
 pub use pulse::{
     Awaits, Call, Charge, Doing, Finding, Hang, HangKind, Limits, Pace, Part, Pulse, Sighting,
 };

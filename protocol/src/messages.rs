@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, Ailment, Cause, Charge, Commit, Constraints, Contact, Epoch, Event, Exit, Holder,
-    Meeting, Mesh, NodeId, Pace, Place, Plan, Profile, Reply, Request, Seat, Sighting, Signal,
-    Start, Strike, Terms, Venue, WorkerId,
+    Meeting, Mesh, NodeId, Pace, Place, Plan, Profile, Progress, Reply, Request, Seat, Sighting,
+    Signal, Start, Strike, Terms, Venue, WorkerId,
 };
 
 /// News of one worker, on its way to the leader.
@@ -76,6 +76,9 @@ pub enum Notice {
     Symptom(Cause),
     /// It has been of no use for this long, and `Failed` or `Exited` will follow.
     Failing(Duration),
+    /// Its script has failed, and it could save this commit. It waits for `Order::Exit`.
+    Exiting(Commit),
+    Progress(Progress),
 }
 
 /// From the leader to a runner.
@@ -100,8 +103,15 @@ pub enum Order {
     Departed(Seat),
     /// The loop is closed on every member, as of this plan.
     Release(Epoch),
-    /// The workers are about to end. Those that keep checkpoints save this commit first.
-    Save(Commit),
+    /// The workers are about to end, and save this commit first. Answered by `News::Saved`.
+    Save(Option<Commit>),
+    /// The workers are about to end, and a part of the state is lost, so a save would be in vain.
+    Discard,
+    /// The answer to `Notice::Exiting`.
+    Exit {
+        worker: WorkerId,
+        saves: bool,
+    },
     /// For the agent: run the reboot action, and come back for this block.
     Reboot(u32),
     /// For the agent: run the node check.
@@ -186,6 +196,8 @@ pub enum ToRunner {
     Tunnel(Tunnel),
     EnterSection(Section),
     LeaveSection,
+    /// Its save has come a little further.
+    Saving,
     /// The answer to `ToWorker::Save`, whether or not there was anything to save.
     Saved,
     Remark(Remark),
@@ -226,15 +238,19 @@ pub enum Alert {
     JoinerDiffers,
     Resized,
     StateMissing,
+    ShardFailed,
+    Checkpoint,
 }
 
 impl Alert {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 7] = [
         Self::ReplicasDiffer,
         Self::LossNotFinite,
         Self::JoinerDiffers,
         Self::Resized,
         Self::StateMissing,
+        Self::ShardFailed,
+        Self::Checkpoint,
     ];
 
     pub fn name(self) -> &'static str {
@@ -244,6 +260,8 @@ impl Alert {
             Self::JoinerDiffers => "joiner_differs",
             Self::Resized => "resized",
             Self::StateMissing => "state_missing",
+            Self::ShardFailed => "shard_failed",
+            Self::Checkpoint => "checkpoint",
         }
     }
 }
@@ -270,6 +288,12 @@ pub enum ToWorker {
     /// As `Halt`, and the worker is to save and then wait for its end. With no leader, there is
     /// no commit to go by but the worker's own.
     Save(Option<Commit>),
+    /// As `Order::Exit`.
+    Exit {
+        saves: bool,
+    },
+    /// The folder in which the job has kept its checkpoints so far.
+    Folder(String),
     /// The job goes on without this worker, or not at all.
     Dismiss,
     Done,
@@ -328,7 +352,7 @@ impl Wishes {
             max_nodes: 1,
             on_failure: self.on_failure.unwrap_or(Action::Auto),
             during_reboot: self.during_reboot.unwrap_or(Action::Auto),
-            max_restarts: self.max_restarts.unwrap_or(0),
+            max_restarts: self.max_restarts,
             mesh: self.mesh.unwrap_or_default(),
             only_checks: false,
         }
@@ -339,6 +363,10 @@ impl Wishes {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Register {
     pub job: String,
+    /// The user has given that name, so the job may be one that has finished.
+    pub has_id: bool,
+    /// A supervisor has started it, and may do so again after the job's end.
+    pub is_supervised: bool,
     /// The name of the host, unless the node `is_named` already.
     pub node: NodeId,
     pub is_named: bool,
@@ -369,6 +397,8 @@ pub enum News {
     Drain(Signal),
     /// The runner has ended the job by itself.
     Ended(Outcome),
+    /// The answer to `Order::Save`: no worker here is saving any more.
+    Saved,
     /// A tunnel of this epoch to that node is broken.
     Cut(Epoch, NodeId),
     RebootFailed(String),
@@ -403,6 +433,8 @@ pub enum ToAgent {
     /// It may come before `Register`. A byte follows, with the file in which the kernel counts the
     /// kills for memory in the runner's control group.
     OomCount,
+    /// The names of all device files that its workers have been seen to hold open.
+    Devices(Vec<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -439,12 +471,20 @@ pub struct Hello {
     pub draining: Vec<NodeId>,
 }
 
+/// Where silence gets `Timeouts::pause`, because the job could not go on without the silent node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Patience {
+    pub with_some_node: bool,
+    pub with_the_leader: bool,
+}
+
 /// Between an agent and the leader's agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum PeerMessage {
     Hello(Box<Hello>),
     /// The leader sends these, and each is answered with its number, so that both ways are tried.
     Beat(u64),
+    Patience(Patience),
     ToLeader(News),
     ToNode(FromAgent),
 }

@@ -64,7 +64,8 @@ pub struct Terms {
     pub on_failure: Action,
     /// `Auto` or `Repair`.
     pub during_reboot: Action,
-    pub max_restarts: u32,
+    /// None allows a job with checkpoints to restart for as long as it makes progress.
+    pub max_restarts: Option<u32>,
     pub mesh: Mesh,
     /// The nodes meet for `reknit check`, and train nothing.
     pub only_checks: bool,
@@ -92,7 +93,7 @@ impl Terms {
             format!("--nnodes {min_nodes}:{max_nodes}"),
             format!("--on-failure {on_failure}"),
             format!("--during-reboot {during_reboot}"),
-            format!("--max-restarts {max_restarts}"),
+            max_restarts.map_or("no --max-restarts".into(), |n| format!("--max-restarts {n}")),
             format!("--mesh {mesh}"),
             format!("`reknit {}`", if only_checks { "check" } else { "run" }),
         ]

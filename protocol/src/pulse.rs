@@ -94,6 +94,8 @@ pub struct Pulse {
     pub beats: u64,
     pub epoch: Epoch,
     pub step: Option<u64>,
+    /// The step after the last one that it has committed.
+    pub committed: u64,
     pub part: Part,
     /// The longest time-out of the sections that it is in.
     pub granted: Duration,
@@ -119,6 +121,8 @@ pub struct Limits {
     pub warn: Duration,
     /// The user has set these, so they hold for a busy worker too where nobody is known to wait.
     pub are_given: bool,
+    /// The user has set no time-out, so the leader may allow more.
+    pub are_learned: bool,
 }
 
 impl Limits {
@@ -179,6 +183,7 @@ impl HangKind {
 pub struct Hang {
     pub kind: HangKind,
     pub after: Duration,
+    pub step: Option<u64>,
     pub part: Part,
     pub last_call: Option<String>,
     /// How many wait for it, directly or through others.
@@ -192,7 +197,16 @@ pub struct Hang {
 impl Hang {
     pub fn of(kind: HangKind, after: Duration) -> Self {
         let (part, stack) = (Part::Unknown, Vec::new());
-        Self { kind, after, part, last_call: None, waiters: 0, beats_timeout: None, stack }
+        Self {
+            kind,
+            after,
+            step: None,
+            part,
+            last_call: None,
+            waiters: 0,
+            beats_timeout: None,
+            stack,
+        }
     }
 }
 
@@ -228,6 +242,8 @@ pub struct Charge {
     pub hang: Hang,
     /// Otherwise it is only told of.
     pub is_fatal: bool,
+    /// Neither the user's time-out nor a group's stands behind it, so it may be put off.
+    pub can_wait: bool,
 }
 
 /// What the sightings of a job come to.

@@ -10,6 +10,8 @@ pub struct Timeouts {
     pub join: Duration,
     /// How long a node may be silent.
     pub node: Duration,
+    /// How long a node or a worker may stand still where its loss would restart or end the job.
+    pub pause: Duration,
     /// How long a node may take to return from a reboot.
     pub reboot: Duration,
     /// How long a node's first quarantine lasts.
@@ -31,6 +33,7 @@ impl Default for Timeouts {
             halt: seconds(10),
             join: seconds(600),
             node: Duration::from_millis(1800),
+            pause: seconds(60),
             reboot: seconds(900),
             cool_down: seconds(60),
             check: seconds(30),

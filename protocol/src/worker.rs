@@ -132,6 +132,16 @@ impl Worker {
         self.parting.is_some()
     }
 
+    /// The step that this worker's state must stand at in a last save. None if it has no such state.
+    pub fn step_to_save(&self) -> Option<u64> {
+        let is_out = |plan: &Plan| !plan.is_at_edge() && plan.holder(self.id).is_none();
+        let own = self.commit().filter(|_| !self.later.iter().any(is_out))?;
+        let told = self.parting.as_ref().and_then(Option::as_ref);
+        // A leaver may be further behind than a verdict could bring it.
+        let is_in_reach = told.is_none_or(|told| told.number <= own.number + 1);
+        is_in_reach.then(|| told.map_or(own.next_step, |told| told.next_step.max(own.next_step)))
+    }
+
     /// The newest epoch that it has heard of.
     pub fn newest_epoch(&self) -> Epoch {
         self.later.back().or(self.plan.as_ref()).map_or_else(Epoch::default, |plan| plan.epoch)
@@ -190,8 +200,8 @@ impl Worker {
             Begin::AfterFault(told) => Some((Some(at), told)),
             _ => None,
         });
-        let Some((at, told)) = planned.or_else(|| Some((None, self.parting.as_ref()?.as_ref()?)))
-        else {
+        let last = self.parting.iter().flatten().find(|told| told.number <= self.number() + 1);
+        let Some((at, told)) = planned.or(last.map(|told| (None, told))) else {
             return self.is_parting().then_some(Verdict::Failed);
         };
         // A joiner that never loaded did not vote, so nothing can have passed on its behalf.
@@ -216,8 +226,8 @@ impl Worker {
         }
         if self.is_parting() {
             // A plan that its script has yet to see may have gone on without it.
-            let is_out = |plan: &Plan| !plan.is_at_edge() && plan.holder(self.id).is_none();
-            self.commit.take_if(|_| self.later.iter().any(is_out));
+            let is_out = self.step_to_save().is_none();
+            self.commit.take_if(|_| is_out);
             return Edge::Save;
         }
         let next_is_planned = self.later.front().map(Plan::is_at_edge);

@@ -61,6 +61,10 @@ pub struct State {
     pub goes_on: Option<Epoch>,
     /// A drill wants a bit flipped.
     pub flips_a_bit: bool,
+    /// The leader's word to a worker whose script has failed.
+    pub saves_at_exit: Option<bool>,
+    /// Where the job has kept its checkpoints so far.
+    pub folder: Option<String>,
     groups: Vec<Group>,
     pub departed: Vec<Seat>,
     /// Replies come in the order of the requests, so they are matched by number.
@@ -98,6 +102,8 @@ impl Connection {
             wants_checkpoint: false,
             goes_on: None,
             flips_a_bit: false,
+            saves_at_exit: None,
+            folder: None,
             groups: Vec::new(),
             departed: Vec::new(),
             asked: 0,
@@ -240,6 +246,8 @@ impl State {
                 self.halted = self.halted.max(Some(self.worker.newest_epoch()));
                 self.worker.handle_save(told);
             }
+            ToWorker::Exit { saves } => self.saves_at_exit = Some(saves),
+            ToWorker::Folder(folder) => self.folder = Some(folder),
             ToWorker::Checkpoint => self.wants_checkpoint = true,
             ToWorker::GoOn(epoch) => self.goes_on = self.goes_on.max(Some(epoch)),
             ToWorker::FlipABit => self.flips_a_bit = true,

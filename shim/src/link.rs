@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use reknit_comm::{Kind, Topology};
 use reknit_protocol::worker::{Edge, Verdict, VoteError};
 use reknit_protocol::{
-    Alert, Cause, Commit, Constraints, Epoch, Mesh, NodeId, Notice, Remark, Round, Seat, Section,
-    Sums, ToRunner, Tunnel, Welcome, WorkerId, wire,
+    Alert, Cause, Commit, Constraints, Epoch, NodeId, Notice, Progress, Remark, Round, Seat,
+    Section, Start, Sums, ToRunner, Tunnel, Welcome, WorkerId, wire,
 };
 
 use crate::UsageError;
@@ -30,9 +30,7 @@ pub struct Link {
     connection: Arc<Connection>,
     #[pyo3(get)]
     seat: u32,
-    #[pyo3(get)]
-    full_seats: u32,
-    mesh: Mesh,
+    start: Start,
     #[pyo3(get)]
     is_joiner: bool,
     #[pyo3(get)]
@@ -59,19 +57,23 @@ impl Link {
             }
             Welcome::Joiner { seat, start, record } => (seat, start, true, record),
         };
-        Ok(Self {
-            connection,
-            seat: seat.0,
-            full_seats: start.seats,
-            mesh: start.mesh,
-            is_joiner,
-            record,
-        })
+        Ok(Self { connection, seat: seat.0, start, is_joiner, record })
     }
 
     #[getter]
     fn mesh(&self) -> MeshView {
-        MeshView(self.mesh)
+        MeshView(self.start.mesh)
+    }
+
+    #[getter]
+    fn full_seats(&self) -> u32 {
+        self.start.seats
+    }
+
+    /// A random number that stays the same through all restarts.
+    #[getter]
+    fn run(&self) -> u64 {
+        self.start.run.0
     }
 
     /// The plan that the script is in, if it is a member of it.
@@ -115,6 +117,61 @@ impl Link {
     #[getter]
     fn is_parting(&self) -> bool {
         self.connection.with(|state| state.worker.is_parting())
+    }
+
+    /// Has `callback` called on a thread of its own once this worker is told to save.
+    fn on_parting(&self, callback: Py<PyAny>) -> PyResult<()> {
+        let connection = Arc::clone(&self.connection);
+        let wait = move || {
+            // It is no thread of Python's until then, so that forks and the exit do not see it.
+            while !connection.holds_within(Duration::from_secs(3600), |it| it.worker.is_parting()) {
+            }
+            Python::try_attach(|py| callback.call0(py).map_err(|error| error.print(py)));
+        };
+        std::thread::Builder::new().name("reknit-parting".into()).spawn(wait)?;
+        Ok(())
+    }
+
+    /// None if this worker has no state that a last save needs.
+    #[getter]
+    fn step_to_save(&self) -> Option<u64> {
+        self.connection.with(|state| state.worker.step_to_save())
+    }
+
+    /// For a worker whose script has failed. Unless the leader says otherwise in time, it must save.
+    fn must_save_at_exit(&self, py: Python<'_>, timeout: Duration) -> bool {
+        let Some(commit) = self.connection.with(|state| state.worker.commit().cloned()) else {
+            return false;
+        };
+        self.connection.tell(&ToRunner::Notice(Notice::Exiting(commit)));
+        let is_told = |state: &State| {
+            state.saves_at_exit.is_some() || state.dismissed || state.worker.is_parting()
+        };
+        py.detach(|| self.connection.holds_within(timeout, is_told));
+        self.connection.with(|state| state.saves_at_exit.unwrap_or(true) && !state.dismissed)
+    }
+
+    /// Where the job has kept its checkpoints so far, if it has begun to.
+    fn first_folder(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        self.connection.ask(py, &ToRunner::Flush).map(drop)?;
+        Ok(self.connection.with(|state| state.folder.clone()))
+    }
+
+    fn report_progress(&self, folder: &str, resumes_at: u64, has_checkpoint: bool) {
+        let (attempt, committed) = (self.start.attempt, self.next_step().unwrap_or(resumes_at));
+        let progress =
+            Progress { attempt, folder: clipped(folder), resumes_at, has_checkpoint, committed };
+        self.connection.tell(&ToRunner::Notice(Notice::Progress(progress)));
+    }
+
+    /// Says that the last save has come a little further.
+    fn report_saving(&self) {
+        self.connection.tell(&ToRunner::Saving);
+    }
+
+    /// Says that there is nothing more to save.
+    fn report_saved(&self) {
+        self.connection.tell(&ToRunner::Saved);
     }
 
     /// Whether an operator has asked for a checkpoint since the last call.
@@ -256,9 +313,8 @@ impl Link {
         })
     }
 
-    /// Says that there is nothing more to save, and waits for the end. It raises `SystemExit`.
-    fn part(&self, py: Python<'_>) -> PyResult<()> {
-        self.connection.tell(&ToRunner::Saved);
+    /// It ends by raising `SystemExit`.
+    fn await_end(&self, py: Python<'_>) -> PyResult<()> {
         self.connection.wait(py, |_| None)
     }
 

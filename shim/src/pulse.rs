@@ -155,6 +155,12 @@ impl Pulse {
         self.state().move_to(Part::BetweenSteps);
     }
 
+    fn commit_step(&self, index: u64) {
+        let mut state = self.state();
+        state.writer.change(|head| head.committed = index.saturating_add(1));
+        state.move_to(Part::BetweenSteps);
+    }
+
     fn end_loop(&self) {
         self.state().move_to(Part::AfterLoop);
     }

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
+import signal
 import time
-from pathlib import Path
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -32,11 +32,17 @@ class Signature:
             note("given")
 
 
+def end(*_):
+    note("end")
+    os._exit(0)
+
+
+signal.signal(signal.SIGTERM, end)
 dist.init_process_group("reknit")
 net, optimizer = lesson.model_and_optimizer()
 model, signature = DistributedDataParallel(net), Signature()
 state = {"model": model, "optimizer": optimizer, "signature": signature}
-job = reknit.Job(state, shards=lesson.SHARDS)
+job = reknit.Job(state, shards=lesson.SHARDS, checkpoint_dir="saved")
 for step in job.steps(None):
     signature.pid = os.getpid()
     with step:
@@ -47,12 +53,8 @@ for step in job.steps(None):
         for shard in step.shards():
             (lesson.loss(model, samples[shard.index]) * shard.weight).backward()
         time.sleep(0.01)
-        step.mean("stop", Path("stop").exists())
         optimizer.step()
     if step.committed:
         flat = lesson.flat_state(net, optimizer)
         digest = hashlib.sha256(flat.numpy().tobytes()).hexdigest()[:16]
         note("commit", digest=digest, probe=lesson.probe(flat))
-        if step.means["stop"]:
-            break
-note("end")

@@ -21,7 +21,7 @@ impl Session<'_> {
     }
 
     pub(super) fn check(&mut self) {
-        let (health, timeout) = (Rc::clone(&self.host.health), self.check_timeout);
+        let (health, timeout) = (Rc::clone(&self.host.health), self.timeouts.check);
         self.errands.spawn_local(async move {
             Some(News::Checked(health.check(Depth::Full, timeout).await))
         });

@@ -1,6 +1,7 @@
 //! The agent: it joins the protocol's agent to its runner, the store, other agents and the clock.
 
 mod errands;
+mod finished;
 mod ledger;
 mod operators;
 mod setup;
@@ -14,8 +15,8 @@ use reknit_comm::Clock;
 use reknit_policies::PolicyPlanner;
 use reknit_protocol::agent::{Agent, Input, Output};
 use reknit_protocol::{
-    FromAgent, Introduction, Ledger, News, NodeId, Order, Outcome, Plan, Register, Revision, Terms,
-    ToAgent, Tunnel, Wishes,
+    Event, FromAgent, Introduction, Ledger, News, NodeId, Order, Outcome, Plan, Register, Revision,
+    Terms, Timeouts, ToAgent, Tunnel, Wishes,
 };
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -23,6 +24,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use self::finished::Note;
 use self::ledger::{LedgerClient, StoreNews};
 use self::operators::Operators;
 pub use self::setup::Defaults;
@@ -63,7 +65,7 @@ pub struct Host<'a> {
 /// Serves one runner until it hangs up, and an embedded store until the job ends.
 pub async fn serve(
     stream: UnixStream,
-    register: Register,
+    mut register: Register,
     mut tunnels: Tunnels,
     mut host: Host<'_>,
 ) {
@@ -73,21 +75,34 @@ pub async fn serve(
     let meeting = register.meeting.as_ref().or(defaults.meeting.as_ref());
     let job = meeting.map_or(&register.job, |meeting| &meeting.job).clone();
     host.board.begin(job, register.node.clone(), register.plan.clone().map(Arc::new));
-    let say = |line: String| remark(&host, &to_runner, line);
+    register.is_supervised |= host.is_standalone;
+    host.health.set_devices(None);
+    let say = speaker(&host, &to_runner);
+    let id = defaults.id_of(&register).filter(|_| register.is_supervised);
+    let note = id.zip(defaults.node.state_dir.as_deref()).map(|(id, dir)| Note::of(id, dir));
+    let has_succeeded = note.as_ref().zip(id).and_then(|(note, id)| note.read(id));
+    let prepare = async {
+        if let Some(line) = has_succeeded.filter(|_| register.plan.is_none()) {
+            say(line);
+            return Err(FromAgent::Order(Order::End(Outcome::Succeeded)));
+        }
+        let ready = setup::prepare(register, &defaults, &host.health, news.clone(), say);
+        ready.await.map_err(|error| refusal(&error))
+    };
     let ready = tokio::select! {
-        ready = setup::prepare(register, &defaults, &host.health, news.clone(), &say) => ready,
+        ready = prepare => ready,
         // Before it is introduced, a runner speaks only to say that it has ended.
         _ = from_runner.recv() => return,
     };
     match ready {
         Ok(ready) => {
-            Session::new(ready, (&defaults, wishes), host, to_runner, news)
+            Session::new(ready, (&defaults, wishes), host, to_runner, news, note)
                 .run(&mut from_runner, &mut tunnels, own_news)
                 .await
         }
-        Err(error) => {
-            host.board.hear(&refusal(&error));
-            let _ = to_runner.send(refusal(&error));
+        Err(end) => {
+            host.board.hear(&end);
+            let _ = to_runner.send(end);
             drop(to_runner);
             while from_runner.recv().await.is_some() {}
         }
@@ -102,10 +117,18 @@ pub fn refusal(error: &Error) -> FromAgent {
     }))
 }
 
-fn remark(host: &Host<'_>, to_runner: &UnboundedSender<FromAgent>, line: String) {
-    host.console.say(&line);
-    if host.is_standalone {
-        let _ = to_runner.send(FromAgent::Remark(line));
+/// Says a line about the agent's own affairs, from any thread.
+fn speaker(
+    host: &Host<'_>,
+    to_runner: &UnboundedSender<FromAgent>,
+) -> impl Fn(String) + Clone + Send + Sync + use<> {
+    let (console, to_runner) =
+        (host.console.clone(), host.is_standalone.then(|| to_runner.downgrade()));
+    move |line| {
+        console.say(&line);
+        if let Some(to_runner) = to_runner.as_ref().and_then(|weak| weak.upgrade()) {
+            let _ = to_runner.send(FromAgent::Remark(line));
+        }
     }
 }
 
@@ -137,7 +160,9 @@ struct Session<'a> {
     /// The runner's, which outrank any policy that is read again.
     wishes: Wishes,
     terms: Terms,
-    check_timeout: Duration,
+    timeouts: Timeouts,
+    /// Where a supervised node notes that the job has succeeded.
+    note: Option<Note>,
     ledger: LedgerClient,
     cluster: Option<Cluster>,
     to_runner: UnboundedSender<FromAgent>,
@@ -164,6 +189,7 @@ impl<'a> Session<'a> {
         host: Host<'a>,
         to_runner: UnboundedSender<FromAgent>,
         news: UnboundedSender<News>,
+        note: Option<Note>,
     ) -> Self {
         let (contact, plan) = (settings.profile.contact.clone(), settings.plan.clone());
         let among_nodes =
@@ -172,7 +198,7 @@ impl<'a> Session<'a> {
             node: contact.node.clone(),
             among_nodes,
         }));
-        let (terms, check_timeout) = (settings.profile.terms, settings.timeouts.check);
+        let (terms, timeouts) = (settings.profile.terms, settings.timeouts);
         let planner = PolicyPlanner::new(terms, defaults.node.rules.clone());
         host.health.tell(news);
         Self {
@@ -182,7 +208,8 @@ impl<'a> Session<'a> {
             clock: Clock::default(),
             wishes,
             terms,
-            check_timeout,
+            timeouts,
+            note,
             ledger,
             cluster,
             to_runner,
@@ -285,7 +312,7 @@ impl<'a> Session<'a> {
     }
 
     fn say(&self, line: String) {
-        remark(&self.host, &self.to_runner, line);
+        speaker(&self.host, &self.to_runner)(line);
     }
 
     fn record(&mut self, kind: &str, mut fields: serde_json::Value) {
@@ -312,6 +339,7 @@ impl<'a> Session<'a> {
                 self.runner_has_ended |= matches!(news, News::Ended(_));
                 self.handle(Input::News(news));
             }
+            ToAgent::Devices(names) => self.host.health.set_devices(Some(names)),
             ToAgent::Register(_) | ToAgent::Tunnel(_) | ToAgent::OomCount => {}
         }
     }
@@ -406,6 +434,10 @@ impl<'a> Session<'a> {
             self.agent.handle(input, self.clock.now());
         }
         self.post_ties();
+        if let Some(Cluster { patience, .. }) = &self.cluster {
+            let new = setup::tunnel_patience(&self.timeouts, self.agent.is_patient());
+            patience.send_if_modified(|old| std::mem::replace(old, new) != new);
+        }
         while let Some(output) = self.agent.poll() {
             self.operators.pass(output).into_iter().for_each(|output| self.carry_out(output));
         }
@@ -444,6 +476,11 @@ impl<'a> Session<'a> {
     }
 
     fn tell_runner(&mut self, message: FromAgent) {
+        if message == FromAgent::Event(Event::Ended(Outcome::Succeeded))
+            && let Some(Err(problem)) = self.note.take().as_ref().map(Note::write)
+        {
+            self.say(format!("this node cannot note that the job has succeeded: {problem}"));
+        }
         (self.host.tell)(&message);
         self.host.board.hear(&message);
         if let FromAgent::Plan(plan) = &message {

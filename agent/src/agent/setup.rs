@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reknit_config::NodeConfig;
+use reknit_config::{NO_ID, NodeConfig};
 use reknit_protocol::agent::Settings;
 use reknit_protocol::{
     Action, Address, Backend, Contact, Meeting, News, NodeId, Profile, Register, RunId, Terms,
@@ -12,6 +12,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::finished;
 use super::ledger::LedgerClient;
 use crate::error::{Doing, Error};
 use crate::health::{Depth, Health};
@@ -35,6 +36,15 @@ pub struct Defaults {
 }
 
 impl Defaults {
+    /// The job's `--rdzv-id`. `reknit check` may be run any number of times under one.
+    pub(super) fn id_of<'a>(&'a self, register: &'a Register) -> Option<&'a str> {
+        let id = match register.meeting.as_ref().or(self.meeting.as_ref()) {
+            Some(meeting) => Some(&*meeting.job),
+            None => register.has_id.then_some(&*register.job),
+        };
+        id.filter(|id| *id != NO_ID && !self.only_checks)
+    }
+
     /// Equal on nodes with equal policies.
     pub(super) fn checksum(&self) -> u64 {
         twox_hash::XxHash3_64::oneshot(format!("{:?}", self.node.rules).as_bytes())
@@ -51,6 +61,8 @@ pub struct Cluster {
     pub rebooter: Option<Rebooter>,
     pub trust: Trust,
     pub partitions: watch::Sender<u32>,
+    /// For the tunnels.
+    pub patience: watch::Sender<Duration>,
 }
 
 pub struct Ready {
@@ -64,7 +76,7 @@ pub async fn prepare(
     defaults: &Defaults,
     health: &Health,
     news: UnboundedSender<News>,
-    say: &dyn Fn(String),
+    say: impl Fn(String) + Clone + Send + Sync + 'static,
 ) -> Result<Ready, Error> {
     let config = &defaults.node;
     let meeting = register.meeting.as_ref().or(defaults.meeting.as_ref());
@@ -83,6 +95,8 @@ pub async fn prepare(
         _ => Ok(()),
     };
     let Some(meeting) = meeting else {
+        // No other node could stand in, so a bad device counts only once the workers use it.
+        health.set_devices(Some(Vec::new()));
         check(Depth::Quick).await.map_err(|problem| {
             Error::Failed(format!(
                 "this node has failed its check: {problem}; `reknit check` shows more"
@@ -113,23 +127,23 @@ pub async fn prepare(
         }
         Ok(()) => {}
     }
-    let trust = Trust::new(config.secret.as_ref())?;
-    let (server, store) = start_store(meeting, config, &trust, say).await?;
+    let trust = Trust::new(&config.secret, say.clone())?;
+    let (server, store) = start_store(meeting, config, &trust, &say).await?;
 
     let (store_name, store_advice) = describe_store(meeting);
     let patience = if register.plan.is_some() { config.timeouts.store } else { meeting.timeout };
-    let site = find_site(meeting, &store, patience, &store_name, say).await.map_err(|error| {
+    let site = find_site(meeting, &store, patience, &store_name, &say).await.map_err(|error| {
         Error::Failed(format!(
             "this node has waited {patience:?} for {store_name} ({error}); {store_advice}"
         ))
     })?;
-    if config.secret.is_none() && rebooter.is_some() && !site.is_loopback() {
+    if !trust.has_secret() && rebooter.is_some() && !site.is_loopback() {
         return Err(Error::WrongCall(
-            "with no secret, anyone on the network could have this node rebooted; give --secret-file".into(),
+            "with no secret, anyone on the network could have this node rebooted; leave --insecure out".into(),
         ));
     }
-    if config.secret.is_none() {
-        say("the job has no secret, so whoever can reach its ports can join, read or stop it; see --secret-file".into());
+    if !trust.has_secret() {
+        say("the job has no secret, so whoever can reach its ports can join, read or stop it (--insecure)".into());
     }
 
     let listen =
@@ -170,15 +184,15 @@ pub async fn prepare(
         }
         _ => LedgerClient::start(EmbeddedStore::new(store[0].clone(), trust.clone()), &prefix),
     };
-    let (encrypt, patience) = (config.encrypt_data, config.timeouts.node * 5);
+    let patience = watch::Sender::new(tunnel_patience(&config.timeouts, true));
     let (partitions, held) = watch::channel(0);
     let plane = Plane::start(
         for_data,
         peers::tunnel::Options {
             node,
             trust: trust.clone(),
-            encrypt,
-            patience,
+            encrypt: config.encrypt_data,
+            patience: patience.subscribe(),
             cuts: news,
             partitions: held,
         },
@@ -194,8 +208,14 @@ pub async fn prepare(
         rebooter,
         trust,
         partitions,
+        patience,
     };
     Ok(Ready { settings, ledger, cluster: Some(cluster) })
+}
+
+/// A tunnel breaks only well after the leader would have given up a silent node.
+pub(super) fn tunnel_patience(timeouts: &Timeouts, is_patient: bool) -> Duration {
+    timeouts.node * 5 + timeouts.pause * u32::from(is_patient)
 }
 
 /// Starts the embedded store if that falls to this node, and gives the store's addresses.
@@ -256,6 +276,7 @@ fn alone(register: &Register, defaults: &Defaults) -> Settings {
         run: None,
         plan: register.plan.clone(),
         store_advice: "the store".into(),
+        if_finished: finished::answer(defaults.id_of(register), register.is_supervised),
     }
 }
 

@@ -16,7 +16,7 @@ use crate::peers::{Pipe, Trust};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Errand {
     bench: Bench,
-    encrypt: bool,
+    encrypt: Option<bool>,
 }
 
 /// A row, the end, or why there are no more.
@@ -27,7 +27,7 @@ pub async fn run(
     operator: &Operator,
     nodes: &[NodeId],
     bench: &Bench,
-    encrypt: bool,
+    encrypt: Option<bool>,
     on_row: &mut impl AsyncFnMut(Row),
 ) -> Result<(), Error> {
     let failed = |node: usize, why: String| Error::Failed(format!("node {}: {why}", nodes[node]));
@@ -103,13 +103,13 @@ fn trust(board: &Board) -> Trust {
 
 async fn listen(
     bench: &Bench,
-    encrypt: bool,
+    encrypt: Option<bool>,
     board: &Board,
 ) -> Result<(TcpListener, Address), String> {
     if board.reach().is_some_and(|reach| reach.refuses_drills) {
         return Err("it runs with --no-drills, which also keeps benchmarks from its job".into());
     }
-    if encrypt && !trust(board).has_secret() {
+    if encrypt == Some(true) && !trust(board).has_secret() {
         return Err("--encrypt-data needs a job with a secret".into());
     }
     bench.check()?;

@@ -23,7 +23,7 @@ pub struct Meeting {
     /// Where each node listens.
     pub addresses: Vec<Address>,
     pub trust: Trust,
-    pub encrypt: bool,
+    pub encrypt: Option<bool>,
 }
 
 fn name(wire: Wire) -> String {
@@ -36,7 +36,8 @@ impl Meeting {
         peers::allow_bursts(&listener);
         let (node, partitions) = (NodeId::new(&bench.node.to_string()), watch::channel(0).1);
         let cuts = mpsc::unbounded_channel().0;
-        let options = Options { node, trust, encrypt, patience: bench.timeout, cuts, partitions };
+        let patience = watch::channel(bench.timeout).1;
+        let options = Options { node, trust, encrypt, patience, cuts, partitions };
         let host = |node: usize| addresses.get(node).map_or("a host", |address| &address.host);
         // In the place of an epoch, so that nodes which would measure different things do not meet.
         let epoch = Epoch(twox_hash::XxHash3_64::oneshot(
@@ -86,11 +87,7 @@ impl Meeting {
                 {
                     let (ranks, ours) = UnixStream::pair().map_err(|error| error.to_string())?;
                     ends.insert(wire, ranks.into());
-                    relays.spawn_local(tunnel::relay(
-                        ours.into(),
-                        stream,
-                        options.partitions.clone(),
-                    ));
+                    relays.spawn_local(tunnel::relay(ours.into(), stream, options.clone()));
                 }
             }
             Ok(())

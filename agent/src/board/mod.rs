@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reknit_protocol::{
-    Action, Event, Fault, FromAgent, News, NodeId, Notice, Order, Outcome, Pace, Plan, Reply,
-    Request, WorkerId,
+    Action, Event, Fault, FromAgent, News, NodeId, Notice, Order, Outcome, Pace, Plan, Progress,
+    Reply, Request, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -90,6 +90,7 @@ pub struct Job {
     /// The first since the job last made progress.
     first_fault: Option<Fault>,
     was_stopped: bool,
+    progress: Option<Progress>,
     /// How it has ended for this node.
     outcome: Option<Outcome>,
 }
@@ -141,6 +142,7 @@ impl Board {
             identities: Identities::default(),
             first_fault: None,
             was_stopped: false,
+            progress: None,
             outcome: None,
         }));
     }
@@ -197,8 +199,12 @@ impl Board {
             let ((kind, fields), line) = match (event, events::fields(event)) {
                 (_, Some(fields)) => (fields, events::line(event)),
                 (Event::Ended(outcome), None) => {
-                    let fields =
-                        events::ended_fields(outcome, job.root_cause(outcome), job.was_stopped);
+                    let fields = events::ended_fields(
+                        outcome,
+                        job.root_cause(outcome),
+                        job.was_stopped,
+                        job.progress.as_ref(),
+                    );
                     (("ended", fields), Some(job.last_word(outcome)))
                 }
                 _ => return,
@@ -253,6 +259,7 @@ impl Job {
             Event::Recovered { .. } | Event::Joined { .. } | Event::LoopClosed => {
                 self.first_fault = None
             }
+            Event::Progress(progress) => self.progress = Some(progress.clone()),
             Event::StopAsked(_) => self.was_stopped = true,
             _ => {}
         }

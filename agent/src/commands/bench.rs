@@ -118,7 +118,7 @@ async fn meeting(config: &BenchConfig, node: usize) -> Result<Meeting, Error> {
     Ok(Meeting {
         listener,
         addresses,
-        trust: Trust::new(config.secret.as_ref())?,
+        trust: Trust::new(&config.secret, |line| crate::console::write_now(&line))?,
         encrypt: config.encrypt_data,
     })
 }

@@ -86,6 +86,8 @@ async fn among_nodes(
     let register = Register {
         meeting: Some(Meeting { job: job.clone(), ..meeting }),
         job,
+        has_id: false,
+        is_supervised: false,
         node: NodeId::new(&peers::host_name()),
         is_named: false,
         seats: 1,

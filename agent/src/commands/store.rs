@@ -1,10 +1,10 @@
 //! `reknit store`: serve the embedded store until signalled.
 
 use clap::ArgMatches;
-use reknit_config::StoreConfig;
+use reknit_config::{JobSecret, StoreConfig};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::console::write_now;
+use crate::console::{Console, write_now};
 use crate::error::{Doing, Error};
 use crate::peers::Trust;
 use crate::store::server::Server;
@@ -19,15 +19,16 @@ pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
         })?;
         let address = listener.local_addr().doing("listen")?;
         super::raise_file_limit();
+        let console = Console::start().doing("start a thread")?;
         let server = Server::start(
             listener,
             &listen.host,
             state_dir.as_deref(),
-            Trust::new(secret.as_ref())?,
+            Trust::new(&secret, move |line| console.warn(line))?,
         )?;
-        if secret.is_none() {
+        if secret == JobSecret::Insecure {
             write_now(
-                "reknit: the store has no secret, so whoever can reach it can change its jobs; see --secret-file",
+                "reknit: the store has no secret, so whoever can reach it can change its jobs (--insecure)",
             );
         }
         write_now(&format!(

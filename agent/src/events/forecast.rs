@@ -2,7 +2,7 @@
 
 use reknit_protocol::{Action, Forecast, Obstacle};
 
-pub const TRY_A_REHEARSAL: &str = "`reknit rehearse` tests that the result holds";
+pub const TRY_A_REHEARSAL: &str = "`reknit rehearse` tests the result of the first steps";
 
 pub fn line(forecast: &Forecast) -> String {
     let Forecast { decision, not_elastic, cannot_join, has_job, saves, .. } = forecast;

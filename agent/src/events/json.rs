@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use reknit_protocol::{
     Begin, Cause, Decision, Estimate, Event, Fault, Forecast, Holder, NodeChange, Outcome, Phases,
-    Remark, Stage, Warning, total_of,
+    Progress, Remark, Stage, Warning, total_of,
 };
 use serde_json::{Map, Value, json};
 
@@ -21,6 +21,7 @@ pub fn fields(event: &Event) -> Option<(&'static str, Value)> {
                 NodeChange::Spare => ("node_spare", None),
                 NodeChange::Seated => ("node_seated", None),
                 NodeChange::Draining => ("node_draining", None),
+                NodeChange::Silent(_) => ("node_silent", None),
                 NodeChange::Lost(loss) => ("node_lost", Some(loss.to_string())),
                 NodeChange::CoolingDown(_) => ("node_cooling_down", None),
                 NodeChange::RebootFailed(reason) => ("reboot_failed", Some(reason.clone())),
@@ -34,7 +35,10 @@ pub fn fields(event: &Event) -> Option<(&'static str, Value)> {
                 NodeChange::Passed => ("node_passed", None),
             };
             let mut fields = json!({ "node": node, "seats": seats, "message": message });
-            if let NodeChange::Quarantined { time, .. } | NodeChange::CoolingDown(time) = change {
+            if let NodeChange::Quarantined { time, .. }
+            | NodeChange::CoolingDown(time)
+            | NodeChange::Silent(time) = change
+            {
                 fields["for_ms"] = milliseconds(*time).into();
             }
             (kind, fields)
@@ -133,7 +137,7 @@ pub fn fields(event: &Event) -> Option<(&'static str, Value)> {
         Event::StopAsked(node) => ("stop_asked", json!({ "node": node })),
         Event::LoopOpened => ("loop_opened", json!({})),
         Event::LoopClosed => ("loop_closed", json!({})),
-        Event::Ended(_) => return None,
+        Event::Progress(_) | Event::Ended(_) => return None,
     })
 }
 
@@ -159,7 +163,12 @@ pub fn forecast(forecast: &Forecast) -> Value {
     })
 }
 
-pub fn ended(outcome: &Outcome, root_cause: Option<&Fault>, was_asked: bool) -> Value {
+pub fn ended(
+    outcome: &Outcome,
+    root_cause: Option<&Fault>,
+    was_asked: bool,
+    progress: Option<&Progress>,
+) -> Value {
     let (name, message) = match outcome {
         Outcome::Succeeded => ("succeeded", None),
         Outcome::Failed => ("failed", None),
@@ -168,7 +177,10 @@ pub fn ended(outcome: &Outcome, root_cause: Option<&Fault>, was_asked: bool) -> 
         Outcome::Stopped(_) if was_asked => ("stopped", Some("stopped on request".into())),
         Outcome::Stopped(signal) => ("stopped", Some(format!("stopped by {signal}"))),
     };
-    json!({ "outcome": name, "exit_code": exit_code(outcome), "message": message, "root_cause": root_cause.map(fault) })
+    json!({
+        "outcome": name, "exit_code": exit_code(outcome), "message": message, "root_cause": root_cause.map(fault),
+        "step_on_disk": progress.and_then(Progress::on_disk), "steps_lost": progress.map(Progress::lost),
+    })
 }
 
 pub(super) fn joined(mut fields: Value, more: Value) -> Value {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use reknit_protocol::{
-    Action, Cause, Event, Fault, Measure, NodeChange, NodeId, Phase, Remark, Seat, Span, Stage,
-    Warning, total_of,
+    Action, Cause, Event, Fault, HangKind, Measure, NodeChange, NodeId, Phase, Remark, Seat, Span,
+    Stage, Warning, total_of,
 };
 
 /// How much of a hung worker's stack is shown. The event has more.
@@ -88,6 +88,7 @@ pub fn line(event: &Event) -> Option<String> {
         | Event::Plan(_)
         | Event::Grown { .. }
         | Event::Constrained(_)
+        | Event::Progress(_)
         | Event::LoopOpened
         | Event::LoopClosed
         | Event::Ended(_) => {
@@ -105,6 +106,9 @@ fn warning_line(Warning { node, seat, pid, cause, decision }: &Warning) -> Strin
     };
     let why = match (decision, cause) {
         (Some(decision), _) => format!("; training goes on ({})", decision.reason()),
+        (None, Cause::Hung(hang)) if hang.kind == HangKind::Frozen => {
+            "; the job cannot go on without it, so it is waited for (see --pause-timeout)".into()
+        }
         (None, Cause::Hung(_)) => "; it is left to run for now (see --hang-timeout)".into(),
         (None, _) => String::new(),
     };
@@ -139,6 +143,10 @@ fn node_line(node: &NodeId, change: &NodeChange, seats: &[Seat]) -> String {
         NodeChange::Spare => format!("node {node} waits as a spare"),
         NodeChange::Seated => format!("node {node} takes {list}"),
         NodeChange::Draining => format!("{who} is leaving"),
+        NodeChange::Silent(time) => format!(
+            "warning: {who} is silent; the job cannot go on without it, so it has {} (see --pause-timeout)",
+            Span(*time)
+        ),
         NodeChange::Lost(loss) => format!("{who} {loss}"),
         NodeChange::CoolingDown(wait) => {
             format!("node {node} keeps being lost, and gets no seats for {}", Span(*wait))

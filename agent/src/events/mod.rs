@@ -16,7 +16,7 @@ pub use json::{
 pub use lines::{count, line, numbers, ranges, stack, who};
 pub use read::read;
 use reknit_config::EventFile;
-use reknit_protocol::{Event, Fault, NodeChange, Outcome, Remark};
+use reknit_protocol::{Event, Fault, NodeChange, Outcome, Progress, Remark};
 use serde_json::{Value, json};
 
 use self::file::LogFile;
@@ -39,6 +39,7 @@ pub struct EventLog {
     failing: bool,
     /// An operator has stopped the job.
     pub was_stopped: bool,
+    pub progress: Option<Progress>,
 }
 
 impl EventLog {
@@ -52,7 +53,8 @@ impl EventLog {
             })
         };
         let (file, job) = (config.map(open).transpose()?, job.to_owned());
-        Ok(Self { file, job, console: console.clone(), failing: false, was_stopped: false })
+        let console = console.clone();
+        Ok(Self { file, job, console, failing: false, was_stopped: false, progress: None })
     }
 
     pub fn rename(&mut self, job: &str) {
@@ -62,6 +64,9 @@ impl EventLog {
     /// Tells of any event but the end, which has `ended`.
     pub fn tell(&mut self, event: &Event) {
         self.was_stopped |= matches!(event, Event::StopAsked(_));
+        if let Event::Progress(progress) = event {
+            self.progress = Some(progress.clone());
+        }
         let cause = match event {
             Event::Fault { fault, .. } => Some(&fault.cause),
             Event::Warning(warning) => Some(&warning.cause),
@@ -69,8 +74,10 @@ impl EventLog {
         };
         let is_trouble = matches!(
             event,
-            Event::Node { change: NodeChange::Lost(_) | NodeChange::RebootFailed(_), .. }
-                | Event::Remarked(Remark::NotSaved { .. } | Remark::Alert { .. })
+            Event::Node {
+                change: NodeChange::Silent(_) | NodeChange::Lost(_) | NodeChange::RebootFailed(_),
+                ..
+            } | Event::Remarked(Remark::NotSaved { .. } | Remark::Alert { .. })
         );
         match lines::line(event) {
             Some(line) if is_trouble || cause.is_some() => self.console.warn(line),
@@ -89,7 +96,8 @@ impl EventLog {
     }
 
     pub fn ended(&mut self, outcome: &Outcome, root_cause: Option<&Fault>) {
-        self.write("ended", json::ended(outcome, root_cause, self.was_stopped));
+        let fields = json::ended(outcome, root_cause, self.was_stopped, self.progress.as_ref());
+        self.write("ended", fields);
     }
 
     pub fn write(&mut self, kind: &str, fields: Value) {

@@ -9,8 +9,8 @@ use reknit_config::ExplainConfig;
 use reknit_policies::PolicyPlanner;
 use reknit_protocol::{
     Ailment, Cause, Constraints, Epoch, Event, Fault, Hang, HangKind, Holder, Loss, MAX_SEATS,
-    Mesh, Need, NodeChange, NodeId, Plan, Planner, Raised, Rank, Seat, Signal, Situation, Source,
-    Stage, Start, Terms, Time, WorkerId,
+    Mesh, Need, NodeChange, NodeId, Plan, Planner, Progress, Raised, Rank, Seat, Signal, Situation,
+    Source, Stage, Start, Terms, Time, WorkerId,
 };
 use serde::Deserialize;
 
@@ -54,6 +54,7 @@ struct Line {
     action: String,
     spares: u32,
     planned: bool,
+    saves: bool,
     decision: Option<Box<Line>>,
     epoch: Epoch,
     hold: bool,
@@ -152,11 +153,18 @@ impl Replay<'_> {
                 };
                 self.planner.witness(&Event::Constrained(Box::new(found)), self.now);
             }
+            "forecast" if line.saves => self.witness_checkpoint(0),
+            "checkpoint_saved" | "resumed" => self.witness_checkpoint(line.step.unwrap_or(0)),
             "recovered" => self.planner.stepped(),
             "joined" => line.seat.into_iter().for_each(|seat| self.planner.joined(seat)),
             "ended" => (self.plans, self.faults) = Default::default(),
             _ => {}
         }
+    }
+
+    fn witness_checkpoint(&mut self, resumes_at: u64) {
+        let progress = Progress { resumes_at, ..Progress::default() };
+        self.planner.witness(&Event::Progress(progress), self.now);
     }
 
     fn on_plan(

@@ -141,11 +141,14 @@ pub(super) fn watch(shift: &mut Shift) -> Result<(), String> {
         for (counter, what) in &mut counters {
             if counter.claim() {
                 counter.reset();
-                chart.happen(Ailment::new(
-                    Source::Cgroup,
-                    Need::Look,
-                    &format!("in its control group, the kernel {what}"),
-                ));
+                chart.happen(
+                    Ailment::new(
+                        Source::Cgroup,
+                        Need::Look,
+                        &format!("in its control group, the kernel {what}"),
+                    ),
+                    None,
+                );
             }
         }
     })

@@ -7,19 +7,26 @@ use std::time::{Duration, Instant};
 use reknit_protocol::{Ailment, Need, News, Source};
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::Device;
+
 /// Of what does not bar the node, this much is told in this time, and the same thing only once.
 const MAX_TOLD: usize = 16;
 const WINDOW: Duration = Duration::from_secs(60);
-/// The key of what has happened and will not pass by itself. No source has a part of this name.
-pub(super) const LASTING: &str = "";
+/// Begins the key of what has happened and will not pass by itself.
+pub(super) const LASTING: &str = "\0";
+
+/// A source, and what its finding is about.
+type Key = (Source, String);
 
 #[derive(Clone, Default)]
 pub(super) struct Chart(Arc<Mutex<Entries>>);
 
 #[derive(Default)]
 struct Entries {
-    /// By source, and by what each is about.
-    conditions: BTreeMap<(Source, String), Ailment>,
+    /// As they bear on the job, and as their sources have found them.
+    conditions: BTreeMap<Key, Ailment>,
+    findings: BTreeMap<Key, (Ailment, Option<Device>)>,
+    devices_in_use: Option<Vec<String>>,
     told: VecDeque<(Instant, Need, String)>,
     listener: Option<UnboundedSender<News>>,
     is_closed: bool,
@@ -27,33 +34,42 @@ struct Entries {
 
 impl Chart {
     /// Something that a source sees once, such as an Xid.
-    pub(super) fn happen(&self, ailment: Ailment) {
+    pub(super) fn happen(&self, ailment: Ailment, device: Option<Device>) {
         let mut entries = self.entries();
-        let key = (ailment.source, LASTING.to_owned());
+        let key = (ailment.source, format!("{LASTING}{device:?}"));
         if !ailment.need.bars_the_node() {
             // Counts and addresses differ from one line of a storm to the next.
             let words = ailment.message.replace(|c: char| c.is_ascii_hexdigit(), "");
             let topic = ailment.xid.map_or(words, |xid| format!("{xid} {:?}", ailment.pid));
             entries.mention(topic, ailment);
-        } else if entries.conditions.get(&key).is_none_or(|known| known.need < ailment.need) {
-            entries.conditions.insert(key, ailment.clone());
-            entries.send(News::Unwell(ailment));
+        } else if entries.findings.get(&key).is_none_or(|(known, _)| known.need < ailment.need) {
+            entries.record(key, ailment, device);
         }
     }
 
     /// The present state of one thing that a source looks at again and again.
     pub(super) fn note(&self, source: Source, about: &str, problem: Option<(Need, String)>) {
+        self.note_device(source, about, None, problem);
+    }
+
+    pub(super) fn note_device(
+        &self,
+        source: Source,
+        about: &str,
+        device: Option<Device>,
+        problem: Option<(Need, String)>,
+    ) {
         let Some((need, message)) = problem else {
             return self.forget(source, |other| other == about);
         };
-        let (mut entries, ailment) = (self.entries(), Ailment::new(source, need, &message));
-        match entries.conditions.insert((source, about.to_owned()), ailment.clone()) {
-            Some(known) if known.need == need => {}
-            _ if need.bars_the_node() => entries.send(News::Unwell(ailment)),
-            known => {
-                entries.lift(known.is_some_and(|known| known.need.bars_the_node()));
-                entries.mention(format!("{source:?} {about}"), ailment);
-            }
+        self.entries().record((source, about.into()), Ailment::new(source, need, &message), device);
+    }
+
+    pub(super) fn set_devices(&self, names: Option<Vec<String>>) {
+        let mut entries = self.entries();
+        entries.devices_in_use = names;
+        for (key, (ailment, device)) in entries.findings.clone() {
+            entries.record(key, ailment, device);
         }
     }
 
@@ -61,10 +77,11 @@ impl Chart {
         let mut entries = self.entries();
         let was_barred = entries.bar().is_some();
         entries.conditions.retain(|(of, about), _| *of != source || !is_over(about));
+        entries.findings.retain(|(of, about), _| *of != source || !is_over(about));
         entries.lift(was_barred);
     }
 
-    pub(super) fn conditions(&self) -> BTreeMap<(Source, String), Ailment> {
+    pub(super) fn conditions(&self) -> BTreeMap<Key, Ailment> {
         self.entries().conditions.clone()
     }
 
@@ -96,6 +113,25 @@ impl Chart {
 }
 
 impl Entries {
+    fn record(&mut self, key: Key, mut ailment: Ailment, device: Option<Device>) {
+        self.findings.insert(key.clone(), (ailment.clone(), device));
+        if let Some((device, in_use)) = device.zip(self.devices_in_use.as_ref())
+            && ailment.need.bars_the_node()
+            && !in_use.iter().any(|name| device.may_be(name))
+        {
+            ailment.need = Need::Look;
+            ailment.message += "; no worker uses that device";
+        }
+        match self.conditions.insert(key.clone(), ailment.clone()) {
+            Some(known) if known.need == ailment.need => {}
+            _ if ailment.need.bars_the_node() => self.send(News::Unwell(ailment)),
+            known => {
+                self.lift(known.is_some_and(|known| known.need.bars_the_node()));
+                self.mention(format!("{key:?}"), ailment);
+            }
+        }
+    }
+
     fn bar(&self) -> Option<&Ailment> {
         self.conditions
             .values()
@@ -154,12 +190,24 @@ mod tests {
     }
 
     #[test]
+    fn a_bad_device_bars_the_node_only_once_a_worker_uses_it() {
+        let news = heard(|chart| {
+            chart.set_devices(Some(vec!["nvidia0".into()]));
+            let lost = xid::ailment(Source::KernelLog, 79, None, "").unwrap();
+            chart.happen(lost, Some(Device::gpu(Some(1))));
+            assert!(chart.bar().is_none());
+            chart.set_devices(Some(vec!["nvidia0".into(), "nvidia1".into()]));
+        });
+        assert_eq!(news, [Some(Need::Look), Some(Need::Reboot)]);
+    }
+
+    #[test]
     fn a_storm_is_cut_short_and_hides_nothing_worse() {
         let news = heard(|chart| {
             let storm =
                 (0..1000).map(|pid| (74, pid)).chain([(31, 7), (31, 7), (48, 7), (79, 7), (48, 8)]);
             storm.for_each(|(code, pid)| {
-                chart.happen(xid::ailment(Source::KernelLog, code, Some(pid), "").unwrap())
+                chart.happen(xid::ailment(Source::KernelLog, code, Some(pid), "").unwrap(), None)
             });
         });
         assert_eq!(news[..MAX_TOLD], [Some(Need::Look); MAX_TOLD]);

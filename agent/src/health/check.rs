@@ -97,8 +97,8 @@ impl Health {
         };
         // Someone may have reset the GPU meanwhile. Nothing but a reboot mends the others.
         for ((source, about), ailment) in self.chart.conditions() {
-            if result.is_ok() && about == LASTING && ailment.need == Need::Reset {
-                self.chart.note(source, LASTING, None);
+            if result.is_ok() && about.starts_with(LASTING) && ailment.need == Need::Reset {
+                self.chart.note(source, &about, None);
             }
         }
         self.note_test(GPUS, result);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use reknit_protocol::{Need, Source};
 
-use super::Shift;
+use super::{Device, Shift};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const ACTIVE: &str = "ACTIVE";
@@ -17,20 +17,21 @@ pub(super) fn watch(shift: &mut Shift, sysfs: &Path) -> Result<(), String> {
     if ports(&class).is_empty() {
         return Err(format!("{} has no ports", class.display()));
     }
-    // For each port that has been active, whether it was at the last look.
+    // For each port that has been active: its adapter, and whether it was at the last look.
     let mut known = BTreeMap::new();
     shift.repeat(LOOK_EVERY, |chart| {
         let states = ports(&class);
         for (port, _) in states.iter().filter(|(_, state)| *state == ACTIVE) {
-            known.insert(port.clone(), true);
+            let adapter = || Device::adapter(port.split(' ').next().unwrap_or_default(), sysfs);
+            known.entry(port.clone()).or_insert_with(|| (adapter(), true)).1 = true;
         }
-        for (port, was_active) in &mut known {
+        for (port, (adapter, was_active)) in &mut known {
             let state = states.get(port).map_or("gone", String::as_str);
             // A link may blink while it is trained again.
             let is_down = !std::mem::replace(was_active, state == ACTIVE);
             let problem =
                 || (Need::Quarantine, format!("InfiniBand {port} was active, and is {state}"));
-            chart.note(Source::InfiniBand, port, is_down.then(problem));
+            chart.note_device(Source::InfiniBand, port, Some(*adapter), is_down.then(problem));
         }
     })
 }

@@ -9,7 +9,8 @@ use std::time::Duration;
 use reknit_config::KernelLog;
 use reknit_protocol::{Ailment, Need, Source};
 
-use super::{Shift, xid};
+use super::device::DRIVER;
+use super::{Device, Shift, xid};
 use crate::error::Error;
 
 const USUAL: &str = "/dev/kmsg";
@@ -56,7 +57,13 @@ impl Log {
     }
 
     pub(super) fn watch(mut self, shift: &mut Shift) -> Result<(), String> {
-        shift.repeat(LOOK_EVERY, |chart| self.read(|ailment| chart.happen(ailment)))
+        shift.repeat(LOOK_EVERY, |chart| {
+            self.read(|ailment| {
+                // Only what is about a GPU needs more than a look.
+                let gpu = Device::gpu_in(&ailment.message, Path::new(DRIVER));
+                chart.happen(ailment, Some(gpu));
+            })
+        })
     }
 
     fn read(&mut self, mut found: impl FnMut(Ailment)) {
@@ -90,8 +97,23 @@ impl Log {
     }
 }
 
-/// A line may begin with what /dev/kmsg, dmesg or syslog put there.
+/// A line without what /dev/kmsg, syslog or dmesg has put before it. None if a process has written it.
+fn message(mut line: &str) -> Option<&str> {
+    let priority = line.split_once(',').and_then(|(number, _)| number.parse::<u32>().ok());
+    if let Some((priority, (_, rest))) = priority.zip(line.split_once(';')) {
+        // The facility is in the higher bits, and only the kernel's own is 0.
+        line = Some(rest).filter(|_| priority < 8)?;
+    } else if let Some((_, rest)) = line.split_once(": ").filter(|it| it.0.ends_with(" kernel")) {
+        line = rest;
+    }
+    while let Some((_, rest)) = line.strip_prefix('[').and_then(|stamped| stamped.split_once(']')) {
+        line = rest.trim_start();
+    }
+    Some(line)
+}
+
 pub fn judge(line: &str) -> Option<Ailment> {
+    let of_the_driver = message(line)?.strip_prefix("NVRM: ");
     let number = |text: &str| {
         text.trim_start_matches([' ', '\''])
             .split(|c: char| !c.is_ascii_digit())
@@ -99,7 +121,7 @@ pub fn judge(line: &str) -> Option<Ailment> {
             .parse()
             .ok()
     };
-    if let Some((_, rest)) = line.split_once("NVRM: Xid") {
+    if let Some(rest) = of_the_driver.and_then(|said| said.strip_prefix("Xid")) {
         let (device, rest) = rest.split_once("):")?;
         let pid = rest.split_once("pid=").and_then(|(_, digits)| number(digits));
         let said = rest.split_once(',').map_or("", |(_, said)| said.trim());
@@ -112,7 +134,9 @@ pub fn judge(line: &str) -> Option<Ailment> {
         );
     }
     let from = |sign: &str| line.find(sign).map(|at| line[at..].replace("\\x0a", " "));
-    if let Some(said) = from("NVRM:").filter(|said| said.contains("fallen off the bus")) {
+    if let Some(said) =
+        of_the_driver.and(from("NVRM:")).filter(|said| said.contains("fallen off the bus"))
+    {
         let message = format!("a GPU has fallen off the bus, which needs a reboot: {said}");
         return Some(Ailment::new(Source::KernelLog, Need::Reboot, &message));
     }
@@ -177,6 +201,21 @@ mod tests {
             ["NVRM: loading NVIDIA UNIX x86_64 Kernel Module", "r8169: XID 541", "NVRM: Xid (", ""]
         {
             assert_eq!(judged(harmless), None);
+        }
+    }
+
+    #[test]
+    fn a_line_that_only_quotes_an_xid_is_none() {
+        let xid = "NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.";
+        for (before, counts) in [
+            ("[Tue Dec 29 07:00:01 2026] ", true),
+            ("2026-12-29T07:00:01+00:00 gpu-07 kernel: ", true),
+            ("5,77,9,-;audit: type=1300 comm=\"grep\" a1=", false),
+            ("12,77,9,-;", false),
+            ("[12.5] traps: ", false),
+            ("Dec 26 07:00:01 gpu-07 sudo: COMMAND=/usr/bin/logger kernel: ", false),
+        ] {
+            assert_eq!(judged(&format!("{before}{xid}")).is_some(), counts, "{before}");
         }
     }
 

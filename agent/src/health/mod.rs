@@ -6,6 +6,7 @@
 pub mod cgroup;
 mod chart;
 mod check;
+mod device;
 mod infiniband;
 pub mod kernel_log;
 mod nvml;
@@ -27,6 +28,7 @@ use tokio::task::JoinSet;
 
 use self::chart::Chart;
 pub use self::check::{Depth, Verdict};
+pub use self::device::Device;
 use self::probe::Prober;
 pub use self::system::available_memory;
 use crate::error::{Doing, Error};
@@ -118,6 +120,11 @@ impl Health {
     /// From now on `listener` hears of each change, after what is wrong already.
     pub fn tell(&self, listener: UnboundedSender<News>) {
         self.chart.tell(listener);
+    }
+
+    /// The device files that the job's workers here use. Until that is known, they may use any.
+    pub fn set_devices(&self, names: Option<Vec<String>>) {
+        self.chart.set_devices(names);
     }
 
     /// The worst of what keeps the node from training.

@@ -11,7 +11,7 @@ use nvml_wrapper::{EventSet, Nvml};
 use reknit_protocol::{Ailment, Need, Source};
 
 use super::chart::Chart;
-use super::{Shift, xid};
+use super::{Device, Shift, xid};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// The driver's own name for it. The one without a version comes only with development packages.
@@ -40,26 +40,30 @@ pub(super) fn watch(shift: &mut Shift, with_xids: bool) -> Result<(), String> {
     };
     let events: Vec<_> = (0..count).filter(|_| with_xids).filter_map(subscribe).collect();
     let mut ecc_errors = vec![None; count as usize];
+    // A GPU that is lost no longer says.
+    let minor = |index| nvml.device_by_index(index).and_then(|gpu| gpu.minor_number()).ok();
+    let gpus: Vec<Device> = (0..count).map(minor).map(Device::gpu).collect();
     shift.repeat(LOOK_EVERY, |chart| {
-        events.iter().for_each(|(index, set)| read_xids(*index, set, chart));
+        events.iter().for_each(|(index, set)| read_xids(*index, gpus[*index as usize], set, chart));
         for (index, known) in (0..count).zip(&mut ecc_errors) {
             let problem = look(&nvml, index, known, chart);
-            chart.note(
+            chart.note_device(
                 Source::Nvml,
                 &index.to_string(),
+                Some(gpus[index as usize]),
                 problem.map(|(need, what)| (need, format!("GPU {index} {what}"))),
             );
         }
     })
 }
 
-fn read_xids(index: u32, set: &EventSet<'_>, chart: &Chart) {
+fn read_xids(index: u32, gpu: Device, set: &EventSet<'_>, chart: &Chart) {
     for event in std::iter::from_fn(|| set.wait(0).ok()).take(MAX_EVENTS_IN_A_LOOK) {
         if let Some(XidError::Value(code)) = event.event_data
             && let Some(ailment) =
                 xid::ailment(Source::Nvml, code as u32, None, &format!("GPU {index}"))
         {
-            chart.happen(ailment);
+            chart.happen(ailment, Some(gpu));
         }
     }
 }
@@ -76,7 +80,7 @@ fn look(
         if known_errors.is_some() && errors > *known_errors {
             let message = format!("GPU {index} has had an uncorrected memory error");
             // The Xid that comes with it says whether it was contained.
-            chart.happen(Ailment::new(Source::Nvml, Need::Look, &message));
+            chart.happen(Ailment::new(Source::Nvml, Need::Look, &message), None);
         }
         *known_errors = errors.or(*known_errors);
         gpu.current_throttle_reasons()

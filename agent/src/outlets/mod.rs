@@ -36,7 +36,8 @@ impl Outlets {
         console: &Console,
     ) -> Result<Self, Error> {
         let board = Rc::new(Board::default());
-        let serve = |address| server::start(address, Rc::clone(&board), console);
+        let serve =
+            |address| server::start(address, config.public_status, Rc::clone(&board), console);
         match &config.http {
             Http::At(address) => serve(address).map_err(|error| {
                 Error::WrongCall(format!("--http: cannot listen at {address}: {error}; give a free port of this node, or off"))

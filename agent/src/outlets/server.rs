@@ -30,10 +30,17 @@ const TEXT: &str = "text/plain; charset=utf-8";
 struct Routes {
     board: Rc<Board>,
     is_on_loopback: bool,
+    /// It quotes the script's exceptions, which may hold its data.
+    serves_status: bool,
     status: Mutex<Option<(Instant, Option<String>)>>,
 }
 
-pub(super) fn start(address: &Address, board: Rc<Board>, console: &Console) -> io::Result<()> {
+pub(super) fn start(
+    address: &Address,
+    is_public: bool,
+    board: Rc<Board>,
+    console: &Console,
+) -> io::Result<()> {
     let listener =
         peers::adopt(std::net::TcpListener::bind((address.host.as_str(), address.port))?)?;
     let address = listener.local_addr()?;
@@ -41,6 +48,7 @@ pub(super) fn start(address: &Address, board: Rc<Board>, console: &Console) -> i
     let routes = Rc::new(Routes {
         board,
         is_on_loopback: address.ip().is_loopback(),
+        serves_status: is_public || address.ip().is_loopback(),
         status: Mutex::default(),
     });
     let room = Arc::new(Semaphore::new(MAX_CLIENTS));
@@ -85,6 +93,10 @@ impl Routes {
                 }
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
             },
+            "/status" if !self.serves_status => text(
+                StatusCode::FORBIDDEN,
+                "/status is served only on loopback; use `reknit status`, or give --public-status",
+            ),
             "/status" if self.is_on_loopback && is_for_a_name(request) => text(
                 StatusCode::MISDIRECTED_REQUEST,
                 "on loopback, ask for localhost or an address",

@@ -2,6 +2,7 @@
 
 mod links;
 mod plane;
+mod secret;
 mod site;
 mod trust;
 pub mod tunnel;

@@ -162,7 +162,7 @@ impl Exchange {
         socket: OwnedFd,
         peer: impl Future<Output = Result<Secured, link::Error>> + 'static,
     ) {
-        let (cuts, partitions) = (self.options.cuts.clone(), self.options.partitions.clone());
+        let (cuts, options) = (self.options.cuts.clone(), self.options.clone());
         let tasks = if run.is_some() {
             self.relays.entry(tunnel.epoch).or_default()
         } else {
@@ -171,7 +171,7 @@ impl Exchange {
         // A healthy job may open tunnels in every step, and never leave its epoch.
         while tasks.try_join_next().is_some() {}
         tasks.spawn_local(async move {
-            if async { Ok::<_, link::Error>(relay(socket, peer.await?, partitions).await?) }
+            if async { Ok::<_, link::Error>(relay(socket, peer.await?, options).await?) }
                 .await
                 .is_err()
                 && run.is_some()
@@ -197,9 +197,9 @@ mod tests {
         let (node, (cuts, mut cut)) = (NodeId::new("a"), mpsc::unbounded_channel());
         let tunnel = Tunnel { epoch: Epoch(0), group: String::new(), peer: node.clone() };
         let (trust, partitions) = (Trust::none(), tokio::sync::watch::channel(0).1);
-        let patience = Duration::ZERO;
+        let patience = tokio::sync::watch::channel(Duration::ZERO).1;
         let mut exchange =
-            Exchange::new(Options { node, trust, encrypt: false, patience, cuts, partitions });
+            Exchange::new(Options { node, trust, encrypt: None, patience, cuts, partitions });
         let open_and_end = async {
             for _ in 0..10 {
                 let socket = UnixStream::pair().unwrap().0.into();

@@ -3,12 +3,15 @@
 //! Every holder of the secret derives the same Ed25519 key from it, and a certificate for that key.
 //! Each side presents that certificate and trusts no other.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::net::IpAddr;
 use std::num::NonZeroU32;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use reknit_config::Secret;
+use reknit_config::{JobSecret, SECRET_VARIABLE, Secret};
 use reknit_protocol::wire::{self, Greeting};
 use reknit_protocol::{Address, WorkerId};
 use ring::pbkdf2;
@@ -28,6 +31,8 @@ const ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).expect("not zero");
 const PKCS8_HEAD: [u8; 16] =
     [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 const HANDSHAKE: Duration = Duration::from_secs(10);
+/// The most peers whose refusal is told of.
+const MAX_TOLD: usize = 64;
 
 /// What listens at a port. The greeting says so, since an address may be old or mistyped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,37 +86,80 @@ impl Secured {
 }
 
 #[derive(Clone)]
-pub struct Trust(Option<(TlsConnector, TlsAcceptor)>);
+pub struct Trust {
+    tls: Option<(TlsConnector, TlsAcceptor)>,
+    /// What would make the secrets equal.
+    advice: Arc<str>,
+    /// The peers whose refusal has been told of.
+    refused: Arc<Mutex<BTreeSet<IpAddr>>>,
+    say: Arc<dyn Fn(String) + Send + Sync>,
+}
 
 impl Trust {
-    pub fn new(secret: Option<&Secret>) -> Result<Self, crate::error::Error> {
+    /// `say` hears of peers that are refused, and must not block.
+    pub fn new(
+        secret: &JobSecret,
+        say: impl Fn(String) + Send + Sync + 'static,
+    ) -> Result<Self, crate::error::Error> {
+        let copy = |path: &Path| {
+            let host = super::host_name();
+            format!(
+                "the one of {host} is in {}; copy one node's file to all others",
+                path.display()
+            )
+        };
+        let (secret, advice) = match secret {
+            JobSecret::Insecure => (None, "give --insecure to all nodes or to none".into()),
+            JobSecret::Given(secret, Some(path)) => (Some(secret.clone()), copy(path)),
+            JobSecret::Given(secret, None) => {
+                (Some(secret.clone()), format!("give all nodes the same {SECRET_VARIABLE}"))
+            }
+            JobSecret::Usual(path) => {
+                let secret = super::secret::read_or_make(path.as_deref())?;
+                (Some(secret), path.as_deref().map(copy).unwrap_or_default())
+            }
+        };
         let failed = |error| crate::error::Error::Failed(format!("cannot set up TLS: {error}"));
-        secret.map(configure).transpose().map(Self).map_err(failed)
+        let tls = secret.as_ref().map(configure).transpose().map_err(failed)?;
+        Ok(Self { tls, advice: advice.into(), refused: Arc::default(), say: Arc::new(say) })
     }
 
     pub fn none() -> Self {
-        Self(None)
+        Self { tls: None, advice: "".into(), refused: Arc::default(), say: Arc::new(drop) }
     }
 
     pub fn has_secret(&self) -> bool {
-        self.0.is_some()
+        self.tls.is_some()
+    }
+
+    fn distrust(&self, why: &str) -> Error {
+        Error::Distrust(format!("{why}: {}", self.advice))
+    }
+
+    /// The side that connects judges first, and the other learns of it by an alert.
+    fn explain(&self, error: io::Error) -> Error {
+        match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(_) | rustls::Error::AlertReceived(_)) => {
+                self.distrust("it has another secret")
+            }
+            _ => error.into(),
+        }
+    }
+
+    fn tell_of_refusal(&self, peer: IpAddr, why: &str) {
+        let mut refused = self.refused.lock().unwrap_or_else(PoisonError::into_inner);
+        if refused.len() < MAX_TOLD && refused.insert(peer) {
+            (self.say)(format!("warning: a node at {peer} is refused, since {why}"));
+        }
     }
 
     pub async fn connect(&self, address: &Address, service: Service) -> Result<Secured, Error> {
         let open = async {
             let mut stream = super::site::connect(address, service == Service::Plane).await?;
             self.greet(&mut stream, service).await?;
-            let Some((connector, _)) = &self.0 else { return Ok(Secured::Plain(stream)) };
+            let Some((connector, _)) = &self.tls else { return Ok(Secured::Plain(stream)) };
             let name = ServerName::try_from(NAME).map_err(io::Error::other)?;
-            let stream = connector.connect(name, stream).await.map_err(|error| {
-                let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
-                match cause {
-                    Some(rustls::Error::InvalidCertificate(_)) => {
-                        Error::Distrust("it has another secret")
-                    }
-                    _ => error.into(),
-                }
-            })?;
+            let stream = connector.connect(name, stream).await.map_err(|it| self.explain(it))?;
             Ok(Secured::Tls(Box::new(stream.into())))
         };
         tokio::time::timeout(HANDSHAKE, open).await.map_err(io::Error::from)?
@@ -127,14 +175,20 @@ impl Trust {
         mut stream: TcpStream,
         service: Service,
     ) -> Result<(Secured, bool), Error> {
+        let peer = stream.peer_addr()?.ip().to_canonical();
         let open = async {
             let is_operator = self.greet(&mut stream, service).await? == Service::Operator as u8;
-            let Some((_, acceptor)) = &self.0 else {
+            let Some((_, acceptor)) = &self.tls else {
                 return Ok((Secured::Plain(stream), is_operator));
             };
-            Ok((Secured::Tls(Box::new(acceptor.accept(stream).await?.into())), is_operator))
+            let stream = acceptor.accept(stream).await.map_err(|it| self.explain(it))?;
+            Ok((Secured::Tls(Box::new(stream.into())), is_operator))
         };
-        tokio::time::timeout(HANDSHAKE, open).await.map_err(io::Error::from)?
+        let opened = tokio::time::timeout(HANDSHAKE, open).await.map_err(io::Error::from)?;
+        if let Err(Error::Distrust(why)) = &opened {
+            self.tell_of_refusal(peer, why);
+        }
+        opened
     }
 
     /// Gives the peer's service.
@@ -142,7 +196,7 @@ impl Trust {
         stream.set_nodelay(true)?;
         let greeting = Greeting::new(WorkerId(0)).encode();
         stream
-            .write_all(&[&greeting[..], &[service as u8, u8::from(self.0.is_some())]].concat())
+            .write_all(&[&greeting[..], &[service as u8, u8::from(self.has_secret())]].concat())
             .await?;
         let mut bytes = [0; Greeting::SIZE + 2];
         stream.read_exact(&mut bytes).await?;
@@ -151,10 +205,13 @@ impl Trust {
         let port = |service: u8| {
             if service == Service::Operator as u8 { Service::Agent as u8 } else { service }
         };
-        match (has_secret != 0, self.0.is_some()) {
+        match (has_secret != 0, self.has_secret()) {
             _ if port(their_service) != port(service as u8) => Err(wire::Error::NotReknit.into()),
-            (true, false) => Err(Error::Distrust("it has a secret, and this node has none")),
-            (false, true) => Err(Error::Distrust("it has no secret, and this node has one")),
+            (true, false) => Err(self.distrust("it has a secret, and this node has none")),
+            (false, true) => Err(Error::Distrust(
+                "it has no secret, and this node has one: give --insecure to all nodes or to none"
+                    .into(),
+            )),
             _ => Ok(their_service),
         }
     }
@@ -200,7 +257,8 @@ mod tests {
     use super::*;
 
     fn trust(secret: &str) -> Trust {
-        Trust::new(Some(Secret(secret.into())).filter(|_| !secret.is_empty()).as_ref()).unwrap()
+        let given = JobSecret::Given(Secret(secret.into()), None);
+        Trust::new(if secret.is_empty() { &JobSecret::Insecure } else { &given }, drop).unwrap()
     }
 
     /// What the client makes of the server, and whether the server takes the client.
@@ -228,11 +286,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_client_that_trusts_the_server_is_refused_without_the_key() {
-        let Trust(Some((connector, acceptor))) = trust("a") else { panic!() };
-        let Trust(Some((other, _))) = trust("b") else { panic!() };
+        let ((connector, acceptor), (other, _)) =
+            (trust("a").tls.unwrap(), trust("b").tls.unwrap());
         let mut config = ClientConfig::clone(connector.config());
         config.client_auth_cert_resolver = Arc::clone(&other.config().client_auth_cert_resolver);
-        let client = Trust(Some((Arc::new(config).into(), acceptor)));
+        let client = Trust { tls: Some((Arc::new(config).into(), acceptor)), ..Trust::none() };
         assert!(!meet(client, trust("a")).await.1);
     }
 }

@@ -23,12 +23,20 @@ const BUFFER: usize = 256 << 10;
 pub struct Options {
     pub node: NodeId,
     pub trust: Trust,
-    pub encrypt: bool,
+    /// None to encrypt what leaves the machine.
+    pub encrypt: Option<bool>,
     /// How long a tunnel's packets may go unanswered before it counts as cut.
-    pub patience: Duration,
+    pub patience: watch::Receiver<Duration>,
     pub cuts: UnboundedSender<News>,
     /// While drills hold any, no byte passes.
     pub partitions: watch::Receiver<u32>,
+}
+
+impl Options {
+    fn encrypts(&self, socket: &TcpStream) -> io::Result<bool> {
+        let (own, peer) = (socket.local_addr()?.ip(), socket.peer_addr()?.ip());
+        Ok(self.encrypt.unwrap_or(own != peer && !peer.to_canonical().is_loopback()))
+    }
 }
 
 /// The first message of the side that connects. `tunnel.peer` is that side.
@@ -49,12 +57,12 @@ pub async fn dial(
     options: Options,
 ) -> Result<Secured, link::Error> {
     let mut stream = options.trust.connect(&address, Service::Plane).await?;
-    notice_silence(stream.socket(), options.patience)?;
-    let opening =
-        Opening { run, tunnel: Tunnel { peer: options.node, ..tunnel }, encrypt: options.encrypt };
+    notice_silence(stream.socket(), *options.patience.borrow())?;
+    let encrypt = options.encrypts(stream.socket())?;
+    let opening = Opening { run, tunnel: Tunnel { peer: options.node, ..tunnel }, encrypt };
     link::write(&mut stream.io(), &opening).await?;
     let theirs: bool = link::read(&mut stream.io()).await?;
-    let mut stream = if theirs || options.encrypt { stream } else { stream.into_plain() };
+    let mut stream = if theirs || encrypt { stream } else { stream.into_plain() };
     link::write(&mut stream.io(), &()).await?;
     Ok(stream)
 }
@@ -63,13 +71,13 @@ pub async fn answer(
     stream: TcpStream,
     options: Options,
 ) -> Result<(Opening, Secured), link::Error> {
-    notice_silence(&stream, options.patience)?;
+    notice_silence(&stream, *options.patience.borrow())?;
+    let encrypt = options.encrypts(&stream)?;
     let open = async {
         let mut stream = options.trust.welcome(stream, Service::Plane).await?;
         let opening: Opening = link::read(&mut stream.io()).await?;
-        link::write(&mut stream.io(), &options.encrypt).await?;
-        let mut stream =
-            if opening.encrypt || options.encrypt { stream } else { stream.into_plain() };
+        link::write(&mut stream.io(), &encrypt).await?;
+        let mut stream = if opening.encrypt || encrypt { stream } else { stream.into_plain() };
         link::read::<()>(&mut stream.io()).await?;
         Ok((opening, stream))
     };
@@ -77,7 +85,7 @@ pub async fn answer(
 }
 
 /// Two nodes may lose each other while the leader hears both.
-fn notice_silence(socket: &TcpStream, patience: Duration) -> io::Result<()> {
+fn notice_silence(socket: &impl AsFd, patience: Duration) -> io::Result<()> {
     let probe_every = (patience / 4).clamp(Duration::from_secs(1), Duration::from_secs(600));
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, probe_every)?;
@@ -86,11 +94,21 @@ fn notice_silence(socket: &TcpStream, patience: Duration) -> io::Result<()> {
 }
 
 /// Fails only for the network. A worker that dies ends its side in good order, and is no cut.
-pub async fn relay(
-    socket: OwnedFd,
-    peer: Secured,
-    partitions: watch::Receiver<u32>,
-) -> io::Result<()> {
+pub async fn relay(socket: OwnedFd, peer: Secured, mut options: Options) -> io::Result<()> {
+    let twin = peer.socket().as_fd().try_clone_to_owned()?;
+    let follow_patience = async {
+        while options.patience.changed().await.is_ok() {
+            let _ = notice_silence(&twin, *options.patience.borrow());
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        result = carry(socket, peer, options.partitions) => result,
+        never = follow_patience => never,
+    }
+}
+
+async fn carry(socket: OwnedFd, peer: Secured, partitions: watch::Receiver<u32>) -> io::Result<()> {
     let healed = async || {
         if *partitions.borrow() > 0 {
             let _ = partitions.clone().wait_for(|held| *held == 0).await;

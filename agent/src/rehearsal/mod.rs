@@ -81,12 +81,15 @@ pub async fn rehearse(folder: &Path, steps: u64, show: &dyn Fn(&str)) -> Result<
         };
         show(&format!("{title}: {verdict}"));
     }
-    show(if has_differed {
+    show(&if has_differed {
         "a fault would change the result. Keep all that changes in training in the Job's dict, \
-         plain values in a reknit.Values. Give every rank the same dataset, and take data and \
-         random numbers by shard."
+         plain values in a reknit.Values. Give every rank the same dataset, take data and random \
+         numbers by shard, and clip gradients only after the last shard."
+            .into()
     } else {
-        "the result holds"
+        format!(
+            "the result holds up to step {last}; for what the script begins later, raise --steps"
+        )
     });
     Ok(has_differed.into())
 }

@@ -87,6 +87,14 @@ impl Job {
         self.introduction.get()?.among_nodes.as_ref()
     }
 
+    /// Whether systemd has started `reknit run`, or that is the first process of a pod's container.
+    pub fn is_supervised(&self) -> bool {
+        let keeper = std::os::unix::process::parent_id();
+        let has = |name| std::env::var(name).ok();
+        has("SYSTEMD_EXEC_PID") == Some(keeper.to_string())
+            || keeper == 1 && has("KUBERNETES_SERVICE_HOST").is_some()
+    }
+
     /// The folder for files that must not outlive the job.
     pub fn scratch(&self) -> PathBuf {
         let folder = std::env::temp_dir().join(format!("reknit-{}", self.token));

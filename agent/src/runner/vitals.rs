@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::health::Device;
+
 /// The most processes below one worker that are added up.
 const MAX_PROCESSES: usize = 1024;
 
@@ -45,10 +47,24 @@ pub fn waits_in_a_futex(pid: u32) -> bool {
         || read(pid, "wchan").is_some_and(|name| name.contains("futex"))
 }
 
+/// The worker and the processes below it.
+fn family(worker: u32) -> impl Iterator<Item = u32> {
+    let mut open = vec![worker];
+    let next = move || {
+        let pid = open.pop()?;
+        for task in std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+            let children =
+                std::fs::read_to_string(task.path().join("children")).unwrap_or_default();
+            open.extend(children.split(' ').filter_map(|child| child.parse::<u32>().ok()));
+        }
+        Some(pid)
+    };
+    std::iter::from_fn(next).take(MAX_PROCESSES)
+}
+
 pub fn usage(worker: u32) -> Usage {
-    let (mut total, mut open, mut ticks) = (Usage::default(), vec![worker], 0);
-    for _ in 0..MAX_PROCESSES {
-        let Some(pid) = open.pop() else { break };
+    let (mut total, mut ticks) = (Usage::default(), 0);
+    for pid in family(worker) {
         // Its own time in user and kernel mode, and that of the children that it has reaped.
         let times = stat(pid, "stat").unwrap_or_default();
         ticks +=
@@ -56,12 +72,16 @@ pub fn usage(worker: u32) -> Usage {
         let io = read(pid, "io").unwrap_or_default();
         let counts = io.lines().filter_map(|line| line.split_once(": ")?.1.parse::<u64>().ok());
         total.bytes = counts.fold(total.bytes, u64::saturating_add);
-        for task in std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
-            let children =
-                std::fs::read_to_string(task.path().join("children")).unwrap_or_default();
-            open.extend(children.split(' ').filter_map(|child| child.parse::<u32>().ok()));
-        }
     }
     let per_second = rustix::param::clock_ticks_per_second().max(1);
     Usage { processor: Duration::from_millis(ticks * 1000 / per_second), ..total }
+}
+
+/// The GPUs and InfiniBand adapters that the worker or a child holds open, as in `nvidia3`.
+pub fn devices(worker: u32) -> impl Iterator<Item = String> {
+    let files = family(worker).flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")));
+    let name = |file: std::fs::DirEntry| {
+        Some(std::fs::read_link(file.path()).ok()?.file_name()?.to_str()?.to_owned())
+    };
+    files.flatten().flatten().filter_map(name).filter(|name| Device::is_file_name(name))
 }

@@ -127,6 +127,12 @@ impl Watched {
         self.reader.as_ref().and_then(PulseReader::pulse).is_some_and(|it| it.trains_without_job)
     }
 
+    /// As in `Pulse`. A worker that was killed as it wrote there gives what was last seen.
+    pub fn committed(&self) -> u64 {
+        let newest = self.reader.as_ref().and_then(PulseReader::pulse);
+        newest.map_or(self.pulse.committed, |pulse| pulse.committed)
+    }
+
     /// Whether its collectives are hidden, as Gloo's and NCCL's own are.
     fn is_opaque(&self) -> bool {
         self.pulse.calls.as_ref().is_none_or(Vec::is_empty)

@@ -70,7 +70,8 @@ async fn the_store_in_memory_conforms() {
 #[tokio::test]
 async fn the_embedded_store_conforms() {
     let (dir, (listener, address)) = (tempfile::tempdir().unwrap(), free_port());
-    let trust = Trust::new(Some(&Secret("a secret".into()))).unwrap();
+    let trust = Trust::new(&reknit_config::JobSecret::Given(Secret("a secret".into()), None), drop)
+        .unwrap();
     let _server = Server::start(listener, "host", Some(dir.path()), trust.clone()).unwrap();
     let client = || EmbeddedStore::new(address.clone(), trust.clone());
     LocalSet::new().run_until(conforms(&client(), &client())).await;

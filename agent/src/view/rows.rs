@@ -28,7 +28,10 @@ pub fn heading(status: &Status) -> [String; 2] {
     let pace = census.step().zip(census.step_time());
     let pace = pace.map(|(step, time)| format!(", in step {step}, at {} a step", Span(time)));
     let Census { leader, epoch, start, activity, .. } = census;
-    let restarts = format!("{} of {} restarts spent", start.restarts, start.max_restarts);
+    let restarts = match start.max_restarts {
+        0 => format!("{} restarts spent", start.restarts),
+        most => format!("{} of {most} restarts spent", start.restarts),
+    };
     [
         format!("job {job}: {}{}", activity.name(), pace.unwrap_or_default()),
         format!(

@@ -1,14 +1,14 @@
 //! An agent that leads: it runs the leader, watches the links of the other nodes, and writes the
 //! ledger. Its own node is linked as any other is, only with no socket in between.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Desk, Input, Output};
-use crate::leader::{self, Leader, Office};
+use crate::leader::{self, Footing, Leader, Office};
 use crate::{
-    Event, FromAgent, Hello, Ledger, LinkId, Loss, NodeId, Outcome, PeerMessage, Planner, Profile,
-    RunId, Terms, Time,
+    Event, FromAgent, Hello, Ledger, LinkId, Loss, NodeId, Outcome, Patience, PeerMessage, Planner,
+    Profile, RunId, Terms, Time,
 };
 
 /// How many beats go out in the time that a node may be silent.
@@ -26,6 +26,8 @@ struct Guest {
     /// Another agent that has come with its name, and the beat that was sent then.
     rival: Option<(u32, u64)>,
     heard: Time,
+    /// Its present silence has been told of.
+    is_awaited: bool,
 }
 
 pub(super) struct Chair<P> {
@@ -43,6 +45,9 @@ pub(super) struct Chair<P> {
     beats: u64,
     last_beat: Time,
     began: Time,
+    /// The nodes that may pause, and what that was worked out from.
+    indispensable: BTreeSet<NodeId>,
+    footing: Option<Footing>,
 }
 
 impl<P: Planner> Chair<P> {
@@ -79,11 +84,35 @@ impl<P: Planner> Chair<P> {
             beats: 0,
             last_beat: now,
             began: now,
+            indispensable: BTreeSet::new(),
+            footing: None,
         }
     }
 
     pub(super) fn adopt_policy(&mut self, planner: &P, terms: Terms) {
         self.leader.adopt_policy(planner, terms);
+        self.footing = None;
+    }
+
+    pub(super) fn is_patient(&self) -> bool {
+        !self.indispensable.is_empty()
+    }
+
+    fn patience(&self, desk: &Desk) -> Patience {
+        let with_the_leader = self.indispensable.contains(&desk.me.contact.node);
+        Patience { with_some_node: self.is_patient(), with_the_leader }
+    }
+
+    /// It waits for a beat, so that a recovery does not pay for it.
+    fn review_patience(&mut self, desk: &mut Desk) {
+        let (footing, before) = (self.leader.footing(), self.patience(desk));
+        if std::mem::replace(&mut self.footing, footing) != footing {
+            self.indispensable = self.leader.indispensable_nodes();
+        }
+        let message =
+            Some(self.patience(desk)).filter(|it| *it != before).map(PeerMessage::Patience);
+        desk.outputs
+            .extend(self.links.values().filter_map(|&it| Some(Output::Send(it, message.clone()?))));
     }
 
     pub(super) fn guests(&self) -> impl Iterator<Item = LinkId> {
@@ -106,7 +135,7 @@ impl<P: Planner> Chair<P> {
             }
             Input::Message(link, message) => {
                 let Some(guest) = self.guests.get_mut(&link) else { return };
-                guest.heard = now;
+                (guest.heard, guest.is_awaited) = (now, false);
                 match (message, guest.node.clone()) {
                     (PeerMessage::Hello(hello), None) => self.on_hello(link, *hello, desk, now),
                     (PeerMessage::Beat(beat), _) => guest.answered = beat,
@@ -245,6 +274,7 @@ impl<P: Planner> Chair<P> {
             (guest.node, guest.instance) = (Some(node.clone()), instance);
             self.links.insert(node, link);
             desk.outputs.push_back(Output::Send(link, PeerMessage::Beat(self.beats)));
+            desk.outputs.push_back(Output::Send(link, PeerMessage::Patience(self.patience(desk))));
         }
         self.leader.handle(leader::Input::Arrived(link, Box::new(hello)), now);
     }
@@ -297,14 +327,20 @@ impl<P: Planner> Chair<P> {
             let pause = now.saturating_sub(self.last_beat + timeout * 2 / BEATS);
             self.guests.values_mut().for_each(|guest| guest.heard = now.min(guest.heard + pause));
             self.last_beat = now;
+            self.review_patience(desk);
             let limit = if self.is_outnumbered(desk, now) { timeout * 3 } else { timeout };
             // The last beat that fits into the limit is the one that judges.
-            let is_late = |guest: &Guest| guest.heard + limit < now + timeout / BEATS;
-            let late =
-                self.guests.iter().filter(|(_, guest)| is_late(guest)).map(|(&link, _)| link);
-            for link in late.collect::<Vec<_>>() {
-                self.lose(link, Loss::Silent, desk, now);
+            let is_late = |guest: &Guest, limit| guest.heard + limit < now + timeout / BEATS;
+            let mut lost = Vec::new();
+            for (&link, guest) in self.guests.iter_mut().filter(|(_, it)| is_late(it, limit)) {
+                let needed = guest.node.clone().filter(|node| self.indispensable.contains(node));
+                match needed.filter(|_| !is_late(guest, desk.timeouts.pause)) {
+                    None => lost.push(link),
+                    Some(_) if std::mem::replace(&mut guest.is_awaited, true) => {}
+                    Some(node) => self.leader.handle(leader::Input::Silent(node), now),
+                }
             }
+            lost.into_iter().for_each(|link| self.lose(link, Loss::Silent, desk, now));
             desk.outputs.extend(
                 self.links.values().map(|&link| Output::Send(link, PeerMessage::Beat(self.beats))),
             );

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Desk, Input, Output};
-use crate::{PeerMessage, Time};
+use crate::{FromAgent, Patience, PeerMessage, Span, Time};
 
 const FIRST_REDIAL: Duration = Duration::from_millis(5);
 const SLOWEST_REDIAL: Duration = Duration::from_millis(200);
@@ -14,6 +14,8 @@ const WAVE: Duration = Duration::from_millis(25);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Suspicion {
     None,
+    /// The leader is silent, and is waited for since the job could not go on without its node.
+    Waiting,
     /// A doubt is on its way to the store.
     Raised,
     /// The store has had a doubt since then, and the leader has not answered.
@@ -35,6 +37,7 @@ pub(super) struct Follower {
     suspicion: Suspicion,
     /// How long it leaves to the agents before it.
     turn: Duration,
+    patience: Patience,
 }
 
 impl Follower {
@@ -47,6 +50,7 @@ impl Follower {
             backoff: FIRST_REDIAL,
             suspicion: Suspicion::None,
             turn: turn(desk),
+            patience: Patience::default(),
         };
         follower.dial(desk, now);
         follower
@@ -65,6 +69,10 @@ impl Follower {
         self.out_of_touch.is_none()
     }
 
+    pub(super) fn is_patient(&self) -> bool {
+        self.patience.with_some_node
+    }
+
     /// The leader has written the ledger, so it lives and any bid has failed.
     pub(super) fn on_answered(&mut self, desk: &mut Desk, now: Time) {
         (self.heard, self.suspicion, self.turn) = (now, Suspicion::None, turn(desk));
@@ -80,6 +88,7 @@ impl Follower {
                 desk.store_answers = false;
                 match message {
                     PeerMessage::Beat(_) => desk.outputs.push_back(Output::Send(link, message)),
+                    PeerMessage::Patience(patience) => self.patience = patience,
                     PeerMessage::ToNode(message) => desk.on_leader(message),
                     PeerMessage::Hello(_) | PeerMessage::ToLeader(_) => {}
                 }
@@ -111,7 +120,13 @@ impl Follower {
             if self.redial.is_some() { self.dial(desk, now) } else { self.lose_link(desk, now) }
         }
         if is_suspicious {
-            if self.suspicion == Suspicion::None {
+            if self.suspicion == Suspicion::None && self.patience.with_the_leader {
+                self.suspicion = Suspicion::Waiting;
+                desk.outputs.push_back(Output::ToRunner(FromAgent::Remark(format!(
+                    "warning: the leader's node is silent; the job cannot go on without it, so it has {} (see --pause-timeout)",
+                    Span(desk.timeouts.pause)
+                ))));
+            } else if matches!(self.suspicion, Suspicion::None | Suspicion::Waiting) {
                 self.suspicion = Suspicion::Raised;
                 desk.outputs.push_back(Output::Doubt);
             } else {
@@ -127,13 +142,19 @@ impl Follower {
 
     fn link_deadline(&self, desk: &Desk) -> Time {
         // Longer than the leader waits, so that a pause of this process alone closes no link.
-        self.redial.unwrap_or(self.link_alive + desk.timeouts.node * 2)
+        let pause = desk.timeouts.pause * u32::from(self.is_patient());
+        self.redial.unwrap_or(self.link_alive + desk.timeouts.node * 2 + pause)
     }
 
     fn suspicion_deadline(&self, desk: &Desk) -> Option<Time> {
         let half = desk.timeouts.node / 2;
         match self.suspicion {
+            Suspicion::None if self.patience.with_the_leader => Some(self.heard + half * 2),
             Suspicion::None => Some(self.heard + half + self.turn),
+            Suspicion::Waiting if !self.is_in_touch() => Some(self.heard),
+            Suspicion::Waiting => {
+                Some(self.heard + desk.timeouts.pause.saturating_sub(half) + self.turn)
+            }
             Suspicion::Stands(since) => Some(since + half * (1 << desk.deposed.min(4))),
             Suspicion::Gone(since) => Some(since + self.turn),
             Suspicion::Raised | Suspicion::Bid => None,
@@ -142,6 +163,7 @@ impl Follower {
 
     fn lose_link(&mut self, desk: &mut Desk, now: Time) {
         desk.hang_up();
+        self.patience = Patience::default();
         self.redial = Some(if self.is_in_touch() { now } else { now + self.backoff });
         self.backoff = (self.backoff * 2).min(SLOWEST_REDIAL);
         self.out_of_touch.get_or_insert(now);

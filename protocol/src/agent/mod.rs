@@ -69,6 +69,15 @@ pub enum Output {
 /// The links that an agent opens itself have lower numbers.
 pub const FIRST_GUEST: LinkId = LinkId(1 << 63);
 
+/// What a node does that is new to its job, and finds that the job has succeeded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum IfFinished {
+    BeginAnew,
+    /// It says this, and ends with success.
+    Succeed(String),
+    Refuse(String),
+}
+
 pub struct Settings {
     pub profile: Profile,
     pub timeouts: Timeouts,
@@ -79,6 +88,7 @@ pub struct Settings {
     pub plan: Option<Plan>,
     /// What to tell the user if the store stays away: its name, and what would help.
     pub store_advice: String,
+    pub if_finished: IfFinished,
 }
 
 enum Role<P> {
@@ -97,13 +107,15 @@ pub struct Agent<P> {
     role: Role<P>,
     planner: P,
     new_run: RunId,
+    if_finished: IfFinished,
     /// Of the newest input.
     now: Time,
 }
 
 impl<P: Planner + Clone> Agent<P> {
     pub fn new(planner: P, settings: Settings, now: Time) -> Self {
-        let Settings { profile, timeouts, new_run, run, plan, store_advice } = settings;
+        let Settings { profile, timeouts, new_run, run, plan, store_advice, if_finished } =
+            settings;
         let desk = Desk {
             me: profile,
             timeouts,
@@ -127,7 +139,8 @@ impl<P: Planner + Clone> Agent<P> {
             leads: false,
             outputs: VecDeque::new(),
         };
-        Self { desk, role: Role::Seeking { since: now, has_bid: false }, planner, new_run, now }
+        let role = Role::Seeking { since: now, has_bid: false };
+        Self { desk, role, planner, new_run, if_finished, now }
     }
 
     pub fn handle(&mut self, input: Input, now: Time) {
@@ -203,6 +216,15 @@ impl<P: Planner + Clone> Agent<P> {
         self.is_leading() || matches!(&self.role, Role::Following(it) if it.is_in_touch())
     }
 
+    /// Whether the job has a node that may pause for longer than `Timeouts::node`.
+    pub fn is_patient(&self) -> bool {
+        match &self.role {
+            Role::Leading(chair) => chair.is_patient(),
+            Role::Following(follower) => follower.is_patient(),
+            Role::Seeking { .. } | Role::Over => false,
+        }
+    }
+
     /// When a node without a leader ends. While its workers need none, it does not.
     fn patience(&self) -> Option<Time> {
         let since = match &self.role {
@@ -248,10 +270,19 @@ impl<P: Planner + Clone> Agent<P> {
             (Role::Following(follower), Some(_)) if is_same_term && follower.is_in_touch() => {}
             (_, Some(outcome)) if is_my_run || is_same_term => desk.end(outcome),
             (Role::Following(follower), _) if is_same_term => follower.on_answered(desk, now),
-            (_, Some(_)) => {
-                self.change_role(|_| Role::Seeking { since: now, has_bid: true });
-                self.desk.bid();
-            }
+            (_, Some(outcome)) => match (outcome, &self.if_finished) {
+                (Outcome::Succeeded, IfFinished::Succeed(line)) => {
+                    desk.outputs.push_back(Output::ToRunner(FromAgent::Remark(line.clone())));
+                    desk.end(Outcome::Succeeded);
+                }
+                (Outcome::Succeeded, IfFinished::Refuse(why)) => {
+                    desk.end(Outcome::BadInput(why.clone()));
+                }
+                _ => {
+                    self.change_role(|_| Role::Seeking { since: now, has_bid: true });
+                    self.desk.bid();
+                }
+            },
             (role, None) if is_mine => {
                 let since = if let Role::Following(follower) = role {
                     follower.leaderless_since()

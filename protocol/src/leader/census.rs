@@ -25,7 +25,9 @@ impl<P: Planner> Leader<P> {
         let attempt = &self.attempt;
         match self.state {
             State::Meeting(_) => Activity::Meeting,
-            State::Gathering(_) | State::Halting(_) | State::Storing(_) => Activity::Recovering,
+            State::Gathering(_) | State::Halting(_) | State::Saving(_) | State::Storing(_) => {
+                Activity::Recovering
+            }
             _ if attempt.released || !attempt.closed.is_empty() => Activity::Ending,
             _ if !attempt.opened && (self.has_job || attempt.pids.len() < self.named.len()) => {
                 Activity::Starting

@@ -1,12 +1,14 @@
 //! Lets a node leave a job that goes on: at a step's edge where it can, and else by a restart.
 
 use super::roster::Status;
-use super::{Attempt, Leader, State};
+use super::{Leader, Sequel, State};
 use crate::{Holder, Loss, NodeChange, NodeId, Obstacle, Order, Outcome, Planner, Signal, Time};
 
 impl<P: Planner> Leader<P> {
     pub(super) fn on_drain(&mut self, id: &NodeId, signal: Signal) {
-        if !self.is_leaving(id) {
+        if !signal.asks_to_leave() {
+            self.end(Outcome::Stopped(signal));
+        } else if !self.is_leaving(id) {
             self.roster.set_status(id, Status::Draining(signal));
             if self.office.terms.max_nodes > 1 {
                 self.emit_node(id, NodeChange::Draining);
@@ -20,9 +22,18 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn on_runner_ended(&mut self, id: &NodeId, outcome: Outcome, now: Time) {
-        let is_needed = self.needed().any(|holder| holder.node == *id);
-        if !self.is_leaving(id) && (is_needed || self.office.terms.max_nodes == 1) {
-            return self.end(outcome);
+        let its: Vec<_> = self.needed().filter(|h| h.node == *id).cloned().collect();
+        if self.office.terms.max_nodes == 1 {
+            // Its workers may still be saving, so only the runner can say what is lost.
+            return self.record_end(outcome);
+        } else if !self.is_leaving(id) && !its.is_empty() {
+            self.end(outcome.clone());
+            if matches!(self.state, State::Ended) {
+                return;
+            }
+        }
+        if self.can_save() {
+            self.attempt.savers.extend(its.into_iter().map(|holder| (holder.worker, holder)));
         }
         let signal = if let Outcome::Stopped(signal) = outcome { signal } else { Signal::TERM };
         self.roster.set_status(id, Status::Left(signal));
@@ -44,10 +55,7 @@ impl<P: Planner> Leader<P> {
         let stays =
             |h: &&Holder| !self.is_leaving(&h.node) && !self.attempt.finished.contains(&h.worker);
         let staying: Vec<Holder> = self.plan.holders().filter(stays).cloned().collect();
-        let can_save = self.can_save();
-        if staying.is_empty() && can_save {
-            return self.halt_to_save(signal, now);
-        } else if staying.is_empty() {
+        if staying.is_empty() {
             return self.end(Outcome::Stopped(signal));
         }
         // Once the loop is closing, the workers get the time that is left to finish.
@@ -56,27 +64,19 @@ impl<P: Planner> Leader<P> {
         }
         match self.planner.shrink(&self.plan, &staying).filter(|_| self.attempt.opened) {
             Some(plan) => self.store(plan),
-            None if can_save => self.halt_to_save(signal, now),
+            None if self.can_save() => self.halt_to_part(signal, now),
             None => needed.iter().for_each(|(id, signal)| self.dismiss(id, *signal)),
         }
     }
 
-    pub(super) fn can_save(&self) -> bool {
-        let Attempt { saves, opened, released, ref closed, .. } = self.attempt;
-        saves && opened && !released && closed.is_empty()
-    }
-
-    /// Ends a halt that a drain began. The workers save, and those of nodes that stay start again.
-    pub(super) fn part(&mut self, signal: Signal, now: Time) {
-        if self.is_stopping
-            || self.needed().all(|holder| {
-                self.roster.get(&holder.node).is_none() || self.is_leaving(&holder.node)
-            })
-        {
-            return self.end(Outcome::Stopped(signal));
+    /// What follows a halt that a drain began: the workers of nodes that stay start again.
+    pub(super) fn after_parting(&mut self, signal: Signal, now: Time) -> Sequel {
+        let leaves = |h: &Holder| self.roster.get(&h.node).is_none() || self.is_leaving(&h.node);
+        if self.needed().all(leaves) {
+            return Sequel::End(Outcome::Stopped(signal));
         }
         let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
-        self.restart_or_stop(decision, now);
+        self.announce(decision, now)
     }
 
     fn dismiss(&mut self, id: &NodeId, signal: Signal) {

@@ -1,7 +1,9 @@
 //! What the workers find out about their script, and what a fault would therefore cost.
 
 use super::Leader;
-use crate::{Action, Cause, Constraints, Epoch, Event, Forecast, Order, Planner, Signal, Time};
+use crate::{
+    Action, Cause, Constraints, Decision, Epoch, Event, Forecast, Order, Planner, Signal, Time,
+};
 
 impl<P: Planner> Leader<P> {
     pub(super) fn on_constrained(&mut self, found: Constraints, now: Time) {
@@ -42,7 +44,11 @@ impl<P: Planner> Leader<P> {
             && let Some(forecast) = self.forecast(now)
         {
             self.attempt.is_forecast_due = false;
-            if self.forecast.replace(forecast.clone()).as_ref() != Some(&forecast) {
+            let gist = |it: &Forecast| {
+                let decision = Decision { spares: 0, ..it.decision.clone() };
+                Forecast { decision, ..it.clone() }
+            };
+            if self.forecast.replace(forecast.clone()).as_ref().map(gist) != Some(gist(&forecast)) {
                 self.emit(Event::Forecast(Box::new(forecast)));
             }
         }

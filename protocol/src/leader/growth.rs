@@ -122,10 +122,7 @@ impl<P: Planner> Leader<P> {
         let decision = self.planner.decide_joiner(&self.plan, &fault, ruled);
         self.emit(Event::Fault { fault, stage: self.stage(None) });
         match decision.action {
-            Action::Restart | Action::Stop => {
-                self.order_keepers_to_save();
-                return self.restart_or_stop(decision, now);
-            }
+            Action::Restart | Action::Stop => return self.restart_or_stop(decision, now),
             Action::ScaleIn => drop(self.attempt.given_up.insert(seat)),
             _ => self.start_joiner_after(decision.delay, seat, now),
         }

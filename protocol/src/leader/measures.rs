@@ -14,6 +14,7 @@ impl<P: Planner> Leader<P> {
     pub(super) fn take_measure(&mut self, node: &NodeId, measure: Measure, why: String, now: Time) {
         let joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
         let here = self.needed().chain(joiners).filter(|holder| holder.node == *node);
+        let here = here.filter(|holder| !self.attempt.savers.contains_key(&holder.worker));
         for worker in here.map(|holder| holder.worker).collect::<Vec<_>>() {
             self.order(node, Order::Kill(worker));
         }

@@ -1,7 +1,7 @@
 //! The start of all workers: wait for enough nodes, give each its seats, and plan.
 
 use super::roster::Status;
-use super::{Leader, Office, State};
+use super::{Leader, Office, Sequel, State};
 use crate::{Action, Decision, Event, MAX_SEATS, MeshError, NodeId, Outcome, Planner, Start, Time};
 
 /// Up to this many nodes, each arrival is counted and told of. Counting is a walk of them all.
@@ -32,7 +32,13 @@ impl Wait {
 }
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn restart_or_stop(&mut self, mut decision: Decision, now: Time) {
+    pub(super) fn restart_or_stop(&mut self, decision: Decision, now: Time) {
+        let sequel = self.announce(decision, now);
+        self.wind_down(sequel);
+    }
+
+    /// Tells of a decision to restart or to stop.
+    pub(super) fn announce(&mut self, mut decision: Decision, now: Time) -> Sequel {
         if decision.action == Action::Restart
             && decision.wanted != Action::Restart
             && let Some(obstacle) =
@@ -55,7 +61,7 @@ impl<P: Planner> Leader<P> {
             .sum();
         self.emit(Event::Decision { decision: decision.into(), vacant: Vec::new(), ranks });
         if !restart {
-            return self.end(Outcome::Failed);
+            return Sequel::End(Outcome::Failed);
         }
         let timeouts = self.office.timeouts;
         let due = now
@@ -63,14 +69,11 @@ impl<P: Planner> Leader<P> {
                 .reboot
                 .as_ref()
                 .map_or(timeouts.meeting, |_| timeouts.meeting.max(timeouts.reboot));
-        (self.state, self.changed) = (
-            State::Meeting(Wait {
-                restarts,
-                not_before: Some(now + delay),
-                ..Wait::first(due + delay)
-            }),
-            true,
-        );
+        Sequel::Restart(Wait {
+            restarts,
+            not_before: Some(now + delay),
+            ..Wait::first(due + delay)
+        })
     }
 
     /// The ranks that a restart is sure to have: those of the usable nodes, or of the least number.

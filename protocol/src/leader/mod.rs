@@ -4,7 +4,8 @@
 //! faults, `growth` brings joiners in, `nodes` follows nodes that come and go, `drain` lets them
 //! leave, and `takeover` goes on from an earlier leader. `watch` looks for workers that hang, `triage`
 //! answers symptoms, `measures` deals with bad nodes, and `trials` finds them. `requests` and
-//! `census` answer an operator, and `forecast` says what a fault would cost.
+//! `census` answer an operator, and `forecast` says what a fault would cost. `patience` says who may
+//! pause, and `saving` has the workers save before they are given up.
 //!
 //! One recovery brings a notice from every worker, so no notice may cost a walk of the plan.
 
@@ -15,10 +16,12 @@ mod growth;
 mod measures;
 mod meeting;
 mod nodes;
+mod patience;
 mod progress;
 mod recovery;
 mod requests;
 mod roster;
+mod saving;
 mod stopwatch;
 mod takeover;
 mod triage;
@@ -31,23 +34,27 @@ use std::sync::Arc;
 use self::growth::Joiner;
 use self::meeting::Wait;
 use self::nodes::{Arrival, Cuts};
+pub use self::patience::Footing;
 use self::recovery::Halt;
 use self::roster::Roster;
+use self::saving::{Saving, Sequel};
 use self::stopwatch::Stopwatch;
 use self::takeover::Gathering;
 use self::triage::Symptom;
 use self::trials::Trials;
 use self::watch::Watch;
 use crate::{
-    Begin, Constraints, Epoch, Event, Forecast, FromAgent, Hello, Holder, LinkId, Loss, News,
-    NodeChange, NodeId, Order, Outcome, Phase, Plan, Planner, RunId, Seat, Terms, Time, Timeouts,
-    WorkerId,
+    Begin, Commit, Constraints, Epoch, Event, Forecast, FromAgent, Hello, Holder, LinkId, Loss,
+    News, NodeChange, NodeId, Order, Outcome, Phase, Plan, Planner, Progress, RunId, Seat, Terms,
+    Time, Timeouts, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
     /// A node has said hello. If it was linked before, `Lost` came first.
     Arrived(LinkId, Box<Hello>),
+    /// An indispensable node does not answer, and is waited for.
+    Silent(NodeId),
     /// With the time since which it may have held the job up.
     Lost(NodeId, Loss, Time),
     News(NodeId, News),
@@ -112,6 +119,14 @@ struct Attempt {
     opening: bool,
     /// The workers keep checkpoints.
     saves: bool,
+    /// Workers that save although they have failed.
+    savers: BTreeMap<WorkerId, Holder>,
+    /// Workers whose scripts have failed, each with its commit. They count as copies no more.
+    exiting: BTreeMap<WorkerId, Commit>,
+    /// What the present halt is for, if the workers are to be given up.
+    sequel: Option<Sequel>,
+    /// A worker has failed after the loop: how the job ends, and when at the latest.
+    doomed: Option<(Outcome, Time)>,
     /// The opening vote has passed.
     opened: bool,
     /// The newest plan is a planned change that the members have yet to enter.
@@ -120,7 +135,7 @@ struct Attempt {
     leaving: Vec<Holder>,
     closed: BTreeSet<WorkerId>,
     released: bool,
-    /// Workers that the plan names, and that have ended without a fault.
+    /// Workers that the plan names, and that have ended without a fault or after the loop.
     finished: BTreeSet<WorkerId>,
 }
 
@@ -131,6 +146,7 @@ enum State {
     Meeting(Wait),
     Running,
     Halting(Halt),
+    Saving(Saving),
     /// News waits until the plan is stored, so that each piece is judged against one plan.
     Storing(VecDeque<Input>),
     Ended,
@@ -161,7 +177,7 @@ pub struct Leader<P> {
     trials: Trials,
     /// Nodes that an operator is draining.
     withdrawing: BTreeSet<NodeId>,
-    is_stopping: bool,
+    progress: Option<Progress>,
     attempt: Attempt,
     has_job: bool,
     /// The last that was told.
@@ -195,7 +211,7 @@ impl<P: Planner> Leader<P> {
             symptoms: VecDeque::new(),
             trials: Trials::default(),
             withdrawing: BTreeSet::new(),
-            is_stopping: false,
+            progress: None,
             attempt: Attempt::default(),
             has_job: false,
             forecast: None,
@@ -212,9 +228,18 @@ impl<P: Planner> Leader<P> {
 
     pub fn handle(&mut self, input: Input, now: Time) {
         self.now = now;
+        self.take(input, now);
+        self.settle(now);
+    }
+
+    fn take(&mut self, input: Input, now: Time) {
         self.changed |= !matches!(input, Input::News(_, News::Notice(..)));
         match (&mut self.state, input) {
             (State::Ended, _) => {}
+            (_, Input::Silent(node)) => {
+                self.emit_node(&node, NodeChange::Silent(self.office.timeouts.pause));
+            }
+            (State::Saving(_), input) => self.while_saving(input, now),
             (State::Storing(backlog), Input::Stored) => {
                 let backlog = std::mem::take(backlog);
                 self.on_stored(now);
@@ -237,7 +262,6 @@ impl<P: Planner> Leader<P> {
             }
             (_, Input::Stored) => {}
         }
-        self.settle(now);
     }
 
     pub fn poll(&mut self) -> Option<Output> {
@@ -258,15 +282,16 @@ impl<P: Planner> Leader<P> {
             State::Running => {
                 let joiners = self.attempt.joiners.values().filter_map(|joiner| joiner.deadline);
                 let cuts = self.cuts.as_ref().map(|cuts| cuts.deadline);
-                let others =
-                    [self.roster.deadline(), cuts, self.attempt.watch.due, self.trials.deadline()];
+                let (watch, end) =
+                    (self.attempt.watch.due, self.attempt.doomed.as_ref().map(|it| it.1));
+                let others = [self.roster.deadline(), cuts, watch, end, self.trials.deadline()];
                 joiners
                     .chain(self.attempt.resting.values().copied())
                     .chain(others.into_iter().flatten())
                     .min()
             }
             State::Halting(halt) => self.attempt.watch.due.into_iter().chain([halt.deadline]).min(),
-            State::Storing(_) | State::Ended => None,
+            State::Saving(_) | State::Storing(_) | State::Ended => None,
         }
     }
 
@@ -284,8 +309,9 @@ impl<P: Planner> Leader<P> {
     fn settle(&mut self, now: Time) {
         self.take_over(now);
         self.conclude_halt(now);
+        self.conclude_saving(now);
         self.release();
-        self.finish();
+        self.finish(now);
         while matches!(self.state, State::Running | State::Meeting(_))
             && std::mem::take(&mut self.changed)
         {
@@ -299,7 +325,9 @@ impl<P: Planner> Leader<P> {
             self.start(now);
         }
         // A symptom may have begun a halt that nobody is left to answer.
-        self.conclude_halt(now);
+        if matches!(&self.state, State::Halting(halt) if halt.is_answered()) {
+            return self.settle(now);
+        }
         self.tell_empty_seats();
         self.tell_forecast(now);
     }
@@ -333,7 +361,7 @@ impl<P: Planner> Leader<P> {
             News::Unwell(ailment) => self.on_unwell(node, ailment),
             News::Well => self.roster.set_ailment(&node, None),
             News::OutOfMemory => self.on_out_of_memory(&node, now),
-            News::Request(..) => {}
+            News::Request(..) | News::Saved => {}
         }
     }
 
@@ -341,7 +369,7 @@ impl<P: Planner> Leader<P> {
     fn live(&self, worker: WorkerId) -> Option<&Holder> {
         let counts = match &self.state {
             State::Halting(halt) => !halt.has_lost(worker),
-            State::Meeting(_) | State::Gathering(_) => false,
+            State::Meeting(_) | State::Gathering(_) | State::Saving(_) => false,
             _ => true,
         };
         if !counts || self.attempt.finished.contains(&worker) {
@@ -350,6 +378,13 @@ impl<P: Planner> Leader<P> {
         let mut joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
         let named = self.named.get(&worker).and_then(|&at| self.plan.holders_then_leavers(at));
         named.or_else(|| joiners.find(|holder| holder.worker == worker))
+    }
+
+    /// Whether this worker is of no more use, even if it still answers a halt.
+    fn has_failed(&self, worker: WorkerId) -> bool {
+        self.attempt.savers.contains_key(&worker)
+            || self.attempt.exiting.contains_key(&worker)
+            || matches!(&self.state, State::Halting(halt) if halt.has_lost(worker))
     }
 
     /// The workers that the job cannot end without.
@@ -386,11 +421,6 @@ impl<P: Planner> Leader<P> {
         self.attempt.leaving = if entering { plan.leavers.clone() } else { Vec::new() };
         self.plan = Arc::new(plan);
         self.named = self.needed().enumerate().map(|(at, holder)| (holder.worker, at)).collect();
-    }
-
-    fn end(&mut self, outcome: Outcome) {
-        self.state = State::Ended;
-        self.outputs.push_back(Output::End(outcome));
     }
 
     fn mark(&mut self, phase: Phase, now: Time) {

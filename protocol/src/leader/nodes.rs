@@ -145,6 +145,9 @@ impl<P: Planner> Leader<P> {
             notices = standing.notices;
             left_empty.extend(standing.left_empty.into_iter().filter(|_| may_stay));
         }
+        if let Some(progress) = self.progress.clone() {
+            self.tell(id, FromAgent::Event(Event::Progress(progress)));
+        }
         if self.is_running() {
             self.tell(id, FromAgent::Plan(self.plan.clone()));
             self.brief(id);
@@ -226,7 +229,6 @@ impl<P: Planner> Leader<P> {
             }
             if let Some(obstacle) = self.planner.is_too_small(&self.plan).filter(|_| is_wanted) {
                 let decision = self.planner.decide_stuck(&self.plan, obstacle);
-                self.order_keepers_to_save();
                 self.restart_or_stop(decision, now);
             }
         }

@@ -1,9 +1,15 @@
 //! Follows the workers from their start to their end, by their notices.
 
+use std::time::Duration;
+
 use super::{Attempt, Leader};
 use crate::{
-    Cause, Event, Exit, FromAgent, Notice, Order, Outcome, Phase, Planner, Stage, Time, WorkerId,
+    Cause, Event, Exit, Fault, FromAgent, Loss, Notice, Order, Outcome, Phase, Planner, Signal,
+    Stage, Time, WorkerId,
 };
+
+/// How long workers may go on after the loop once one of them has failed there.
+const TO_FINISH: Duration = Duration::from_secs(3600);
 
 impl<P: Planner> Leader<P> {
     pub(super) fn on_notice(&mut self, worker: WorkerId, notice: Notice, now: Time) {
@@ -26,6 +32,8 @@ impl<P: Planner> Leader<P> {
             Notice::Failing(time) => {
                 self.attempt.failing.insert(worker, now.saturating_sub(time));
             }
+            Notice::Exiting(commit) => self.on_exiting(holder, commit),
+            Notice::Progress(progress) => self.on_progress(progress),
             Notice::Constrained(found) => self.on_constrained(*found, now),
             Notice::HoldsBack { epoch, ranks } => self.on_holds_back(epoch, ranks, now),
             Notice::LastWords(output) => drop(self.attempt.last_words.insert(worker, output)),
@@ -68,7 +76,7 @@ impl<P: Planner> Leader<P> {
             Notice::Closed if in_plan => drop(self.attempt.closed.insert(worker)),
             Notice::Closed => self.on_fault(holder, Cause::LeftEarly, now),
             Notice::Failed(Cause::BadInput { message })
-                if in_plan && !self.is_entering(holder.seat) =>
+                if in_plan && !self.is_entering(holder.seat) && !self.attempt.released =>
             {
                 self.end(Outcome::BadInput(message));
             }
@@ -86,13 +94,31 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub(super) fn finish(&mut self) {
-        let finished = &self.attempt.finished;
-        if self.is_running()
-            && finished.len() >= self.named.len()
-            && self.needed().all(|h| finished.contains(&h.worker))
-        {
-            self.end(Outcome::Succeeded);
+    /// The others may be writing the job's results, so they go on. A call that needs this worker fails.
+    pub(super) fn on_fault_after_the_loop(&mut self, fault: Fault, now: Time) {
+        self.attempt.finished.insert(fault.holder.worker);
+        self.order_all(Order::Departed(fault.holder.seat));
+        if self.attempt.doomed.is_some() {
+            return;
+        }
+        let outcome = match fault.cause {
+            Cause::NodeLost(Loss::Drained) => Outcome::Stopped(Signal::TERM),
+            Cause::BadInput { message } => Outcome::BadInput(message),
+            _ => {
+                let decision = self.decide(&[fault], &[], Stage::Closed, now);
+                self.announce(decision, now);
+                Outcome::Failed
+            }
+        };
+        self.attempt.doomed = Some((outcome, now + TO_FINISH));
+    }
+
+    pub(super) fn finish(&mut self, now: Time) {
+        let Attempt { finished, doomed, .. } = &self.attempt;
+        let have_all_ended = finished.len() >= self.named.len()
+            && self.needed().all(|holder| finished.contains(&holder.worker));
+        if self.is_running() && (have_all_ended || doomed.as_ref().is_some_and(|it| it.1 <= now)) {
+            self.end(doomed.clone().map_or(Outcome::Succeeded, |(outcome, _)| outcome));
         }
     }
 

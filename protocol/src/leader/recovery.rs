@@ -10,6 +10,7 @@ use crate::{
 
 #[derive(Debug)]
 pub(super) struct Halt {
+    began: Time,
     pub(super) deadline: Time,
     faults: Vec<Fault>,
     lost: BTreeSet<WorkerId>,
@@ -28,13 +29,26 @@ impl Halt {
     pub(super) fn has_lost(&self, worker: WorkerId) -> bool {
         self.lost.contains(&worker)
     }
+
+    pub(super) fn is_answered(&self) -> bool {
+        self.silent.is_empty()
+    }
+
+    fn learn(&mut self, commit: Option<Commit>) {
+        let number = |commit: &Option<Commit>| commit.as_ref().map(|commit| commit.number);
+        self.oldest = self.oldest.min(number(&commit).unwrap_or(u64::MAX));
+        if number(&commit) > number(&self.newest) {
+            self.newest = commit;
+        }
+    }
 }
 
 impl<P: Planner> Leader<P> {
     pub(super) fn on_fault(&mut self, holder: Holder, cause: Cause, now: Time) {
         let worker = holder.worker;
+        let is_spared = self.spare(&holder, &cause);
         // The workers of a node that is cut off may live to be used again.
-        if !matches!(cause, Cause::NodeLost(_)) {
+        if !is_spared && !matches!(cause, Cause::NodeLost(_)) {
             self.order(&holder.node, Order::Kill(worker));
         }
         let hung = if let Cause::Hung(hang) = &cause { Some(hang.after) } else { None };
@@ -49,6 +63,9 @@ impl<P: Planner> Leader<P> {
                 return self.on_joiner_lost(fault, ruled, now);
             }
         }
+        if self.attempt.released && self.is_running() {
+            return self.on_fault_after_the_loop(fault, now);
+        }
         // An earlier leader may have started the seat's next holder already.
         if self.attempt.joiners.get(&fault.holder.seat).is_some_and(|j| j.holder.worker == worker) {
             self.attempt.joiners.remove(&fault.holder.seat);
@@ -58,10 +75,14 @@ impl<P: Planner> Leader<P> {
             self.halt_since(self.trouble_since.or(since), now);
         }
         if let State::Halting(halt) = &mut self.state {
-            halt.answers.remove(&worker);
-            halt.silent.remove(&worker);
-            halt.lost.insert(worker);
             halt.faults.push(fault);
+            // One that is spared answers the halt, since it may have the newest commit.
+            if !is_spared {
+                halt.answers.remove(&worker);
+                halt.silent.remove(&worker);
+                halt.lost.insert(worker);
+            }
+            halt.learn(self.attempt.exiting.remove(&worker));
         }
     }
 
@@ -90,6 +111,7 @@ impl<P: Planner> Leader<P> {
         self.mark(if self.plan.hold { Phase::Start } else { Phase::Step }, now);
         let workers = self.needed().map(|holder| holder.worker);
         self.state = State::Halting(Halt {
+            began: now,
             deadline: now + self.office.timeouts.halt,
             faults: Vec::new(),
             lost: BTreeSet::new(),
@@ -101,7 +123,7 @@ impl<P: Planner> Leader<P> {
         });
     }
 
-    pub(super) fn halt_to_save(&mut self, signal: Signal, now: Time) {
+    pub(super) fn halt_to_part(&mut self, signal: Signal, now: Time) {
         self.halt(now);
         if let State::Halting(halt) = &mut self.state {
             halt.parting = Some(signal);
@@ -114,11 +136,7 @@ impl<P: Planner> Leader<P> {
             && halt.silent.remove(&worker)
         {
             halt.answers.insert(worker, commit.is_some());
-            let number = |commit: &Option<Commit>| commit.as_ref().map(|commit| commit.number);
-            halt.oldest = halt.oldest.min(number(&commit).unwrap_or(u64::MAX));
-            if number(&commit) > number(&halt.newest) {
-                halt.newest = commit;
-            }
+            halt.learn(commit);
         }
     }
 
@@ -134,16 +152,20 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn expire_halt(&mut self, now: Time) {
         let State::Halting(halt) = &self.state else { return };
-        if halt.deadline <= now {
-            let silent = self.needed().filter(|h| halt.silent.contains(&h.worker));
-            for holder in silent.cloned().collect::<Vec<_>>() {
-                self.on_fault(holder, Cause::Unresponsive, now);
-            }
+        if now < halt.deadline {
+            return;
+        }
+        let silent = self.needed().filter(|h| halt.silent.contains(&h.worker));
+        let silent: Vec<Holder> = silent.cloned().collect();
+        if !self.is_worth_waiting_for(&silent, halt.began) {
+            silent.into_iter().for_each(|holder| self.on_fault(holder, Cause::Unresponsive, now));
+        } else if let State::Halting(halt) = &mut self.state {
+            halt.deadline = now + self.office.timeouts.node;
         }
     }
 
     pub(super) fn conclude_halt(&mut self, now: Time) {
-        if !matches!(&self.state, State::Halting(halt) if halt.silent.is_empty()) {
+        if !matches!(&self.state, State::Halting(halt) if halt.is_answered()) {
             return;
         }
         let called_back = self.call_leavers_back();
@@ -159,18 +181,25 @@ impl<P: Planner> Leader<P> {
             && !halt.faults.is_empty()
             && halt.faults.iter().all(is_drained)
         {
-            return self.end(Outcome::Stopped(Signal::TERM));
+            return self.record_end(Outcome::Stopped(Signal::TERM));
         }
         // Once one founder has passed the opening vote, all have cast it, and so have the state.
         let founding = !self.plan.is_at_edge() && halt.newest.is_some();
+        let savers = halt.faults.iter().map(|fault| &fault.holder);
+        let spared: Vec<Holder> = savers.filter(|h| !halt.has_lost(h.worker)).cloned().collect();
+        halt.answers.retain(|&worker, _| !self.has_failed(worker));
         let is_copy = |h: &&Holder| halt.answers.get(&h.worker).is_some_and(|&has| has || founding);
         let mut copies: Vec<Holder> = self.plan.holders().filter(is_copy).cloned().collect();
         copies.extend(called_back);
         copies.sort_by_key(|holder| holder.seat);
 
-        if let Some(signal) = halt.parting {
-            self.order_save(halt.newest, copies, &halt.faults);
-            return self.part(signal, now);
+        // A worker that has died may have passed a vote that counts for nobody else.
+        if let Some((progress, newest)) = self.progress.as_mut().zip(halt.newest.as_ref()) {
+            progress.committed = newest.next_step;
+        }
+        let sequel = self.attempt.sequel.take();
+        if let Some(sequel) = sequel.or_else(|| Some(self.after_parting(halt.parting?, now))) {
+            return self.save_before(sequel, halt.newest, copies, &halt.faults);
         }
         let stage = self.stage_at(&halt, &copies);
         self.attempt.opened |= halt.newest.is_some();
@@ -194,11 +223,12 @@ impl<P: Planner> Leader<P> {
         }
         match (decision.action, halt.newest.take()) {
             (Action::Auto | Action::ScaleIn | Action::Repair, Some(commit)) => {
+                spared.iter().for_each(|it| self.order(&it.node, Order::Kill(it.worker)));
                 self.go_on_from(commit, &copies, &halt, decision, now);
             }
             (_, newest) => {
-                self.order_save(newest, copies, &halt.faults);
-                self.restart_or_stop(decision, now);
+                let sequel = self.announce(decision, now);
+                self.save_before(sequel, newest, copies, &halt.faults);
             }
         }
     }
@@ -221,24 +251,6 @@ impl<P: Planner> Leader<P> {
         self.attempt.leaving.extract_if(.., |holder| are_needed && has_state(holder)).collect()
     }
 
-    fn order_save(&mut self, newest: Option<Commit>, mut copies: Vec<Holder>, faults: &[Fault]) {
-        // A worker that cannot go on saves its part before it says so.
-        let stranded = faults.iter().filter(|fault| matches!(fault.cause, Cause::Stranded { .. }));
-        copies.extend(stranded.map(|fault| fault.holder.clone()));
-        if let Some(commit) =
-            newest.filter(|_| self.attempt.saves && self.planner.has_all_state(&self.plan, &copies))
-        {
-            self.order_all(Order::Save(commit));
-        }
-    }
-
-    /// For a job that stands in a plan after a fault, with nobody to train.
-    pub(super) fn order_keepers_to_save(&mut self) {
-        if let (Begin::AfterFault(commit), true) = (&self.plan.begin, self.attempt.saves) {
-            self.order_all(Order::Save(commit.clone()));
-        }
-    }
-
     fn stage_at(&self, halt: &Halt, copies: &[Holder]) -> Stage {
         match &halt.newest {
             // Joiners could restore a replica, but it is too late for them to enter the loop.
@@ -258,7 +270,13 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    fn decide(&mut self, faults: &[Fault], copies: &[Holder], stage: Stage, now: Time) -> Decision {
+    pub(super) fn decide(
+        &mut self,
+        faults: &[Fault],
+        copies: &[Holder],
+        stage: Stage,
+        now: Time,
+    ) -> Decision {
         // Every event goes to every node, so one worker speaks for all that went with their node.
         let went_together = |a: &Fault, b: &Fault| {
             matches!(a.cause, Cause::NodeLost(_))

@@ -17,7 +17,7 @@ impl<P: Planner> Leader<P> {
         let answer = match request {
             Request::Census => Ok(Reply::Census(Box::new(self.census()))),
             _ if !matches!(self.state, State::Running | State::Meeting(_)) => Ok(Reply::Busy),
-            Request::Stop => Ok(self.stop_on_request(from, now)),
+            Request::Stop => Ok(self.stop_on_request(from)),
             Request::Resume(node) => self.resume_node(&node, now),
             _ if is_ending => Err("the job is ending".into()),
             _ if !self.is_running() || self.has_job && !self.attempt.opened => Ok(Reply::Busy),
@@ -30,14 +30,9 @@ impl<P: Planner> Leader<P> {
         self.outputs.push_back(Output::Send(link, reply));
     }
 
-    fn stop_on_request(&mut self, from: &NodeId, now: Time) -> Reply {
+    fn stop_on_request(&mut self, from: &NodeId) -> Reply {
         self.emit(Event::StopAsked(from.clone()));
-        self.is_stopping = true;
-        if self.is_running() && self.can_save() {
-            self.halt_to_save(Signal::TERM, now);
-        } else {
-            self.end(Outcome::Stopped(Signal::TERM));
-        }
+        self.end(Outcome::Stopped(Signal::TERM));
         Reply::Underway
     }
 
@@ -110,7 +105,7 @@ impl<P: Planner> Leader<P> {
         match smaller {
             _ if !is_needed => {}
             Some(plan) => self.store(plan),
-            None if self.attempt.opened => self.halt_to_save(Signal::TERM, now),
+            None if self.attempt.opened => self.halt_to_part(Signal::TERM, now),
             None => {
                 let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
                 self.restart_or_stop(decision, now);
@@ -193,9 +188,9 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    /// A job that holds waits for a spare to take a drained node's seats. Any other gives them up.
+    /// A job that cannot train waits for a spare to take a drained node's seats. Any other gives them up.
     pub(super) fn free_seats_of(&mut self, node: &NodeId, now: Time) {
-        if self.plan.hold {
+        if self.plan.hold || self.planner.is_too_small(&self.plan).is_some() {
             self.roster.vacate(node, now + self.office.timeouts.join);
         } else {
             self.roster.stop_keeping_for(node, now);
@@ -225,6 +220,19 @@ impl<P: Planner> Leader<P> {
         self.roster.kept_blocks().filter(is_wanted).count()
     }
 
+    /// Faults may have left a node with state that no replica can be made whole without.
+    fn call_off_drains(&mut self, now: Time) {
+        let keeps = |node: &NodeId| self.plan.keepers.iter().any(|holder| holder.node == *node);
+        let needed = self.withdrawing.iter().filter(|node| self.is_running() && keeps(node));
+        for node in needed.cloned().collect::<Vec<_>>() {
+            self.withdrawing.remove(&node);
+            if self.status_of(&node) == Ok(Status::Withdrawn) {
+                self.roster.set_status(&node, Status::Usable);
+                self.vacant().into_iter().for_each(|seat| self.start_joiner(seat, now));
+            }
+        }
+    }
+
     /// Takes the next step of each drain and of a scaling, also after a fault has come between.
     pub(super) fn follow_requests(&mut self, now: Time) {
         if !matches!(self.state, State::Running | State::Meeting(_))
@@ -233,6 +241,7 @@ impl<P: Planner> Leader<P> {
             return;
         }
         self.keep_the_size(now);
+        self.call_off_drains(now);
         let parked = self.planner.parked().clone();
         if parked.is_empty() && self.withdrawing.is_empty() {
             return;

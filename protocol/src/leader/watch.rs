@@ -54,6 +54,10 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn on_pace(&mut self, holder: Holder, pace: Pace, now: Time) {
         self.attempt.watch.paces.insert(holder.seat, (holder.worker, pace));
+        // A node that is lost takes all newer knowledge with it.
+        if let Some((progress, at)) = self.progress.as_mut().zip(pace.at) {
+            progress.committed = progress.committed.max(at);
+        }
         if let Some(slow) = self.planner.pace(&self.plan, &holder, pace, now) {
             self.on_symptom(holder.node, Some(holder.worker), slow);
         }
@@ -84,8 +88,9 @@ impl<P: Planner> Leader<P> {
             Finding::Charge(charge)
                 if self.is_running() || charge.hang.kind == HangKind::Frozen =>
             {
-                if let Some(node) = self.live(charge.worker).map(|holder| holder.node.clone()) {
-                    self.order(&node, Order::Examine(Box::new(charge)));
+                if let Some(holder) = self.live(charge.worker).cloned() {
+                    let charge = self.weigh(&holder, charge);
+                    self.order(&holder.node, Order::Examine(Box::new(charge)));
                 }
             }
             _ if !matches!(self.state, State::Running) => {}

@@ -11,6 +11,15 @@ pub const MAX_SECTION_DEPTH: usize = 64;
 /// How long a worker has to leave a section that has run out while it waited for others.
 const GRACE_AFTER_A_WAIT: Duration = Duration::from_secs(2);
 
+/// A worker's last save.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Save {
+    NotAsked,
+    /// It must end, or come further, by then.
+    Due(Time),
+    Over,
+}
+
 #[derive(Debug)]
 pub(super) struct Local {
     pub(super) holder: Holder,
@@ -20,8 +29,8 @@ pub(super) struct Local {
     pub(super) needs_record: bool,
     /// It was signalled to end, so its news no longer counts.
     pub(super) ending: bool,
-    /// It was told to save and has not answered, so it keeps the signal that it is owed waiting.
-    pub(super) saving: bool,
+    pub(super) save: Save,
+    /// The signal that waits for the end of its save.
     pub(super) owed: Option<Signal>,
     /// The newest of each kind of notice that stays true.
     pub(super) told: Vec<Notice>,
@@ -38,7 +47,7 @@ impl Local {
             connected: false,
             needs_record: false,
             ending: false,
-            saving: false,
+            save: Save::NotAsked,
             owed: None,
             told: Vec::new(),
             barriers: 0,
@@ -48,7 +57,10 @@ impl Local {
     }
 
     pub(super) fn note(&mut self, notice: &Notice) {
-        use Notice::{Closed, Constrained, Entered, HoldsBack, Hosting, Ready, Saves, Started};
+        use Notice::{
+            Closed, Constrained, Entered, Exiting, HoldsBack, Hosting, Progress, Ready, Saves,
+            Started,
+        };
         if matches!(
             notice,
             Started { .. }
@@ -59,6 +71,8 @@ impl Local {
                 | Closed
                 | Constrained(_)
                 | HoldsBack { .. }
+                | Exiting(_)
+                | Progress(_)
         ) {
             self.told.retain(|older| discriminant(older) != discriminant(notice));
             self.told.push(notice.clone());
@@ -69,6 +83,10 @@ impl Local {
     pub(super) fn can_save(&self) -> bool {
         let has = |notice| self.told.contains(&notice);
         self.connected && !self.ending && has(Notice::Saves) && has(Notice::Ready)
+    }
+
+    pub(super) fn is_saving(&self) -> bool {
+        matches!(self.save, Save::Due(_))
     }
 
     pub(super) fn set_aside(&mut self) {

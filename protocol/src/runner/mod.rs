@@ -12,9 +12,11 @@ use std::time::Duration;
 
 use self::local::Local;
 pub use self::local::MAX_SECTION_DEPTH;
+use self::saving::LastSave;
 use crate::{
-    Begin, Cause, Charge, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Place, Plan, Remark,
-    Seat, Signal, Standing, Start, Time, ToRunner, ToWorker, Tunnel, Venue, WorkerId,
+    Begin, Cause, Charge, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Place, Plan,
+    Progress, Remark, Seat, Signal, Standing, Start, Time, ToRunner, ToWorker, Tunnel, Venue,
+    WorkerId,
 };
 
 /// How long a killed worker may take to end before the runner goes on without it.
@@ -48,8 +50,10 @@ pub enum Input {
     Waiting(WorkerId),
     /// The runner has got a signal to stop, and has asked the leader to go on without it.
     Stopping,
-    /// No leader has answered that in time, so the workers save what they have before they end.
-    Unanswered,
+    /// A worker is ending, and had committed the steps before this one.
+    LastCommit(WorkerId, u64),
+    /// The leader's word, which counts for more than that of a worker that has ended.
+    Progress(Progress),
     /// The time that `deadline` gave has come.
     Tick,
 }
@@ -79,6 +83,8 @@ pub enum Output {
     /// The workers of the attempt may start, and meet there.
     Meet(Venue),
     Remark(Remark),
+    /// Send `News::Saved`.
+    Saved,
     /// Carry out `Order::Examine`.
     Examine(Charge),
     /// Nobody will ask again for the memory of any epoch so far.
@@ -110,6 +116,8 @@ pub struct Runner {
     /// Of the workers in `ends`.
     last_words: BTreeMap<WorkerId, Notice>,
     clearing: Option<Clearing>,
+    last_save: LastSave,
+    progress: Option<Progress>,
     records: BTreeMap<Seat, Vec<u8>>,
     departed: Vec<Seat>,
     left_empty: Vec<Seat>,
@@ -134,6 +142,8 @@ impl Runner {
             ends: Vec::new(),
             last_words: BTreeMap::new(),
             clearing: None,
+            last_save: LastSave::Unspoken,
+            progress: None,
             records: BTreeMap::new(),
             departed: Vec::new(),
             left_empty: Vec::new(),
@@ -151,14 +161,16 @@ impl Runner {
             Input::Message(worker, message) => self.on_message(worker, message, now),
             Input::Exited(worker, exit) => self.on_exited(worker, exit),
             Input::Stopping => self.tell_all(&ToWorker::Stopping),
-            Input::Unanswered => self.save(None),
+            Input::LastCommit(worker, committed) => self.on_last_commit(worker, committed),
+            Input::Progress(told) => self.on_progress(told.clone()).committed = told.committed,
             Input::Waiting(worker) => {
                 self.workers.get_mut(&worker).into_iter().for_each(|local| local.excuse(now))
             }
             Input::Tick => self.check_sections(now),
         }
         self.clear(now);
-        self.carry_out_orders();
+        self.carry_out_orders(now);
+        self.follow_saves(now);
         self.open_barriers();
     }
 
@@ -168,7 +180,8 @@ impl Runner {
 
     pub fn deadline(&self) -> Option<Time> {
         let sections = self.workers.values().filter_map(Local::deadline);
-        sections.chain(self.clearing.as_ref().map(|clearing| clearing.deadline)).min()
+        let clearing = self.clearing.as_ref().map(|clearing| clearing.deadline);
+        sections.chain(self.save_deadline().or(clearing)).min()
     }
 
     /// Takes the name that the agent has chosen, before the first plan.
@@ -224,15 +237,15 @@ impl Runner {
         self.newest_worker = plan.holders().map(|h| h.worker).fold(self.newest_worker, Ord::max);
         let before = self.plan.as_ref();
         if before.is_some_and(|before| before.start.run != plan.start.run) {
-            (self.halted, self.ends) = (None, Vec::new());
+            (self.halted, self.ends, self.progress) = (None, Vec::new(), None);
         }
         if before.is_none_or(|before| !before.start.is_same_attempt(plan.start)) {
-            self.released = false;
+            self.end_all(Signal::TERM, now);
+            self.dismiss_all();
+            (self.released, self.last_save) = (false, LastSave::Unspoken);
             self.records.clear();
             self.departed.clear();
             self.left_empty.clear();
-            self.end_all(Signal::TERM, now);
-            self.dismiss_all();
         } else {
             self.tell_all(&ToWorker::Plan(Box::new(plan.clone())));
         }
@@ -254,9 +267,6 @@ impl Runner {
         if self.outcome.is_some() {
             return;
         }
-        if matches!(outcome, Outcome::CannotGoOn(_) | Outcome::BadInput(_)) {
-            self.save(None);
-        }
         if let Outcome::Stopped(signal) = outcome {
             // The workers may handle the signal, and need their collectives to save.
             self.end_all(signal, now);
@@ -267,7 +277,7 @@ impl Runner {
         self.outcome = Some(outcome);
     }
 
-    fn carry_out_orders(&mut self) {
+    fn carry_out_orders(&mut self, now: Time) {
         let epoch = self.plan.as_ref().map(|plan| plan.epoch).filter(|_| self.outcome.is_none());
         while let Some(order) = self.orders.pop_front_if(|order| match order {
             Order::Halt(needed) | Order::Release(needed) => Some(*needed) <= epoch,
@@ -301,7 +311,14 @@ impl Runner {
                     self.released = true;
                     self.tell_all(&ToWorker::Release);
                 }
-                Order::Save(commit) => self.save(Some(&commit)),
+                Order::Save(commit) => {
+                    self.last_save = LastSave::Ordered;
+                    self.save(commit.as_ref(), now);
+                }
+                Order::Discard => self.last_save = LastSave::InVain,
+                Order::Exit { worker, saves } => {
+                    self.outputs.push_back(Output::ToWorker(worker, ToWorker::Exit { saves }));
+                }
                 Order::Examine(charge) => self.outputs.push_back(Output::Examine(*charge)),
                 Order::Checkpoint(worker) => {
                     let asked = self.workers.get(&worker).filter(|local| local.can_save());
@@ -346,11 +363,12 @@ impl Runner {
     }
 
     fn end_all(&mut self, signal: Signal, now: Time) {
+        self.save(None, now);
         for (&worker, local) in self.workers.iter_mut().filter(|(_, local)| !local.ending) {
             // One that keeps checkpoints leaves such a signal to its runner, and must be told to go.
-            let is_deaf = signal.asks_to_leave() && local.can_save() && !self.released;
+            let is_deaf = local.can_save() && !self.released;
             local.ending = true;
-            if local.saving {
+            if local.is_saving() {
                 local.owed = Some(signal);
             } else {
                 self.outputs.push_back(Output::Signal(worker, signal));
@@ -363,13 +381,14 @@ impl Runner {
     /// Gets workers that have outlived their signal out of every wait in the shim.
     fn dismiss_all(&mut self) {
         self.outputs.push_back(Output::DropMemory);
-        let idle = self.workers.iter().filter(|(_, local)| local.connected && !local.saving);
+        let idle = self.workers.iter().filter(|(_, local)| local.connected && !local.is_saving());
         self.outputs.extend(idle.map(|(&worker, _)| Output::ToWorker(worker, ToWorker::Dismiss)));
     }
 
     /// New workers start only once the old ones are gone, for they need the same ports and devices.
     fn clear(&mut self, now: Time) {
-        let Some(clearing) = &mut self.clearing else { return };
+        let is_saving = self.save_deadline().is_some();
+        let Some(clearing) = self.clearing.as_mut().filter(|_| !is_saving) else { return };
         if !self.workers.is_empty() {
             if now < clearing.deadline {
                 return;

@@ -12,7 +12,9 @@ impl Runner {
         let (seat, start) = (local.holder.seat, plan.start);
         self.records.extend(record.clone().map(|record| (seat, record)));
         let welcome = Welcome::Joiner { seat, start, record };
-        self.outputs.push_back(Output::ToWorker(worker, ToWorker::Welcome(welcome)));
+        let folder = self.progress.as_ref().map(|known| ToWorker::Folder(known.folder.clone()));
+        let messages = [ToWorker::Welcome(welcome)].into_iter().chain(folder);
+        self.outputs.extend(messages.map(|message| Output::ToWorker(worker, message)));
     }
 
     pub(super) fn on_connected(&mut self, worker: WorkerId) {
@@ -28,6 +30,7 @@ impl Runner {
         }
         local.connected = true;
         tell(ToWorker::Welcome(Welcome::Founder(Box::new(plan.clone()))));
+        self.progress.iter().for_each(|known| tell(ToWorker::Folder(known.folder.clone())));
         self.departed.iter().for_each(|&seat| tell(ToWorker::Departed(seat)));
         if self.halted == Some(plan.epoch) {
             tell(ToWorker::Halt(plan.epoch));
@@ -64,7 +67,14 @@ impl Runner {
             ToRunner::Pipe { epoch, name } => {
                 self.outputs.push_back(Output::GivePipe { worker, epoch, name });
             }
-            ToRunner::Saved => self.on_saved(worker),
+            ToRunner::Saving => self.on_saving(worker, now),
+            ToRunner::Saved => self.on_saved(worker, now),
+            ToRunner::Notice(Notice::Progress(progress)) => {
+                let notice = Notice::Progress(progress.clone());
+                local.note(&notice);
+                self.on_progress(progress);
+                self.tell_leader(worker, notice);
+            }
             ToRunner::Remark(remark) => {
                 self.outputs.push_back(Output::Remark(remark.clone()));
                 self.tell_leader(worker, Notice::Remarked(remark));

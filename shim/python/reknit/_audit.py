@@ -39,7 +39,6 @@ class Audit:
         self._rounds, self._session, self._state = rounds, session, rounds.state
         self._on_drift = on_drift
         self._rotation: _fingerprint.Rotation | None = None
-        self._weight: int | None = None
         self._part: list[int | Tensor] = []
         self._is_due = self._wants_flip = self._has_drifted = False
         # The steps at whose edges this worker's whole state was last found equal, and was repaired.
@@ -49,7 +48,7 @@ class Audit:
         rounds.on_epoch.append(self._on_epoch)
 
     def _on_epoch(self) -> None:
-        self._rotation = self._weight = None
+        self._rotation = None
 
     @property
     def _is_on(self) -> bool:
@@ -85,12 +84,7 @@ class Audit:
                 self._wants_flip = False
 
     def _balance(self, digest: int) -> Sums:
-        """Each position's first copy cancels the others, so that equal ones add up to zero. That
-        keeps the tally small at any size, and 32 bits keep the sum exact."""
-        if self._weight is None:
-            copies = self._session.present(self._session.copies).seats
-            self._weight = 1 - len(copies) if copies[0] == self._session.seat else 1
-        return {_BALANCE: (float(self._weight * (digest >> 32)), 1)}
+        return {_BALANCE: (self._session.balance(digest), 1)}
 
     def news(self, round: Round) -> Sums:
         if round != "step" or not self._takes_part:

@@ -14,6 +14,7 @@ from ._native import UsageError
 
 # The shards of this worker's Job, once there is one. `len()` needs them before the loop does.
 job_shards: int | None = None
+_MOST_NAMED = 64
 _OURS = ("sampler", "batch_sampler", "generator", "persistent_workers", "drop_last", "in_order")
 
 
@@ -157,6 +158,11 @@ class BatchesFeed:
                 torch.randperm(len(self._batches.dataset), generator=generator, device="cpu"),
             )
         return pass_index, self._order[1][start : start + size].tolist()
+
+    def describe(self, step: int, shard: int) -> str:
+        samples = self._samples(step, shard)[1]
+        more = f" and {len(samples) - _MOST_NAMED} more" if len(samples) > _MOST_NAMED else ""
+        return f"the samples {samples[:_MOST_NAMED]}{more}"
 
     def close(self) -> None:
         """Ends the loader processes."""

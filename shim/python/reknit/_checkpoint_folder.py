@@ -1,17 +1,19 @@
 """The folder of a job's checkpoints. A checkpoint is whole from the instant that it has its name.
 
-Each start of a job has a token. A marker holds the newest token and epoch, so that a worker which
-the job has left behind publishes nothing.
+Each start of a job has a token, which begins with the name of its run. A marker holds the newest
+token and epoch, so that a worker which the job has left behind publishes nothing.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
 
 INDEX = "reknit.json"
 _MARKER = ".current"
@@ -41,19 +43,24 @@ class Folder:
         names = (re.fullmatch(r"step-([0-9]{8,20})", name) for name in os.listdir(self.path))
         return sorted(int(name[1]) for name in names if name)
 
-    def _is_verified(self, step: int) -> bool:
-        """False if its replicas were not found equal before it was saved."""
+    def index(self, step: int) -> dict[str, Any] | None:
+        """None if the checkpoint is too damaged to say."""
         try:
-            return bool(json.loads((self.of_step(step) / INDEX).read_text()).get("verified", True))
-        except (OSError, ValueError):
-            return False
+            return dict(json.loads((self.of_step(step) / INDEX).read_text()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def set_aside(self, step: int, reason: str) -> Path:
+        """Gives a checkpoint a name under which it is neither resumed from nor pruned."""
+        names = (f"{reason}-step-{step:08}{f'-{n}' if n else ''}" for n in itertools.count())
+        free = next(path for name in names if not (path := self.path / name).exists())
+        return self.of_step(step).rename(free)
 
     def unfinished(self, token: str, label: str) -> Path:
         return self.path / f"{_UNFINISHED}{token}-{label}"
 
     def mark(self, token: str, epoch: int) -> None:
         """Takes the folder over for this epoch, and removes what earlier ones have left."""
-        self.path.mkdir(parents=True, exist_ok=True)
         for name in os.listdir(self.path):
             # The job may have moved on while this waited for its turn.
             ours = re.match(rf"{re.escape(_UNFINISHED + token)}-(last|[0-9]+)-", name)
@@ -69,13 +76,22 @@ class Folder:
         (draft / _MARKER).replace(self.path / _MARKER)
         remove(draft)
 
-    def is_marked(self, token: str | None = None, epoch: int | None = None) -> bool:
-        """Whether the marker is there, has this token, and has no later epoch."""
+    def _marker(self) -> tuple[str, int] | None:
         try:
-            theirs, their_epoch = (self.path / _MARKER).read_text().split()
-            return token in (None, theirs) and (epoch is None or int(their_epoch) <= epoch)
+            token, epoch = (self.path / _MARKER).read_text().split()
+            return token, int(epoch)
         except (OSError, ValueError):
-            return False
+            return None
+
+    def is_marked(self, token: str, epoch: int | None = None) -> bool:
+        """Whether the marker has this token, and no later epoch."""
+        marker = self._marker()
+        return marker is not None and marker[0] == token and (epoch is None or marker[1] <= epoch)
+
+    def is_of(self, run: str) -> bool:
+        """Whether it was this run that took the folder last, at any of its starts."""
+        marker = self._marker()
+        return marker is not None and marker[0].startswith(f"{run}.")
 
     def publish(self, unfinished: Path, step: int, token: str, epoch: int) -> bool:
         """False if the step has a checkpoint already."""
@@ -87,9 +103,16 @@ class Folder:
         sync(unfinished)
         unfinished.rename(self.of_step(step))
         sync(self.path)
-        steps = self.steps()
-        verified = next(filter(self._is_verified, reversed(steps)), None)
-        for old in set(steps[: -self._keep] if self._keep else ()) - {verified}:
+        for old in self._surplus():
             # It loses its name first, so that no part of it can pass for a whole.
             remove(self.of_step(old).rename(self.unfinished("old", uuid.uuid4().hex)))
         return True
+
+    def _surplus(self) -> set[int]:
+        """None gives way to a worse one, and none that is seen to be damaged is among them."""
+        if not self._keep:
+            return set()
+        known = {step: index for step in self.steps() if (index := self.index(step))}
+        finite = [step for step, index in known.items() if index.get("finite", True)]
+        verified = [step for step in finite if known[step].get("verified", True)]
+        return set(known) - {*finite[-self._keep :], *verified[-1:], *list(known)[-1:]}

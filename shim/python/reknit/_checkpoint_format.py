@@ -6,8 +6,8 @@ in common. Whoever publishes merges the parts' lists of contents.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import errno
 import io
 import json
 import pickle
@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,12 +27,14 @@ from torch.distributed.checkpoint.default_planner import (
     DefaultSavePlanner,
     create_default_global_save_plan,
 )
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
-from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import ReadItem, SavePlan, WriteItem
 from torch.distributed.checkpoint.state_dict_loader import load as load_tensors
 
 from . import _codec, _memory, _torch
 from ._checkpoint_folder import INDEX, sync
+from ._errors import Damaged
 from ._native import UsageError, checksum
 from ._state import State
 
@@ -79,9 +81,12 @@ def _owners(state: State) -> dict[object, int]:
 class Part(DefaultSavePlanner):
     """A copy of one position's state on the host, which training no longer touches."""
 
-    def __init__(self, state: State, position: int) -> None:
+    def __init__(
+        self, state: State, position: int, facts: dict[str, Any], go_on: Callable[[], bool]
+    ) -> None:
+        """`go_on` is asked before each tensor is copied or written."""
         super().__init__()
-        self._position = position
+        self._position, self._go_on = position, go_on
         description, tensors, named = state.export_with_names()
         self.set_up_planner(named)
         keys = {_codec.identity(v): k for k, v in self.state_dict.items() if _codec.is_tensor(v)}
@@ -97,9 +102,10 @@ class Part(DefaultSavePlanner):
             }
             for at, tensor in enumerate(tensors)
         ]
-        self._description = {"state": description, "tensors": entries}
+        self._description = {"state": description, "tensors": entries, **facts}
         self._items, self._data = [], {}
         for item in self.create_local_plan().items:
+            go_on()
             data = super().resolve_data(item)
             if isinstance(data, Tensor):
                 if not data.numel() and item.tensor_data and item.tensor_data.size.numel():
@@ -110,56 +116,58 @@ class Part(DefaultSavePlanner):
         self.state_dict = {}
 
     def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
-        if not self._is_wanted():
+        if not self._go_on():
             raise CancelledError
         return self._data[write_item.index.fqn]
 
-    def write(self, folder: Path, is_wanted: Callable[[], bool]) -> None:
-        self._is_wanted = is_wanted
+    def write(self, folder: Path, seat: int) -> None:
+        """The files bear the seat's number, so no other writer of this position spoils them."""
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
-        writer.set_up_storage_writer(False, rank=self._position, use_collectives=False)
+        writer.set_up_storage_writer(False, rank=seat, use_collectives=False)
         results = writer.write_data(writer.prepare_local_plan(SavePlan(self._items)), self).wait()
         sums = {
             key: _checksum(data) for key, data in self._data.items() if isinstance(data, Tensor)
         }
         self._data = {}
-        _write_json(folder / _of_position(self._position), self._description | {"checksums": sums})
+        description = json.dumps(self._description | {"checksums": sums})
         tensors: Any = self._description["tensors"]
         outline = checksum(
             json.dumps([self._description["state"], [t["key"] for t in tensors]]).encode(), []
         )
-        draft = folder / f"draft-{self._position}"
-        draft.write_bytes(pickle.dumps((self._items, results, sums, self.mappings, outline)))
+        draft = folder / f"draft-{seat}"
+        draft.write_bytes(pickle.dumps((self._items, results, description, self.mappings, outline)))
         sync(draft)
         draft.rename(folder / f"part-{self._position}")
 
 
-def has_all_parts(folder: Path, positions: int) -> bool:
-    return sum(path.name.startswith("part-") for path in folder.iterdir()) == positions
+def has_part(folder: Path, position: int) -> bool:
+    return (folder / f"part-{position}").exists()
 
 
-def merge(folder: Path, positions: int, facts: dict[str, Any]) -> None:
-    """Makes a checkpoint of the parts. A tensor that several hold alike is listed once."""
-    parts = [pickle.loads((folder / f"part-{at}").read_bytes()) for at in range(positions)]
+def merge(folder: Path, positions: int, facts: dict[str, Any]) -> dict[str, Any]:
+    """Makes a checkpoint of the parts, and gives its index. Equal tensors are listed once."""
+    parts = [_torch.checkpoints.unpickle(folder / f"part-{at}") for at in range(positions)]
+    descriptions = [json.loads(description) for _, _, description, _, _ in parts]
     seen: dict[str, dict[object, set[object]]] = defaultdict(lambda: defaultdict(set))
-    for items, _, sums, _, _ in parts:
+    for (items, *_), description in zip(parts, descriptions, strict=True):
         for item in (item for item in items if item.tensor_data):
             key, data = item.index.fqn, item.tensor_data
             seen[key]["form"].add((data.size, data.properties.dtype))
-            seen[key][data.chunk.offsets].add(sums[key])
+            seen[key][data.chunk.offsets].add(description["checksums"][key])
     differing = {key for key, found in seen.items() if any(len(one) > 1 for one in found.values())}
 
-    kept_items, kept_results, paths = {}, {}, {}
+    kept_items, kept_results, paths, files = {}, {}, {}, set[str]()
     for position, (items, results, _, mappings, _) in enumerate(parts):
-        _check_files(folder, position, results)
+        files |= _check_files(folder, results)
+        _write_json(folder / _of_position(position), descriptions[position])
         by_key = {result.index.fqn: result for result in results}
         for item in items:
             key = item.index.fqn
             stored = _own_key(key, position) if key in differing else key
-            index = dataclasses.replace(item.index, fqn=stored)
-            if index not in kept_items:
-                kept_items[index] = dataclasses.replace(item, index=index)
-                kept_results[index] = dataclasses.replace(by_key[key], index=index)
+            place = dataclasses.replace(item.index, fqn=stored)
+            if place not in kept_items:
+                kept_items[place] = dataclasses.replace(item, index=place)
+                kept_results[place] = dataclasses.replace(by_key[key], index=place)
                 paths[stored] = (
                     (_OWN, f"position{position}", *mappings[key])
                     if key in differing
@@ -169,15 +177,23 @@ def merge(folder: Path, positions: int, facts: dict[str, Any]) -> None:
     metadata.planner_data = paths
     FileSystemWriter(folder).finish(metadata, [list(kept_results.values())])
     is_uniform = not differing and len({outline for *_, outline in parts}) == 1
-    _write_json(
-        folder / INDEX,
-        {"version": VERSION, **facts, "uniform": is_uniform, "differing": sorted(differing)},
-    )
+    index = {
+        "version": VERSION,
+        **facts,
+        "uniform": is_uniform,
+        "differing": sorted(differing),
+        "finite": all(it["finite"] for it in descriptions),
+        "rerun": next((it["rerun"] for it in descriptions if it["rerun"]), None),
+    }
+    _write_json(folder / INDEX, index)
+    for stray in {path.name for path in folder.glob("*.distcp")} - files:
+        (folder / stray).unlink(missing_ok=True)
+    return index
 
 
-def _check_files(folder: Path, position: int, results: list[Any]) -> None:
+def _check_files(folder: Path, results: list[Any]) -> set[str]:
     """A folder may have been removed under one writer, and made again by another."""
-    ends = {_of_position(position): 1}
+    ends: dict[str, int] = {}
     for place in (result.storage_data for result in results):
         ends[place.relative_path] = max(
             ends.get(place.relative_path, 0), place.offset + place.length
@@ -185,22 +201,45 @@ def _check_files(folder: Path, position: int, results: list[Any]) -> None:
     for name, end in ends.items():
         if (folder / name).stat().st_size < end:
             raise OSError(f"{folder / name} is shorter than what was written to it")
+    return set(ends)
 
 
 def tidy(folder: Path) -> None:
-    for path in (*folder.glob("part-*"), *folder.glob("claim-*")):
+    for path in (*folder.glob("part-*"), *folder.glob("draft-*")):
         path.unlink(missing_ok=True)
 
 
-def lacks(folder: Path) -> str | None:
-    """State that the job had and could not save. `load` tells of a checkpoint that is damaged."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        return str(json.loads((folder / INDEX).read_text()).get("lacks") or "") or None
-    return None
+class _Reader(FileSystemReader):
+    def read_metadata(self, *_args: Any, **_options: Any) -> Metadata:
+        metadata: Metadata = _torch.checkpoints.unpickle(Path(self.path) / ".metadata")
+        return metadata
 
 
-def load(folder: Path, state: State, position: int, facts: dict[str, Any]) -> dict[str, Any]:
-    """Gives the facts that the checkpoint was saved with."""
+class _OnlyTensors(DefaultLoadPlanner):
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        raise ValueError(f"{read_item.dest_index.fqn} is a pickle, and should be a tensor")
+
+
+class Contents(NamedTuple):
+    """What a checkpoint has for one position, all read and checked."""
+
+    folder: Path
+    facts: dict[str, Any]
+    description: dict[str, Any]
+    tensors: list[Tensor]
+
+    def load_into(self, state: State, with_own: bool = True) -> None:
+        try:
+            state.load(self.description["state"], self.tensors, with_own)
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"{self.folder} does not fit this script's state ({_gist(error)}); "
+                "run the script that saved it, or give another checkpoint_dir"
+            ) from error
+
+
+def read(folder: Path, state: State, position: int, facts: dict[str, Any]) -> Contents:
+    """Raises `Damaged` where the files are at fault, and changes nothing."""
     try:
         index = json.loads((folder / INDEX).read_text())
         if index["version"] != VERSION:
@@ -221,18 +260,27 @@ def load(folder: Path, state: State, position: int, facts: dict[str, Any]) -> di
     except UsageError:
         raise
     except (Exception, CheckpointException) as error:
-        raise UsageError(
-            f"{folder} cannot be read ({_gist(error)}); "
-            "move it away to resume from the checkpoint before it"
-        ) from error
-    try:
-        state.load(saved["state"], tensors)
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise UsageError(
-            f"{folder} does not fit this script's state ({_gist(error)}); "
-            "run the script that saved it, or give another checkpoint_dir"
-        ) from error
-    return dict(index)
+        is_wrapped = isinstance(error, CheckpointException)
+        cause = next(iter(error.failures.values()))[0] if is_wrapped else error  # type: ignore[union-attr]
+        if _is_the_machines(cause):
+            raise UsageError(
+                f"{folder} cannot be read ({_gist(cause)}); mend that, and start again"
+            ) from error
+        raise Damaged(_gist(cause)) from error
+    return Contents(folder, index, saved, tensors)
+
+
+def _is_the_machines(error: BaseException) -> bool:
+    """Whether the same files might be read another time."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno not in (
+            errno.ENOENT,
+            errno.ENOTDIR,
+            errno.EISDIR,
+            errno.EINVAL,
+            errno.EIO,
+        )
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate" in str(error)
 
 
 def _read(
@@ -258,9 +306,9 @@ def _read(
         warnings.simplefilter("ignore")  # That it takes no collectives.
         load_tensors(
             stored,
-            checkpoint_id=folder,
+            storage_reader=_Reader(folder),
             no_dist=True,
-            planner=DefaultLoadPlanner(flatten_state_dict=False),
+            planner=_OnlyTensors(flatten_state_dict=False),
         )
     for key in unchanged:
         if _checksum(_torch.tensors.local(tensors[key])) != saved["checksums"].get(key, 0):
@@ -269,6 +317,7 @@ def _read(
 
 
 def _gist(error: BaseException) -> str:
-    if isinstance(error, CheckpointException):
-        error = next(iter(error.failures.values()))[0]
-    return f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
+    # PyTorch's text for such a file advises loading it with no guard.
+    is_torchs = "weights_only" in str(error)
+    text = "a tensor's bytes are not as written" if is_torchs else textwrap.shorten(str(error), 300)
+    return f"{type(error).__name__}: {text}"

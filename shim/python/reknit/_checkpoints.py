@@ -2,15 +2,15 @@
 
 The first replica copies its state at a step's edge and writes it in the background. Votes carry
 the news. Once one has shown that every part is written, and so that the epoch still stands, rank 0
-publishes. When the job is ending there are no more votes: for each position the first survivor to
-claim it writes, and the last to finish publishes.
+publishes. When the job is ending there are no more votes: for each position the survivors take
+turns until one has written it, and the last to finish publishes.
 """
 
 from __future__ import annotations
 
 import json
-import os
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -18,19 +18,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import _checkpoint_folder, _mesh, _pulse, _session
+import torch
+
+from . import _checkpoint_folder, _fingerprint, _mesh, _pulse, _resume, _session
 from ._checkpoint_folder import Folder
-from ._constraints import OWN_LOADER
+from ._checkpoint_locks import FIRST_POSITION, PUBLISHING, Locks
 from ._errors import JoinRefused
 from ._native import Interrupted, UsageError
 from ._rounds import Rounds
 
 if TYPE_CHECKING:
+    from ._checkpoint_format import Contents, Part
     from ._native import Round, Sums
 
 # No name that a script gives to step.mean().
 _NEWS = "\0checkpoint"
 _REQUEST = "\0checkpoint request"
+_CLOCK = "\0checkpoint by the clock"
+_COST = "\0checkpoint's cost"
+# Without `checkpoint_every`, checkpoints lie this far apart, or so far that they take this share.
+LEAST_SECONDS, MOST_SHARE = 120.0, 0.01
+_REPORT_SECONDS = 0.2
+# Rank 0 gets this before the others' last save, if it may have state that they lack.
+_HEAD_START_SECONDS = 3.0
 _LOOK_SECONDS = 0.01
 
 
@@ -49,13 +59,15 @@ class _Task:
     """Work on the folder. Each waits for the one before."""
 
     def __init__(self, before: _Task | None, work: Callable[[], bool], in_background: bool) -> None:
-        self.done, self.has_failed = threading.Event(), False
+        self.done, self.has_failed, self.cpu_seconds = threading.Event(), False, 0.0
 
         def run() -> None:
             try:
                 if before:
                     before.done.wait()
+                began = time.thread_time()
                 self.has_failed = not work()
+                self.cpu_seconds = time.thread_time() - began
             finally:
                 self.done.set()
 
@@ -79,9 +91,11 @@ def _reason(error: BaseException) -> str:
 
 class Checkpoints:
     def __init__(
-        self, rounds: Rounds, folder: Folder, every: int | None, facts: dict[str, Any]
+        self, rounds: Rounds, named: Path, folder: Folder, every: int | None, facts: dict[str, Any]
     ) -> None:
+        """`named` is the script's ``checkpoint_dir``, which `folder` need not be."""
         self._rounds, self._folder, self.every = rounds, folder, every
+        self._session, self._named = _session.current(), named
         layout = _mesh.layout()
         inside = [
             f"{n}={size}"
@@ -94,6 +108,15 @@ class Checkpoints:
             layout.seats // layout.replicas,
         )
         self._token = ""
+        self._locks: Locks | None = None
+        # The step at which the loop began, and the places of parameters that were not finite then.
+        self._start = 0
+        self._never_finite: list[int] = []
+        # What it takes to finish the step before the one that the job has resumed at.
+        self.rerun: dict[str, Any] | None = None
+        self._reported: tuple[int, bool] | None = None
+        self._reported_at = self._cost = 0.0
+        self._last_time, self._interval = time.monotonic(), LEAST_SECONDS
         # Compares the replicas, and gives whether they are equal.
         self.verify: Callable[[], bool] = lambda: True
         # Seats whose state is known to be wrong.
@@ -102,7 +125,7 @@ class Checkpoints:
         self._saved: int | None = None
         self._tried = 0
         # An operator's request has come to this worker, and a vote has carried one to all.
-        self._has_request = self._is_asked = False
+        self._has_request = self._is_asked = self._is_time = False
         self._flight: _Flight | None = None
         self._task: _Task | None = None
         self._newest_task: _Task | None = None
@@ -110,81 +133,147 @@ class Checkpoints:
         rounds.on_epoch.append(self.on_epoch)
 
     def state_dict(self) -> list[Any]:
-        return [self._token, self._saved, self._tried]
+        rest = [self._start, self._never_finite, self.rerun, self._interval]
+        return [self._token, self._saved, self._tried, *rest]
 
     def load_state_dict(self, state: list[Any]) -> None:
-        self._token, self._saved, self._tried = state
-        self._flight, self._task, self._is_asked = None, None, False
+        """Only a donor's counts. What a checkpoint has of this is of no use to a resume."""
+        if self._rounds.next_step is None and not _session.is_joiner():
+            return
+        self._token, self._saved, self._tried, *rest = state
+        self._start, self._never_finite, self.rerun, self._interval = rest
+        self._flight, self._task = None, None
 
-    def check_as_joiner(self) -> None:
-        if not self._folder.is_marked():
-            raise JoinRefused(f"its node does not share {self._folder.path} with the others")
+    def open_as_joiner(self) -> None:
+        run = _resume.name_of_run()
+        if not (run and self._folder.is_of(run)):
+            first = self._session and self._session.link.first_folder()
+            theirs = "" if first in (None, str(self._folder.path)) else f", who save to {first}"
+            raise JoinRefused(f"its node does not share {self._named} with the others{theirs}")
+        self._locks = Locks(self._folder.path)
+        self._locks.own(alone=False)
 
-    def take_folder(self) -> int | None:
-        """Checks that all ranks see one folder, and gives the step of its newest checkpoint."""
-        rounds, folder, found = self._rounds, self._folder, None
-        if rounds.rank == 0:
-            token = uuid.uuid4().hex[:12]
-            try:
-                folder.mark(token, rounds.epoch)
-                found = [token, max(folder.steps(), default=None)]
-            except OSError as error:
+    def _take_over(self) -> str:
+        """Rank 0 does that for all. Workers that an earlier start of this run has left may stay."""
+        folder, run = self._folder, _resume.name_of_run()
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            self._locks = Locks(folder.path)
+            if not self._locks.own(alone=not (run and folder.is_of(run))):
                 raise UsageError(
-                    f"checkpoint_dir cannot be written to: {error}; give another, or mend it"
-                ) from error
-        token, step = json.loads(rounds.gather(json.dumps(found).encode())[0])
-        sees = rounds.gather(b"yes" if folder.is_marked(token) else b"")
-        if not all(sees):
+                    f"another job that is still running keeps its checkpoints in {folder.path}; "
+                    "give this one another checkpoint_dir, or end that job first"
+                )
+            folder.mark(token := f"{run}.{uuid.uuid4().hex[:12]}", self._rounds.epoch)
+        except OSError as error:
             raise UsageError(
-                f"rank {sees.index(b'')} does not see what rank 0 writes to {folder.path}; "
-                "checkpoint_dir must be one folder that all nodes share, and no other job's"
-            )
-        self._token = token
-        return None if step is None else int(step)
+                f"checkpoint_dir cannot be written to: {error}; give another, or mend it"
+            ) from error
+        self._locks.own(alone=False)
+        if not self._locks.are_supported:
+            text = f"{folder.path} has no locks, so a second job there would not be refused"
+            self._rounds.alert("checkpoint", f"{text}; mount it with them, as by -o flock")
+        return token
+
+    def take_folder(self) -> None:
+        """Makes the folder this job's, and checks that all ranks see it."""
+        rounds = self._rounds
+        mine = [self._take_over(), str(self._folder.path)] if rounds.rank == 0 else None
+        self._token, first = json.loads(rounds.gather(json.dumps(mine).encode())[0])
+        if not self._folder.is_marked(self._token):
+            self._folder.path = Path(first)
+        is_seen = self._folder.is_marked(self._token)
+        told = rounds.gather(json.dumps([is_seen, str(self._named)]).encode())
+        for rank, (is_seen, named) in enumerate(map(json.loads, told)):
+            if not is_seen:
+                raise UsageError(
+                    f"rank {rank} does not see what rank 0 writes to {first}"
+                    f"{'' if named == first else f', neither there nor in {named}'}; "
+                    "checkpoint_dir must be one folder that all nodes share"
+                )
+        if rounds.rank:
+            self._locks = Locks(self._folder.path)
+            self._locks.own(alone=False)
+        elif self._folder.path != self._named:
+            text = f"checkpoint_dir is now {self._named}, but the job keeps its first, {first}"
+            rounds.alert("checkpoint", text)
+
+    def close(self) -> None:
+        """Frees the folder for another job, or another loop of this script."""
+        if self._locks:
+            self._locks.disown()
+
+    def read(self, step: int) -> Contents:
+        path, state = self._folder.of_step(step), self._rounds.state
+        contents: Contents = _format().read(path, state, self._position, self._facts)
+        return contents
+
+    def _not_finite(self) -> list[int]:
+        """The places of such parameters among those that are trained."""
+        trained = enumerate(self._rounds.state.parameters())
+        held = ((at, _fingerprint.flat(it)) for at, it in trained if it.requires_grad)
+        return [at for at, elements in held if not torch.isfinite(elements).all()]
+
+    def _is_finite(self) -> bool:
+        """Set-up may have put an infinity there on purpose, as a mask."""
+        return set(self._not_finite()) <= set(self._never_finite)
 
     def open(self, start: int, has_feed: bool) -> int:
-        """Resumes from the newest checkpoint, if there is one, and gives the first step."""
-        rounds, folder, step = self._rounds, self._folder, self.take_folder()
-        token = self._token  # The checkpoint has that of its own start.
-        if step is not None:
-            self._check_resumable(folder.of_step(step), has_feed)
-            saved = _format().load(folder.of_step(step), rounds.state, self._position, self._facts)
-            if rounds.state.missing:
-                rounds.alert(
-                    "state_missing",
-                    f"{folder.of_step(step)} has nothing of {', '.join(rounds.state.missing)}, "
-                    "which begins as set-up has made it",
-                )
-            if rounds.rank == 0:
-                rounds.remark("resumed", step, str(folder.of_step(step)))
-                for name in ("shards", "seed"):
-                    if saved[name] != self._facts[name]:
-                        rounds.warn(
-                            f"{name} was {saved[name]} and is now {self._facts[name]}, "
-                            "so the samples come in another order"
-                        )
+        """Resumes from the best checkpoint, if there is one, and gives the first step."""
+        rounds, folder = self._rounds, self._folder
+        self.take_folder()
+        self._never_finite = self._not_finite()
+        if found := _resume.resume(rounds, folder, self.read, self._is_finite, has_feed):
+            start, self._saved, self.rerun = found[0], found[0], found[1].facts.get("rerun")
+            self._tell_of_resume(*found)
         elif rounds.rank == 0 and rounds.epoch:
             rounds.warn(
                 f"{folder.path} has no checkpoint yet, so training begins again at step {start}"
             )
-        start = start if step is None else step
-        self.load_state_dict([token, step, start])
+        self._start = self._tried = start
+        self._last_time = time.monotonic()
+        self._report(self._saved)
         return start
 
-    def _check_resumable(self, path: Path, has_feed: bool) -> None:
-        constraints = self._rounds.constraints
-        lacks = constraints.lost_in_a_resume or _format().lacks(path)
-        is_excused = has_feed or constraints.is_vouched_for
-        if lacks and not (is_excused and lacks.startswith(OWN_LOADER)):
-            raise UsageError(
-                f"a resume from {path} would change the result, since {lacks}. To go on from its "
-                "weights, load it with torch.distributed.checkpoint, "
-                "and give another checkpoint_dir"
+    def _tell_of_resume(self, step: int, contents: Contents) -> None:
+        rounds, path = self._rounds, contents.folder
+        if rounds.state.missing:
+            rounds.alert(
+                "state_missing",
+                f"{path} has nothing of {', '.join(rounds.state.missing)}, "
+                "which begins as set-up has made it",
             )
+        if rounds.rank:
+            return
+        rounds.remark("resumed", step, str(path))
+        for name in ("shards", "seed"):
+            if contents.facts[name] != self._facts[name]:
+                rounds.warn(
+                    f"{name} was {contents.facts[name]} and is now {self._facts[name]}, "
+                    "so the samples come in another order"
+                )
+        if self.rerun:
+            rounds.warn(
+                f"the code after the commit of step {step - 1} had not ended, so that step comes "
+                "once more; its update is not applied twice"
+            )
+
+    def _report(self, saved: int | None) -> None:
+        """Tells the runner and the leader where a resume would begin."""
+        news = self._start if saved is None else saved, saved is not None
+        if self._session and news != self._reported:
+            self._reported = news
+            self._session.link.report_progress(str(self._folder.path), *news)
+
+    def _report_saving(self) -> None:
+        if self._session and time.monotonic() > self._reported_at + _REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            self._session.link.report_saving()
 
     def on_epoch(self) -> None:
         """A checkpoint that was on its way is dropped, and so is due again."""
-        self._flight, self._task, self._is_asked = None, None, False
+        self._flight, self._task, self._is_asked, self._is_time = None, None, False, False
+        self._report(self._saved)
         if self._rounds.rank == 0:
             folder, token, epoch = self._folder, self._token, self._rounds.epoch
 
@@ -198,8 +287,9 @@ class Checkpoints:
     def at_edge(self, step: int) -> bool:
         """Begins a checkpoint if one is due. False if a fault has come between."""
         latest = self._flight.step if self._flight else self._tried
-        is_asked = self._is_asked and step > latest
+        is_asked = (self._is_asked or self._is_time) and step > latest
         if is_asked or (self.every and step // self.every > latest // self.every):
+            began = time.monotonic()
             try:
                 self._settle()
                 is_verified = self.verify()
@@ -208,8 +298,9 @@ class Checkpoints:
                 return False
             if self._is_asked and self._rounds.rank == 0:
                 self._rounds.remark("saving", step, "")
-            self._is_asked = False
+            self._is_asked = self._is_time = False
             self._begin(step, is_verified, in_background=True)
+            self._cost = time.monotonic() - began
         return True
 
     def save(self) -> Path | None:
@@ -231,59 +322,70 @@ class Checkpoints:
         step = self._rounds.next_step or 0
         return self._folder.of_step(step) if step == self._saved else None
 
-    @_pulse.label("checkpoint")
-    def save_alone(self, step: int, epoch: int) -> None:
-        """For a worker that is about to end, and can reach no other."""
+    def finds_saved(self, step: int) -> bool:
+        if is_saved := self._folder.of_step(step).exists():
+            self._report(step)
+        return is_saved
+
+    def save_alone(self, step: int, go_back: Callable[[], dict[str, Any] | None]) -> None:
+        """For a worker that is about to end, and can reach no other. `go_back` brings the state to
+        that step, and gives what is unfinished of the one before."""
+        assert self._locks and self._session
+        locks, epoch, report = self._locks, self._session.link.newest_epoch, self._report_saving
         self._flight = None
+        report()
         if self._newest_task:
             self._newest_task.done.wait()
         unfinished = self._folder.unfinished(self._token, f"last-{step}")
         flight = _Flight(step, unfinished, is_verified=self._rounds.full_replicas == 1)
 
-        def claim(name: object) -> bool:
-            try:
-                os.close(os.open(unfinished / f"claim-{name}", os.O_CREAT | os.O_EXCL, 0o644))
-            except (FileExistsError, FileNotFoundError):
-                return False
+        def go_on() -> bool:
+            report()
             return True
 
         def work() -> None:
-            unfinished.mkdir(exist_ok=True)
-            if not claim(self._position):
-                return
-            _format().Part(self._rounds.state, self._position).write(unfinished, lambda: True)
-            if self._is_whole(unfinished) and claim("whole"):
-                self._publish(flight, epoch)
+            format = _format()
+            if self._rounds.constraints.lost_in_a_resume and self._rounds.rank > 0:
+                time.sleep(_HEAD_START_SECONDS)
+            with locks.turn(FIRST_POSITION + self._position, report):
+                if not (format.has_part(unfinished, self._position) or self.finds_saved(step)):
+                    self._copy(go_back(), go_on).write(unfinished, self._rounds.seat)
+            with locks.turn(PUBLISHING, report):
+                if all(format.has_part(unfinished, at) for at in range(self._positions)):
+                    self._publish(flight, epoch)
+            self.finds_saved(step)
 
-        if not self._folder.of_step(step).exists():
+        if not self.finds_saved(step):
             self._run(flight, work, in_background=False, is_last=True)
-
-    def _is_whole(self, unfinished: Path) -> bool:
-        try:
-            return bool(_format().has_all_parts(unfinished, self._positions))
-        except FileNotFoundError:  # Another has found it whole, and moved it.
-            return False
 
     def news(self, round: Round) -> Sums:
         """This worker's part of a vote: a request, that its task is done, and if that failed."""
-        session = _session.current()
-        self._has_request |= bool(session and session.link.take_request())
+        self._has_request |= bool(self._session and self._session.link.take_request())
         news: Sums = {_REQUEST: (0.0, 1)} if self._has_request else {}
-        if self._flight is None or (self._task and not self._task.done.is_set()):
+        flight, task = self._flight, self._task
+        if not (flight or self.every) and time.monotonic() > self._last_time + self._interval:
+            news[_CLOCK] = 0.0, 1
+        if flight is None or (task and not task.done.is_set()):
             return news
-        return news | {_NEWS: (float(bool(self._task and self._task.has_failed)), 1)}
+        if task and not flight.is_written:
+            news[_COST] = self._cost + task.cpu_seconds, 1
+        return news | {_NEWS: (float(bool(task and task.has_failed)), 1)}
 
     def on_tally(self, round: Round, sums: Sums) -> None:
         if sums.pop(_REQUEST, None):
             self._has_request, self._is_asked = False, True
-        failures, done = sums.pop(_NEWS, (0.0, 0))
+        self._is_time |= bool(sums.pop(_CLOCK, None))
+        (failures, done), (cost, writers) = sums.pop(_NEWS, (0.0, 0)), sums.pop(_COST, (0.0, 0))
         flight, is_main = self._flight, self._rounds.rank == 0
         if flight is None or done < self._rounds.ranks:
             return
         self._task = None
+        if writers:
+            self._interval = max(LEAST_SECONDS, cost / writers / MOST_SHARE)
         if failures or flight.is_written:
-            self._flight, self._tried = None, flight.step
-            self._saved = self._saved if failures else flight.step
+            self._flight, self._tried, self._last_time = None, flight.step, time.monotonic()
+            self._saved, self._is_time = self._saved if failures else flight.step, False
+            self._report(self._saved)
             if failures and is_main:
                 self._run(
                     None, lambda: _checkpoint_folder.remove(flight.folder), in_background=False
@@ -303,17 +405,24 @@ class Checkpoints:
             step, self._folder.unfinished(self._token, f"{rounds.epoch}-{step}"), is_verified
         )
         if rounds.is_first_copy(self.distrusted):
-            part = _format().Part(rounds.state, self._position)
 
             def is_wanted() -> bool:
+                if self._session and self._session.link.is_parting:
+                    return False
                 # A worker that has crashed must not keep the others waiting for its exit.
                 return self._flight is flight and (
                     not in_background or threading.main_thread().is_alive()
                 )
 
+            part = self._copy(None, is_wanted)
             self._task = self._run(
-                flight, lambda: part.write(flight.folder, is_wanted), in_background
+                flight, lambda: part.write(flight.folder, rounds.seat), in_background
             )
+
+    def _copy(self, rerun: dict[str, Any] | None, go_on: Callable[[], bool]) -> Part:
+        facts = {"finite": self._is_finite(), "rerun": rerun}
+        part: Part = _format().Part(self._rounds.state, self._position, facts, go_on)
+        return part
 
     @_pulse.label("checkpoint")
     def _settle(self) -> None:
@@ -329,10 +438,18 @@ class Checkpoints:
             self._rounds.constraints.lost_in_a_resume,
         )
         facts = {"step": step, "verified": flight.is_verified, "lacks": lacks}
-        _format().merge(unfinished, self._positions, self._facts | facts)
+        index = _format().merge(unfinished, self._positions, self._facts | facts)
         if self._folder.publish(unfinished, step, self._token, epoch):
-            _format().tidy(self._folder.of_step(step))
-            self._rounds.remark("saved", step, str(self._folder.of_step(step)))
+            self._report(step)
+            _format().tidy(path := self._folder.of_step(step))
+            self._rounds.remark("saved", step, str(path))
+            if not index["finite"]:
+                self._rounds.alert(
+                    "checkpoint",
+                    f"{path} has trainable parameters that are not finite; "
+                    "the finite checkpoints before it are kept, and a resume takes the newest",
+                    alone=True,
+                )
 
     def _run(
         self,
@@ -341,7 +458,7 @@ class Checkpoints:
         in_background: bool,
         is_last: bool = False,
     ) -> _Task:
-        epoch, session = self._rounds.epoch, _session.current()
+        epoch, session = self._rounds.epoch, self._session
 
         def is_dropped() -> bool:
             # The next epoch's rank 0 may remove the folder before this worker has switched.

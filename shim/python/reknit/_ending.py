@@ -30,6 +30,11 @@ def _report(_kind: type[BaseException], error: BaseException, trace: TracebackTy
     if session is None or session.pid != os.getpid():
         return False
     session.link.announce_failure()
+    # A worker that an interruption ends is one of many, which count on one another's parts.
+    is_stranded = isinstance(error, (Interrupted, Starved))
+    has_saved = not isinstance(error, Stranded) and _loop.save_at_exit(
+        only_if_needed=not is_stranded
+    )
     kind: Literal["bad_input", "join_refused", "stranded"]
     if isinstance(error, UsageError):
         kind, text = "bad_input", f"{_frames.place(trace)}{error}"
@@ -40,25 +45,17 @@ def _report(_kind: type[BaseException], error: BaseException, trace: TracebackTy
     elif isinstance(error, Stranded):
         kind, text = "stranded", str(error)
     elif isinstance(error, Interrupted):
-        with contextlib.suppress(SystemExit):
-            _loop.save_before_leaving()
         kind, text = (
             "stranded",
             f"{_frames.place(trace)}a collective outside `with step` and job.run() was interrupted",
         )
-    elif isinstance(error, Starved) and _has_saved():
+    elif isinstance(error, Starved) and has_saved:
         kind, text = "stranded", str(error)
     else:
         return False
     with contextlib.suppress(SystemExit):  # The job may be ending already.
         session.link.give_up(kind, text)
     return True
-
-
-def _has_saved() -> bool:
-    with contextlib.suppress(SystemExit, Stranded):
-        return _loop.undo_and_save()
-    return False
 
 
 def _at_exit() -> None:
@@ -71,6 +68,7 @@ def _at_exit() -> None:
                 session.link.announce_failure()
             with contextlib.suppress(Interrupted, SystemExit):
                 _loop.close_at_exit()
+                _loop.save_at_exit(only_if_needed=True)
                 session.finish_collectives()
     finally:
         # No collective may write to a tensor that the interpreter is about to free.

@@ -10,3 +10,7 @@ class JoinRefused(BaseException):
 
 class Stranded(BaseException):
     """This worker has state that cannot be taken back to the last commit."""
+
+
+class Damaged(Exception):
+    """A checkpoint's files are not as they were written."""

@@ -123,13 +123,29 @@ class OtherModules:
         others = ((name, module) for name, module in self.all().items() if name not in known)
         return {name: it for name, it in others if _sample(it) != self._watched[name][1]}
 
+    def digests_in_turn(self, turn: int, found: dict[str, Any]) -> dict[str, int]:
+        """Of one parameter of each module that has changed, which is thereby `found`."""
+        digests = {}
+        for name, module in self.all().items():
+            parameters = list(filter(_codec.is_tensor, module.parameters()))
+            if parameters:
+                at = turn % len(parameters)
+                digest = _sample_of([parameters[at]])[0]
+                if name in found or [digest] != self._watched[name][1][at : at + 1]:
+                    found[name], digests[name] = module, digest
+        return digests
+
 
 def _tensors_of(module: nn.Module) -> list[Tensor]:
     return list(filter(_codec.is_tensor, (*module.parameters(), *module.buffers())))
 
 
 def _sample(module: nn.Module) -> list[int]:
-    return _fingerprint.digests(_fingerprint.flat(it)[:256] for it in _tensors_of(module))
+    return _sample_of(_tensors_of(module))
+
+
+def _sample_of(tensors: list[Tensor]) -> list[int]:
+    return _fingerprint.digests(_fingerprint.flat(it)[:256] for it in tensors)
 
 
 def modules_of_the_script() -> Iterator[tuple[str, nn.Module]]:

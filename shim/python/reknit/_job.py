@@ -20,6 +20,7 @@ from . import (
     _loop,
     _pulse,
     _rehearsal,
+    _resume,
     _seeds,
     _session,
     _signals,
@@ -27,7 +28,6 @@ from . import (
     _unrecoverable,
 )
 from ._batches import Batches, BatchesFeed, check_count
-from ._checkpoint_folder import Folder
 from ._checkpoints import Checkpoints
 from ._constraints import Constraints
 from ._losses import Losses
@@ -35,7 +35,7 @@ from ._native import MAX_SECTION_DEPTH, Interrupted, UsageError
 from ._resilient_rounds import ResilientRounds
 from ._rounds import Rounds
 from ._state import State, Stateful
-from ._step import Feed, Step
+from ._step import Feed, Place, Step
 from ._stream import Stream, StreamFeed
 
 T = TypeVar("T")
@@ -49,13 +49,14 @@ class Job:
 
     Args:
         state: Objects with ``state_dict`` and ``load_state_dict``, equal on all replicas.
-        shards: The slices in each step's global batch; by default one for each replica.
+        shards: The slices in each step's global batch; by default those of the checkpoint that
+            the job resumes from, or else one for each replica.
         seed: With the step and the shard, it decides every random number in the loop.
         commit: ``"update"`` commits at the first optimizer or scaler step. ``"end"`` commits at
             the end of the block, and keeps a copy of the state to go back to.
         checkpoint_dir: A folder that all nodes share. The job resumes from it, and saves to it at
             its end, on SIGTERM, and before a restart or a stop.
-        checkpoint_every: Also saves in the background, after every so many steps.
+        checkpoint_every: Saves in the background after every so many steps, and not by the clock.
         keep: How many checkpoints stay; all of them if None.
         elastic: Vouches that the result does not depend on the number of ranks, where reknit
             cannot tell, so that a fault may scale the job in.
@@ -109,7 +110,16 @@ class Job:
             else Rounds(self._state, constraints)
         )
         replicas = self._rounds.full_replicas
-        self.shards = replicas if shards is None else check_count("shards", shards)
+        named = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser().absolute()
+        folder = _resume.folder_of_the_job(named, keep) if named else None
+        saved = _resume.shards_of(folder) if folder and shards is None else None
+        if folder and saved and saved < replicas:
+            raise UsageError(
+                f"the checkpoints in {folder.path} have {saved} shards, too few for {replicas} "
+                f"replicas; give Job(shards={replicas}), with a smaller batch for each, "
+                "or resume on fewer ranks"
+            )
+        self.shards = saved or (replicas if shards is None else check_count("shards", shards))
         if not replicas <= self.shards <= MAX_SHARDS:
             raise UsageError(
                 f"shards={self.shards} does not fit {replicas} replicas; "
@@ -120,10 +130,9 @@ class Job:
         self._sections = 0
         _batches.job_shards = self.shards
         self._checkpoints: Checkpoints | None = None
-        if checkpoint_dir is not None:
-            folder = Folder(Path(checkpoint_dir).expanduser().absolute(), keep)
+        if named and folder:
             facts = {"shards": self.shards, "seed": self.seed}
-            self._checkpoints = Checkpoints(self._rounds, folder, every, facts)
+            self._checkpoints = Checkpoints(self._rounds, named, folder, every, facts)
             self._state.own["checkpoints"] = self._checkpoints
             if session:
                 _signals.spare_loaders()
@@ -210,6 +219,8 @@ class Job:
                 "job.run() comes before the step's commit point; "
                 "call it after the `with step:` block"
             )
+        if step:
+            step._reach(Place.FIRST_PHASE_IN_BLOCK)
         refusal = self._rounds.refuse_collectives(None)
         self._loop.place = "run"
         try:
@@ -253,6 +264,8 @@ class Job:
             raise UsageError(f"the timeout of section {name!r} must be positive, or None")
         if self._sections == MAX_SECTION_DEPTH:
             raise UsageError(f"sections nest {MAX_SECTION_DEPTH} deep at most")
+        if step := _step.active():
+            step._reach(Place.FIRST_PHASE_IN_BLOCK)
         if self._session:
             self._session.link.enter_section(name, limit)
         self._sections += 1

@@ -15,11 +15,13 @@ from . import _leaving, _opening, _pulse, _rehearsal, _seeds, _session, _signals
 from ._audit import Audit
 from ._checkpoint_folder import Folder
 from ._checkpoints import Checkpoints
-from ._errors import Stranded
+from ._last_save import LastSave
 from ._native import Interrupted, UsageError
+from ._private_modules import PrivateModules
+from ._rerun import Rerun
 from ._resilient_rounds import ResilientRounds
 from ._rounds import Rounds
-from ._step import Feed, Step, Terms
+from ._step import Feed, Place, Step, Terms
 from ._stream import StreamFeed
 
 # The loop that has begun. A joiner could not tell which of two loops to enter.
@@ -42,23 +44,12 @@ def close_at_exit() -> None:
             session.link.give_up("stranded", "the last checkpoint was not saved")
 
 
-def save_before_leaving() -> None:
-    """For a worker that an interruption between two steps is about to end."""
-    if _looping and isinstance(_looping._rounds, ResilientRounds):
-        _looping._rounds.save_alone()
-
-
-def undo_and_save() -> bool:
-    """For a worker that is about to end in a round with nothing wrong in it. Gives if it saved."""
-    if not (_looping and _looping._checkpoints and isinstance(_looping._rounds, ResilientRounds)):
+def save_at_exit(only_if_needed: bool) -> bool:
+    """For a worker whose script has failed in the loop. Gives whether it has saved."""
+    rounds = _looping._rounds if _looping and not _looping.has_closed else None
+    if not (isinstance(rounds, ResilientRounds) and rounds.last_save):
         return False
-    # What follows the commit point can be neither undone nor finished.
-    if (step := _looping._step) and step.committed and step._broken:
-        return False
-    _looping._rounds.go_back_alone()
-    _looping._step = None
-    _looping._rounds.save_alone()
-    return True
+    return rounds.last_save.save_if_needed() if only_if_needed else rounds.last_save.save()
 
 
 class Loop:
@@ -70,16 +61,16 @@ class Loop:
         self.has_closed = False
         # Its iterator was dropped in a way that an exception might have.
         self._is_left_open = False
-        self._step: Step | None = None
         self._committed = 0
         # Optimizers and schedulers that the loop has made, as the last edge found them.
         self._late: weakref.WeakSet[object] = weakref.WeakSet()
         self._audit: Audit | None = None
+        self._private_modules: PrivateModules | None = None
         if isinstance(rounds, ResilientRounds) and self._session:
             self._audit = Audit(rounds, self._session, self._stop_for_drift)
+            self._private_modules = PrivateModules(rounds, self._session)
             if checkpoints:
                 checkpoints.verify = self._audit.compare
-        rounds.on_parting = self._save_alone
 
     def steps(self, start: int, end: int | None, feed: Feed | None) -> Iterator[Step]:
         ends = [end, self._rehearsal and start + self._rehearsal.steps]
@@ -87,26 +78,30 @@ class Loop:
 
         def is_over(step: int) -> bool:
             is_used_up = isinstance(feed, StreamFeed) and feed.is_used_up
-            return is_used_up or (last is not None and step >= last)
+            is_at_end = is_used_up or (last is not None and step >= last)
+            return is_at_end and not (self._checkpoints and self._checkpoints.rerun)
 
         try:
             self._open(start, end, feed)
             while True:
                 self._audit_if_due()
                 index = self._rounds.reach_edge(is_over)
+                if self._private_modules:
+                    self._private_modules.check()
                 if index is None:
                     if self._close(early=False):
                         return
                     continue
                 if not self._save_if_due(index):
                     continue
-                step = self._step = self._begin(index, feed)
+                step = _step.given = self._begin(index, feed)
                 try:
                     yield step
                 except GeneratorExit:
                     self._leave(step)
                     raise
                 self._finish(step)
+                _step.given = step._mark = None
         finally:
             self.place = "closed"
             _pulse.current().end_loop()
@@ -117,8 +112,9 @@ class Loop:
         global _looping
         _looping = self
         if self._checkpoints and _session.is_joiner():
-            self._checkpoints.check_as_joiner()
-        if self._checkpoints and self._session:
+            self._checkpoints.open_as_joiner()
+        if self._checkpoints and self._session and isinstance(self._rounds, ResilientRounds):
+            self._rounds.last_save = LastSave(self._rounds, self._session, self._checkpoints)
             _signals.leave_to_runner(self._session.link)
         _opening.open_loop(self._rounds, self._checkpoints, self._terms, (start, end), feed)
         self.place = "loop"
@@ -147,10 +143,12 @@ class Loop:
             self._rehearsal.begin_step()
         rounds.constraints.begin_try()
         rounds.state.gradients.begin_step()
-        shards, seed, commit, losses = self._terms
-        rounds.begin_step(whole=commit == "end")
-        _seeds.seed_all(seed, index, "before")
-        return Step(index, rounds, shards, seed, commit, feed, losses)
+        rounds.begin_step(whole=self._terms.commit == "end")
+        if self._checkpoints and self._checkpoints.rerun:
+            _seeds.seed_all(self._terms.seed, index - 1, "before")
+            return Rerun(index - 1, rounds, self._terms, feed, self._checkpoints)
+        _seeds.seed_all(self._terms.seed, index, "before")
+        return Step(index, rounds, self._terms, feed)
 
     def _finish(self, step: Step) -> None:
         """The loop's body has run to its end."""
@@ -165,6 +163,7 @@ class Loop:
             )
         if not step.committed:
             return self._rounds.go_back()
+        step._reach(Place.EDGE)
         state, self._committed = self._rounds.state, self._committed + 1
         if self._committed <= _FIRST_STEPS or self._committed % _LOOK_EVERY == 0:
             state.notice_changed_modules()
@@ -193,6 +192,7 @@ class Loop:
                 "check step.committed",
                 file=sys.stderr,
             )
+        step._reach(Place.EDGE)
         self._record(step)
         self._close_early(must_agree=True)
 
@@ -213,8 +213,6 @@ class Loop:
         except UsageError as error:
             if not (must_agree and isinstance(rounds, ResilientRounds)):
                 return
-            with contextlib.suppress(SystemExit):
-                rounds.save_alone()
             joined = rounds.last_join
             hint = (
                 ""
@@ -238,10 +236,15 @@ class Loop:
         if self._rehearsal:
             os._exit(0)  # The code after the loop would overwrite the results of a real run.
         _signals.take_back()
+        _step.given = None
+        if self._checkpoints:
+            self._checkpoints.close()
         self.has_closed = True
         return True
 
     def _compare_and_save(self) -> None:
+        if self._private_modules:
+            self._private_modules.check()
         if self._audit:
             self._audit.compare()
         if self._checkpoints and not self._rehearsal:
@@ -270,16 +273,7 @@ class Loop:
         place = self._rehearsal.checkpoint_dir if self._rehearsal else Path.cwd()
         mine = place / time.strftime(f"reknit-saved-%Y%m%d-%H%M%S-{os.getpid()}")
         folder = Folder(Path(os.fsdecode(rounds.gather(os.fsencode(mine))[0])), keep=None)
-        checkpoints = Checkpoints(
-            rounds, folder, None, {"shards": terms.shards, "seed": terms.seed}
-        )
+        facts = {"shards": terms.shards, "seed": terms.seed}
+        checkpoints = Checkpoints(rounds, folder.path, folder, None, facts)
         checkpoints.take_folder()
         return checkpoints
-
-    def _save_alone(self, step: int, epoch: int) -> None:
-        """Only the state at a step's edge is worth saving."""
-        is_at_edge = _step.active() is None and not (self._step and self._step._broken)
-        if self._checkpoints and is_at_edge:
-            with contextlib.suppress(Stranded):
-                self._rounds.go_back()
-                self._checkpoints.save_alone(step, epoch)

@@ -20,6 +20,7 @@ from ._snapshot import Snapshot
 from ._state import State
 
 if TYPE_CHECKING:
+    from ._last_save import LastSave
     from ._native import Alert, Remark, Round, Sums, Tally
 
 
@@ -30,13 +31,16 @@ class ResilientRounds(Rounds):
         self, state: State, constraints: Constraints, session: Session, saves: bool
     ) -> None:
         super().__init__(state, constraints)
-        self._session, self._link = session, session.link
+        self._session, self._link, self._saves = session, session.link, saves
+        # For a job that keeps checkpoints, from the start of its loop.
+        self.last_save: LastSave | None = None
         # The state at the edge of a step that has yet to commit, and at the entry of a job.run.
         self._at_edge: Snapshot | None = None
         self._at_run: Snapshot | None = None
         # FSDP1 frees and replaces its parameters' memory, which a snapshot must not share.
         self._keeps_snapshots = not _unrecoverable.fsdp1_in(state.given)
         self._keeps_whole = False
+        self._edge_step: int | None = None
         # The settings that interrupted tries of this step have changed.
         self._undone: set[str] = set()
         # The step at which the loop began here, and those at which this worker and any last joined.
@@ -132,10 +136,21 @@ class ResilientRounds(Rounds):
 
     def begin_step(self, whole: bool) -> None:
         self._at_edge, self._keeps_whole = self._snapshot(whole), whole
+        self._edge_step = self.next_step
 
     def begin_run(self) -> None:
         self._session.gradients_held_back = False
         self._at_run = self._snapshot(whole=False)
+
+    def forget_edge(self) -> None:
+        self._at_edge, self._undone = None, set()
+
+    def can_go_back(self, step: int) -> bool:
+        """Whether it has the state at the edge before this step."""
+        return self._at_edge is not None and self._edge_step == step
+
+    def snapshot(self) -> Snapshot | None:
+        return self._snapshot(whole=False) if self._saves else None
 
     def enter_block(self) -> None:
         self._session.gradients_held_back = False
@@ -198,7 +213,7 @@ class ResilientRounds(Rounds):
             tally = told
         self._at_run, self.next_step = None, self._link.next_step
         if round == "step":
-            self._at_edge, self._undone = None, set()
+            self.forget_edge()
         return tally
 
     def was_interrupted(self, error: BaseException) -> bool:
@@ -286,17 +301,20 @@ class ResilientRounds(Rounds):
         return self._link.plan is None and self._link.next_step is not None
 
     def save_alone(self) -> None:
-        if self.on_parting and (step := self._link.next_step) is not None:
-            self.on_parting(step, self._link.newest_epoch)
+        if self.last_save:
+            self.last_save.save()
 
     def _part(self) -> NoReturn:
         self.save_alone()
+        self._link.report_saved()
         with _pulse.Waiting():
-            self._link.part()
+            self._link.await_end()
 
     def stop(self, message: str) -> NoReturn:
         """Ends the job for a mistake of the script's, from where no exception would get out."""
         with contextlib.suppress(SystemExit):
+            if self.last_save:
+                self.last_save.save_if_needed()
             self._link.give_up("bad_input", message)
         os._exit(1)
 
@@ -329,8 +347,8 @@ class ResilientRounds(Rounds):
             )
         return True
 
-    def alert(self, kind: Alert, text: str) -> None:
-        if self.rank == 0:
+    def alert(self, kind: Alert, text: str, alone: bool = False) -> None:
+        if alone or self.rank == 0:
             self.remark(kind, self.next_step or 0, text)
 
     def remark(self, kind: Remark | Alert, step: int, text: str) -> None:

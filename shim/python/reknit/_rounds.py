@@ -13,6 +13,7 @@ from torch import Tensor
 from . import _ddp, _mesh, _torch
 from ._constraints import Constraints
 from ._group import BACKEND
+from ._snapshot import Snapshot
 from ._state import State
 
 if TYPE_CHECKING:
@@ -40,8 +41,6 @@ class Rounds:
         self.next_step: int | None = None
         self.epoch = 0
         self.riders: list[Rider] = []
-        # Called when the job is ending, with the next step and the newest epoch.
-        self.on_parting: Callable[[int, int], None] | None = None
         self._layout = _mesh.layout()
         self.seat = self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.ranks, self.replica = self._layout.seats, self._layout.replica_of(self.seat)
@@ -80,6 +79,13 @@ class Rounds:
 
     def begin_run(self) -> None:
         """The same for a ``job.run``."""
+
+    def forget_edge(self) -> None:
+        """The step has committed, and will not be undone."""
+
+    def snapshot(self) -> Snapshot | None:
+        """The state as it stands, where a last save may have to go back to it."""
+        return None
 
     def enter_block(self) -> None:
         """At ``with step``."""
@@ -144,9 +150,9 @@ class Rounds:
             }[kind]
         )
 
-    def alert(self, kind: Alert, text: str) -> None:
-        """Rank 0 speaks for all."""
-        if self.rank == 0:
+    def alert(self, kind: Alert, text: str, alone: bool = False) -> None:
+        """Rank 0 speaks for all, unless this worker knows it `alone`."""
+        if alone or self.rank == 0:
             self.warn(f"warning: {text}")
 
     def warn(self, text: str) -> None:

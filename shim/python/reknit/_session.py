@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -93,12 +94,17 @@ class Session:
     def is_halted(self) -> bool:
         return self.link.is_halted(self.epoch)
 
-    @property
+    @functools.cached_property
     def copies(self) -> Members:
         """The seats that hold the same state as this one."""
         seats = tuple(self.mesh.copies_of(self.seat))
         is_all = seats == self.world.seats
         return self.world if is_all else Members(f"copies of {seats[0]}", seats, self.world.timeout)
+
+    def balance(self, digest: int) -> float:
+        """This worker's part of a sum that is zero if all copies of its state give one digest."""
+        copies = self.present(self.copies).seats
+        return float((1 - len(copies) if copies[0] == self.seat else 1) * (digest >> 32))
 
     def present(self, members: Members) -> Members:
         """A group with only the seats that are held in this epoch."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import math
 from collections import defaultdict
@@ -19,6 +20,7 @@ from ._batches import BatchesFeed
 from ._forgotten import parameters_of
 from ._native import Interrupted, UsageError
 from ._rounds import Rounds
+from ._snapshot import Snapshot
 from ._stream import StreamFeed
 
 Feed: TypeAlias = BatchesFeed | StreamFeed
@@ -29,7 +31,17 @@ _AFTER_COMMIT = (
 )
 # The step whose block is running.
 _active: Step | None = None
+# The step that the loop has given to the script, until the next edge.
+given: Step | None = None
 has_job = False
+
+
+class Place(enum.IntEnum):
+    """Where the state may be saved after a step's commit point. Checkpoints hold these numbers."""
+
+    FIRST_PHASE_IN_BLOCK = 0
+    END_OF_BLOCK = 1
+    EDGE = 2
 
 
 class Terms(NamedTuple):
@@ -60,6 +72,8 @@ def install() -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_update(optimizer: torch.optim.Optimizer, is_certain: bool) -> None:
     """A scaler may yet skip the update."""
+    if given and given._mark and optimizer in given._rounds.state.optimizers:
+        given._mark = None  # It has nothing of what an optimizer keeps.
     if _active:
         _active._before_update(optimizer, is_certain)
     elif not has_job and _session.is_launched():
@@ -127,18 +141,12 @@ class Step:
     A failure before the commit point ends the block early, and the same index comes again.
     """
 
-    def __init__(
-        self,
-        index: int,
-        rounds: Rounds,
-        shards: int,
-        seed: int,
-        commit: Literal["update", "end"],
-        feed: Feed | None,
-        losses: _losses.Losses,
-    ) -> None:
-        self.index, self._losses = index, losses
-        self.committed = False
+    def __init__(self, index: int, rounds: Rounds, terms: Terms, feed: Feed | None) -> None:
+        shards, seed, commit, self._losses = terms
+        self.index, self.committed = index, False
+        # Once it has committed: what a last save goes back to, until the script is at the edge.
+        self._mark: tuple[Place, Snapshot] | None = None
+        self._shard_index: int | None = None
         self.share = share_of(shards, rounds.replica, rounds.replicas)
         self._rounds, self._seed, self._commit, self._feed = rounds, seed, commit, feed
         self._weight, self._even = rounds.replicas / shards, shards % rounds.replicas == 0
@@ -226,6 +234,7 @@ class Step:
                 if not self.committed:
                     self._rounds.check()
                 _pulse.current().beat()
+                self._shard_index = index
                 if index == self.share[-1]:
                     held_back.close()
                     self._rounds.enter_last_shard()
@@ -247,7 +256,7 @@ class Step:
         self._rounds.enter_shards(None)
         # From here on, every replica draws the same numbers again.
         _seeds.seed_all(self._seed, self.index, "after", use)
-        self._shard = self._use = None
+        self._shard = self._use = self._shard_index = None
 
     def __enter__(self) -> Step:
         global _active
@@ -294,7 +303,23 @@ class Step:
         self._broken = not (
             error is None or interrupted or (isinstance(error, SystemExit) and not error.code)
         )
+        if error is None:
+            self._reach(Place.END_OF_BLOCK)
+        elif self._broken and isinstance(error, Exception) and not isinstance(error, UsageError):
+            self._name_the_shard(error)
         return interrupted
+
+    def _reach(self, place: Place) -> None:
+        if self.committed and not self._mark and place != Place.EDGE:
+            snapshot = self._rounds.snapshot()
+            self._mark = (place, snapshot) if snapshot else None
+
+    def _name_the_shard(self, error: Exception) -> None:
+        if (shard := self._shard_index) is not None:
+            text = f"step {self.index} has raised {type(error).__name__} in shard {shard}"
+            if isinstance(self._feed, BatchesFeed):
+                text += f", with {self._feed.describe(self.index, shard)}"
+            self._rounds.alert("shard_failed", text, alone=True)
 
     def _drop_if_stale(self) -> None:
         """A fault in a ``job.run`` or a save before the block leaves this step with the shares of
@@ -343,6 +368,11 @@ class Step:
         self._check_elastic()
         if rehearsal := _rehearsal.current():
             rehearsal.before_commit(self.index, self._rounds.seat)
+        self._vote()
+        self.committed = True
+        _pulse.current().commit_step(self.index)
+
+    def _vote(self) -> None:
         stream = self._feed if isinstance(self._feed, StreamFeed) else None
         if stream:
             stream.before_vote(lambda cursors: self._rounds.gather(cursors, among_copies=True))
@@ -353,8 +383,6 @@ class Step:
         self._rounds.constraints.on_commit()
         if stream:
             stream.on_commit()
-        self.committed = True
-        _pulse.current().end_step()
         self._means = {name: total / count for name, (total, count) in sums.items()}
 
     def _sums(self) -> dict[str, tuple[float, int]]:

@@ -90,6 +90,10 @@ class StreamFeed:
         self._moved: dict[int, _Cursor] = {}
         self.is_used_up = False
 
+    def from_the_start(self) -> StreamFeed:
+        """Another use of the stream, which leaves this one's cursors alone."""
+        return StreamFeed(self._stream, len(self._cursors), self._seed)
+
     def begin_step(self, share: list[int]) -> None:
         self._moved = {}
         self._readers = {shard: self._readers[shard] for shard in share if shard in self._readers}

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Ailment, Need, News, Request, Signal, Source, agent};
+use reknit_protocol::{
+    Action, Ailment, Cause, Event, Hang, HangKind, Need, News, Notice, Request, Signal, Source,
+    ToRunner, agent, runner,
+};
 
 use crate::network::{Host, STORE};
 use crate::node::{killed, name};
@@ -40,7 +43,9 @@ impl World {
             leader.filter(|_| self.rng.u8(..3) == 0).unwrap_or_else(|| self.rng.usize(..nodes));
         let other = (host + self.rng.usize(1..nodes.max(2))) % nodes;
         let others = || (0..nodes).filter(move |&other| other != host);
-        if self.scenario.ailments && self.rng.bool() {
+        if self.scenario.gentle {
+            return self.fail_gently(host);
+        } else if self.scenario.ailments && self.rng.bool() {
             return self.sicken(host);
         } else if self.scenario.requests && self.rng.bool() {
             let ranks = self.rng.u32(1..=self.full_size());
@@ -69,6 +74,36 @@ impl World {
             12 => self.block(vec![(host, other)]),
             13 => self.block(vec![(host, STORE), (STORE, host)]),
             _ => self.drain(host),
+        }
+    }
+
+    fn fail_gently(&mut self, host: Host) {
+        let (kind, everywhere) = (self.rng.u8(..12), self.rng.bool());
+        self.trace(format_args!("gentle fault {kind} on {host}, everywhere: {everywhere}"));
+        let hosts = if everywhere { 0..self.nodes.len() } else { host..host + 1 };
+        match kind {
+            // A leader that has not heard of the loop cannot know that there is anything to save.
+            0 | 1 if !self.has_opened() => {}
+            0 => self.ask(host, Request::Stop),
+            1 => (0..self.nodes.len()).for_each(|host| self.signal(host)),
+            _ => hosts.for_each(|host| self.fail_scripts(host, kind % 2 == 0)),
+        }
+    }
+
+    fn has_opened(&self) -> bool {
+        let restarts = |it: &Event| matches!(it, Event::Decision { decision, .. } if decision.action == Action::Restart);
+        self.events.iter().rev().take_while(|it| !restarts(it)).any(|it| *it == Event::LoopOpened)
+    }
+
+    fn fail_scripts(&mut self, host: Host, hangs: bool) {
+        for worker in self.nodes[host].processes.keys().copied().collect::<Vec<_>>() {
+            let script = self.nodes[host].processes.get_mut(&worker).and_then(Option::as_mut);
+            if script.is_some_and(|script| script.fail(hangs, &mut self.board)) && hangs {
+                let hang = Cause::Hung(Box::new(Hang::of(HangKind::Deadlocked, Duration::ZERO)));
+                let notice = ToRunner::Notice(Notice::Failed(hang));
+                self.drive_runner(host, runner::Input::Message(worker, notice));
+            }
+            self.wake(host, worker);
         }
     }
 
@@ -116,6 +151,12 @@ impl World {
     fn drain(&mut self, host: Host) {
         // A job whose last nodes are drained stops, which would end the run too soon.
         if self.nodes[host].runner.is_some() && !std::mem::replace(&mut self.has_drained, true) {
+            self.signal(host);
+        }
+    }
+
+    fn signal(&mut self, host: Host) {
+        if self.nodes[host].runner.is_some() {
             self.nodes[host].is_draining = true;
             self.tell_agent(host, agent::Input::News(News::Drain(Signal::TERM)));
             let end = Later::EndDrain(host);

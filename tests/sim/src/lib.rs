@@ -24,6 +24,8 @@ pub enum Planted {
     DropTheEpochCheck,
     /// The store takes every write.
     DropTheCompareAndSwap,
+    /// A worker says that it has saved, and has not.
+    SkipTheLastSave,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +38,9 @@ pub struct Scenario {
     pub mesh: Mesh,
     /// Whether the workers save before they are ended.
     pub saves: bool,
+    /// Whether the faults are those that leave memory whole: scripts raise or hang, and jobs are
+    /// signalled or stopped. Then no committed step may be lost.
+    pub gentle: bool,
     /// Whether workers crash and nodes report ill health too.
     pub ailments: bool,
     /// Whether an operator drains, resumes and scales too.
@@ -85,6 +90,7 @@ impl Scenario {
             seats_per_node,
             mesh: mesh.parse().expect("a mesh from the table"),
             saves: seed.is_multiple_of(2),
+            gentle: false,
             ailments: seed.is_multiple_of(3),
             requests: seed.is_multiple_of(5),
             // Its script takes the full size for its usual one.

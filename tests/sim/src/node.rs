@@ -58,7 +58,7 @@ impl World {
             max_nodes: scenario.max_nodes,
             on_failure: scenario.on_failure,
             during_reboot: scenario.during_reboot,
-            max_restarts: 1000,
+            max_restarts: Some(1000),
             mesh: scenario.mesh,
             only_checks: false,
         };
@@ -84,6 +84,7 @@ impl World {
             run,
             plan: runner.plan().cloned(),
             store_advice: "the store".into(),
+            if_finished: agent::IfFinished::BeginAnew,
         };
         if is_alone {
             self.store = Store::anew(runner.plan());
@@ -284,6 +285,7 @@ impl World {
                 runner::Output::ToLeader(worker, notice) => {
                     self.tell_agent(host, agent::Input::News(News::Notice(worker, notice)));
                 }
+                runner::Output::Saved => self.tell_agent(host, agent::Input::News(News::Saved)),
                 runner::Output::Exit(outcome) => self.on_exit(host, outcome),
                 _ => {}
             }
@@ -319,6 +321,7 @@ impl World {
             (ToWorker::Halt(epoch), Some(script)) => script.worker.handle_halt(epoch),
             (ToWorker::SetAside(_), Some(script)) => script.worker.handle_set_aside(),
             (ToWorker::Save(told), Some(script)) => script.on_save(told),
+            (ToWorker::Exit { saves }, Some(script)) => script.saves_at_exit = Some(saves),
             (ToWorker::GoOn(epoch), Some(script)) => script.goes_on = Some(epoch),
             (ToWorker::Release, Some(script)) => script.worker.handle_release(),
             _ => {}
@@ -370,7 +373,7 @@ impl World {
     fn drain_worker(&mut self, host: Host, worker: WorkerId) {
         let Some(Some(script)) = self.nodes[host].processes.get_mut(&worker) else { return };
         self.fewest_replicas = script.sizes.drain(..).fold(self.fewest_replicas, usize::min);
-        let is_done = script.is_done();
+        let (is_done, has_raised) = (script.is_done(), script.has_raised());
         assert!(
             !is_done || script.state.len() as u64 == self.scenario.steps,
             "invariant 4: it ends early"
@@ -389,6 +392,8 @@ impl World {
         }
         if is_done {
             self.end(host, worker, Exit::Success);
+        } else if has_raised {
+            self.end(host, worker, Exit::Failure(Cause::Exited { code: 1, raised: None }));
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reknit_policies::PolicyPlanner;
-use reknit_protocol::agent::{Agent, FIRST_GUEST, Input, Output, Settings};
+use reknit_protocol::agent::{Agent, FIRST_GUEST, IfFinished, Input, Output, Settings};
 use reknit_protocol::{
     Action, Address, Commit, Contact, FromAgent, Hello, Holder, Ledger, LinkId, News, NodeId,
     Notice, Order, PeerMessage, Plan, Profile, Revision, Round, RunId, Tally, Terms, Time,
@@ -56,7 +56,7 @@ pub fn lose_a_node(nodes: u32, seats: u32) -> Cost {
         max_nodes: nodes,
         on_failure,
         during_reboot,
-        max_restarts: 0,
+        max_restarts: None,
         mesh: Default::default(),
         only_checks: false,
     };
@@ -67,6 +67,7 @@ pub fn lose_a_node(nodes: u32, seats: u32) -> Cost {
         run: None,
         plan: None,
         store_advice: String::new(),
+        if_finished: IfFinished::BeginAnew,
     };
     let agent = Agent::new(PolicyPlanner::new(terms, Default::default()), settings, Time::ZERO);
     let (plan, cost) = (Plan::default(), Cost::default());

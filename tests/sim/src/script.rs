@@ -1,13 +1,13 @@
 //! A stand-in for a training script and its shim. It drives the real worker state machine in the
 //! order that the shim does, one move at a time, and checks each commit that it acts on.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use reknit_protocol::worker::{Edge, Verdict, VoteError, Worker};
 use reknit_protocol::{
-    Ballot, Commit, Constraints, Epoch, Holder, Notice, Plan, Round, RunId, Seat, Sums, ToRunner,
-    WorkerId,
+    Ballot, Commit, Constraints, Epoch, Holder, Notice, Plan, Round, RunId, Seat, Start, Sums,
+    ToRunner, WorkerId,
 };
 
 use crate::{Planted, Scenario};
@@ -25,10 +25,27 @@ pub(crate) struct Board {
     ballots: BTreeMap<Vote, BTreeMap<Seat, Ballot>>,
     offers: BTreeMap<(RunId, Epoch, Seat), (Commit, State)>,
     cast: usize,
+    /// For each attempt: how many steps each worker has committed, and the positions saved at each.
+    committed: BTreeMap<(u32, WorkerId), u64>,
+    disk: BTreeMap<(u32, u64), BTreeSet<u32>>,
     pub(crate) planted: Option<Planted>,
 }
 
 impl Board {
+    /// For an attempt that is over, in which no fault has destroyed a worker's memory. The loop
+    /// saves its `last` step by itself.
+    pub(crate) fn assert_saved(&self, Start { attempt, seats, mesh, .. }: Start, last: u64) {
+        let committed = self.committed.iter().filter(|((of, _), _)| *of == attempt);
+        let step = committed.map(|(_, steps)| *steps).max().unwrap_or(0);
+        let mut saved = self.disk.range((attempt, step)..(attempt + 1, 0));
+        let is_whole =
+            |parts: &BTreeSet<u32>| parts.len() as u32 == seats / mesh.replica_axis().size;
+        assert!(
+            [0, last].contains(&step) || saved.any(|(_, parts)| is_whole(parts)),
+            "invariant 11: step {step} is given up, and is not on disk"
+        );
+    }
+
     /// A number that grows whenever there is something new to see.
     pub(crate) fn posts(&self) -> usize {
         self.cast + self.offers.len()
@@ -44,6 +61,11 @@ enum Place {
     Closed,
     /// It has saved, and waits to be ended.
     Parted,
+    /// It has failed, and waits to hear whether it must save.
+    Exiting,
+    Raised,
+    /// Only an order to save moves it.
+    Hung,
     Done,
 }
 
@@ -63,6 +85,7 @@ pub(crate) struct Script {
     /// The newest epoch in which it has held a step back, and in which it need not.
     held_back: Option<Epoch>,
     pub(crate) goes_on: Option<Epoch>,
+    pub(crate) saves_at_exit: Option<bool>,
 }
 
 impl Script {
@@ -86,6 +109,7 @@ impl Script {
             is_elastic: *is_elastic,
             held_back: None,
             goes_on: None,
+            saves_at_exit: None,
         }
     }
 
@@ -94,8 +118,35 @@ impl Script {
         self.worker.handle_save(told);
     }
 
-    fn save(&mut self) -> Place {
-        if let (Some(_), Some(step)) = (self.worker.commit(), self.to_save) {
+    /// Has the script raise or hang, if it stands between two steps with state. Gives whether it does.
+    pub(crate) fn fail(&mut self, hangs: bool, board: &mut Board) -> bool {
+        let is_in_script = matches!(self.place, Place::AtEdge) && self.worker.is_member();
+        let Some(commit) = self.worker.commit().filter(|_| is_in_script) else { return false };
+        self.said.extend((!hangs).then(|| ToRunner::Notice(Notice::Exiting(commit.clone()))));
+        if hangs {
+            // It may be killed, having passed a vote that nobody else has.
+            let key = (self.plan().start.attempt, self.id);
+            board.committed.entry(key).and_modify(|steps| *steps = steps.saturating_sub(1));
+        }
+        self.place = if hangs { Place::Hung } else { Place::Exiting };
+        true
+    }
+
+    pub(crate) fn has_raised(&self) -> bool {
+        matches!(self.place, Place::Raised)
+    }
+
+    fn write(&self, board: &mut Board) {
+        if self.worker.step_to_save().is_some() && board.planted != Some(Planted::SkipTheLastSave) {
+            let Start { attempt, mesh, .. } = self.plan().start;
+            let parts = board.disk.entry((attempt, self.state.len() as u64)).or_default();
+            parts.insert(mesh.replica_axis().group_number(self.seat()));
+        }
+    }
+
+    fn save(&mut self, board: &mut Board) -> Place {
+        self.write(board);
+        if let (Some(_), Some(step)) = (self.worker.step_to_save(), self.to_save) {
             assert_eq!(
                 self.state.len() as u64,
                 step,
@@ -118,7 +169,7 @@ impl Script {
                 self.said.push(ToRunner::Notice(Notice::Ready));
                 Some(if self.is_joiner { Place::AtEdge } else { Place::Voting(Round::Open(0)) })
             }
-            Place::AtEdge => self.at_edge(),
+            Place::AtEdge => self.at_edge(board),
             Place::Entering => self.enter(board, reach),
             Place::Voting(round) => self.vote(round.clone(), board, reach),
             Place::AwaitingVerdict(round) => {
@@ -128,9 +179,17 @@ impl Script {
                     Verdict::Failed => self.after(&round, false),
                 })
             }
-            Place::Closed if self.worker.is_parting() => Some(self.save()),
+            Place::Closed | Place::Hung | Place::Exiting if self.worker.is_parting() => {
+                Some(self.save(board))
+            }
+            Place::Exiting => self.saves_at_exit.map(|saves| {
+                if saves {
+                    self.write(board);
+                }
+                Place::Raised
+            }),
             Place::Closed => self.worker.leave().then_some(Place::Done),
-            Place::Parted | Place::Done => None,
+            Place::Parted | Place::Raised | Place::Hung | Place::Done => None,
         };
         next.map(|place| self.place = place).is_some()
     }
@@ -148,7 +207,7 @@ impl Script {
         (self.plan().start.run, self.plan().epoch, number)
     }
 
-    fn at_edge(&mut self) -> Option<Place> {
+    fn at_edge(&mut self, board: &mut Board) -> Option<Place> {
         let step = self.state.len() as u64;
         if self.worker.is_member() && step == self.steps && !self.worker.is_parting() {
             return Some(Place::Voting(Round::Close { early: false }));
@@ -159,7 +218,7 @@ impl Script {
             Edge::Vote => Some(Place::Voting(Round::Edge)),
             Edge::Switched => Some(Place::AtEdge),
             Edge::Enter => Some(Place::Entering),
-            Edge::Save => Some(self.save()),
+            Edge::Save => Some(self.save(board)),
         }
     }
 
@@ -225,7 +284,7 @@ impl Script {
         holds
     }
 
-    fn commit(&mut self, round: &Round, vote: Vote, commit: &Commit, board: &Board) -> Place {
+    fn commit(&mut self, round: &Round, vote: Vote, commit: &Commit, board: &mut Board) -> Place {
         assert_eq!(commit.round, *round, "invariant 2: a worker acts on another round's commit");
         assert_eq!(
             commit.tally.facts.len(),
@@ -241,6 +300,7 @@ impl Script {
         if let Round::Step(step) = *round {
             assert_eq!(step, self.state.len() as u64, "invariant 4: a step is lost or repeated");
             self.state.push((step, vote.1));
+            board.committed.insert((self.plan().start.attempt, self.id), step + 1);
             self.sizes.push(self.plan().replicas.len());
         }
         self.after(round, true)

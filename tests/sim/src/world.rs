@@ -87,6 +87,9 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
             world.make_a_move();
         }
     }
+    if let Some(plan) = world.store.ledger().and_then(Ledger::plan).filter(|_| scenario.gentle) {
+        world.board.assert_saved(plan.start, scenario.steps);
+    }
     let ended = world.store.ledger().and_then(|ledger| ledger.ended.clone());
     let outcome = ended.or(world.outcomes.first().cloned()).expect("it has ended");
     assert!(world.outcomes.iter().all(|other| *other == outcome), "nodes end in different ways");
@@ -181,8 +184,14 @@ impl World {
 
     fn on_write(&mut self, host: Host, instance: u32, expected: Option<Revision>, ledger: &Ledger) {
         let is_new = ledger.plan() != self.store.ledger().and_then(Ledger::plan);
+        let before = self.store.ledger().and_then(Ledger::plan).map(|plan| plan.start);
         if !self.store.write(expected, ledger) {
             return self.show_ledger(host, instance);
+        }
+        if let Some((before, plan)) = before.zip(ledger.plan()).filter(|_| self.scenario.gentle)
+            && !plan.start.is_same_attempt(before)
+        {
+            self.board.assert_saved(before, self.scenario.steps);
         }
         if let Some(plan) = ledger.plan().filter(|_| is_new && self.scenario.max_nodes > 1)
             && let Begin::AfterFault(commit) = &plan.begin

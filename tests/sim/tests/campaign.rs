@@ -104,9 +104,37 @@ fn each_planted_fault_is_caught() {
     }
 }
 
+fn gentle(seed: u64) -> Scenario {
+    Scenario { saves: true, gentle: true, ..Scenario::of(seed) }
+}
+
+#[test]
+fn no_committed_step_is_given_up_while_its_state_lives() {
+    let runs = seeds().map(|seed| (seed, catch_unwind(|| run(gentle(seed), seed)).ok()));
+    let (mut failed, mut stops, mut restarts) = (Vec::new(), 0, 0);
+    for (seed, run) in runs {
+        let Some(run) = run else {
+            failed.push(seed);
+            continue;
+        };
+        stops += usize::from(matches!(run.outcome, Outcome::Stopped(_)));
+        restarts += usize::from(obstacles(&run).any(|it| matches!(it, Obstacle::StateLost(_))));
+    }
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+    assert!(stops.min(restarts) >= seeds().count() / 100, "the faults hit too little");
+
+    let planted = |seed| Scenario { planted: Some(Planted::SkipTheLastSave), ..gentle(seed) };
+    assert!((0..100).any(|seed| catch_unwind(|| run(planted(seed), seed)).is_err()));
+}
+
 #[test]
 fn a_new_leader_does_not_wait_for_workers_that_the_old_one_has_told_to_save() {
     judge(Scenario::of(13604), &run(Scenario::of(13604), 13604));
+}
+
+#[test]
+fn an_operators_drain_is_called_off_when_its_node_has_the_last_copy() {
+    judge(Scenario::of(14595), &run(Scenario::of(14595), 14595));
 }
 
 #[test]

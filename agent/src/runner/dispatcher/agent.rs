@@ -19,6 +19,8 @@ impl Dispatcher {
             News::Up(outbox) => {
                 let register = Register {
                     job: self.job.name().to_owned(),
+                    has_id: self.job.config.job.is_some(),
+                    is_supervised: self.job.is_supervised(),
                     node: self.job.node(),
                     is_named: self.job.introduction.get().is_some(),
                     seats: self.job.seats,
@@ -95,6 +97,7 @@ impl Dispatcher {
 
     fn on_introduction(&mut self, introduction: Introduction) {
         self.is_introduced = true;
+        self.tell_devices();
         if self.job.introduction.set(introduction).is_ok() {
             self.runner.rename(self.job.node());
             self.log.rename(self.job.name());
@@ -127,6 +130,12 @@ impl Dispatcher {
     pub(super) fn tell_leader(&self, news: protocol::News) {
         if self.is_introduced {
             self.tell_agent(ToAgent::News(news));
+        }
+    }
+
+    pub(super) fn tell_devices(&self) {
+        if let Some(names) = self.watch.devices.as_ref().filter(|_| self.is_introduced) {
+            self.tell_agent(ToAgent::Devices(names.iter().cloned().collect()));
         }
     }
 

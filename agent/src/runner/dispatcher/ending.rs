@@ -35,6 +35,7 @@ impl Dispatcher {
             Event::Decision { decision, .. } if decision.action == Action::Restart => {
                 self.first_fault = None
             }
+            Event::Progress(progress) => self.handle(Input::Progress(progress)),
             Event::Ended(_) => self.job_has_ended = true,
             Event::Recovered { .. } | Event::Joined { .. } | Event::LoopClosed => {
                 self.first_fault = None
@@ -76,15 +77,23 @@ impl Dispatcher {
     }
 
     /// Has the last word, after all of the workers' output.
-    pub(super) async fn finish(mut self, outcome: &Outcome) -> u8 {
+    pub(super) async fn finish(mut self, mut outcome: Outcome) -> u8 {
         tree::kill_all(&[], tree::IN_PASSING);
         let _ = tokio::time::timeout(OUTPUT_WAIT, self.output_ended()).await;
 
+        let goes_on_elsewhere = self.job.host().is_some() && !self.job_has_ended;
+        let progress = self.runner.progress().filter(|_| !goes_on_elsewhere).cloned();
+        // Among nodes only the leader can judge that, and has.
+        if let Some(progress) = progress.as_ref().filter(|_| self.job.host().is_none()) {
+            outcome = progress.judge(outcome);
+        }
+        let outcome = &outcome;
         let blamed = self
             .first_fault
             .take()
             .filter(|_| *outcome == Outcome::Failed && self.decision.is_some());
         let root = blamed.as_ref().map(|(first, _)| self.inquest.root_cause(first));
+        self.log.progress.clone_from(&progress);
         self.log.ended(outcome, root.as_ref());
         if let (Some(root), Some((_, tails))) = (&root, blamed) {
             let tails = self
@@ -122,6 +131,13 @@ impl Dispatcher {
             }
             (Outcome::Stopped(signal), _) => {
                 self.console.say(format!("the job was stopped by {signal}"))
+            }
+            _ => {}
+        }
+        match progress {
+            Some(progress) if progress.lost() > 0 => self.console.warn(progress.to_string()),
+            Some(progress) if *outcome != Outcome::Succeeded => {
+                self.console.say(progress.to_string())
             }
             _ => {}
         }

@@ -1,6 +1,6 @@
 //! Looks at every worker a few times a second, and examines those that the leader charges.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use reknit_policies::{HangTimeout, Patience};
@@ -27,6 +27,8 @@ pub(super) struct Watch {
     pub(super) has_job: bool,
     /// Only the script's text says so.
     pub(super) job_is_a_guess: bool,
+    /// The device files that any worker has held open. None until one was started.
+    pub(super) devices: Option<BTreeSet<String>>,
     is_off: bool,
     patience: Patience,
     looked: (Time, Instant),
@@ -40,6 +42,7 @@ impl Watch {
             workers: BTreeMap::new(),
             has_job: false,
             job_is_a_guess: false,
+            devices: None,
             is_off: timeout == HangTimeout::Off,
             patience: Patience::new(if let HangTimeout::Given(time) = timeout {
                 Some(time)
@@ -94,6 +97,20 @@ impl Dispatcher {
         inputs.into_iter().for_each(|input| self.handle(input));
         asleep.into_iter().for_each(|worker| self.take_stack(worker, None));
         self.check_for_a_job();
+        if is_paced || self.watch.devices.is_none() {
+            self.look_at_devices();
+        }
+    }
+
+    fn look_at_devices(&mut self) {
+        let Watch { workers, devices, .. } = &mut self.watch;
+        let known = devices.as_ref().map(BTreeSet::len);
+        for watched in workers.values() {
+            devices.get_or_insert_default().extend(vitals::devices(watched.pid));
+        }
+        if devices.as_ref().map(BTreeSet::len) != known {
+            self.tell_devices();
+        }
     }
 
     /// That the script names `reknit.Job` is only a hint, until it makes one.
@@ -118,7 +135,8 @@ impl Dispatcher {
         }
         *watched.examined() = Examined::Underway;
         // A worker that may be healthy must not be woken by the signal that asks for its stack.
-        if charge.is_fatal || !vitals::waits_for_a_signal(watched.pid) {
+        if charge.is_fatal || watched.stopped.is_none() && !vitals::waits_for_a_signal(watched.pid)
+        {
             self.take_stack(charge.worker, Some(Box::new(charge)));
         } else {
             self.on_stack(charge.worker, Some(Box::new(charge)), Some(Vec::new()));

@@ -159,7 +159,7 @@ impl Dispatcher {
                 if let (Some(stopped), None) = (self.stopped, &self.job.python) {
                     self.wait_for_wrapped(stopped, wakes).await;
                 }
-                return Ok(self.finish(&outcome).await);
+                return Ok(self.finish(outcome).await);
             }
         }
     }
@@ -317,6 +317,7 @@ impl Dispatcher {
             }
             Output::Examine(charge) => self.on_charge(charge),
             Output::Remark(remark) => self.log.tell(&Event::Remarked(remark)),
+            Output::Saved => self.tell_leader(News::Saved),
             Output::Meet(venue) => self.workers.meet(venue),
             Output::DropMemory => self.memories.clear(),
             Output::Exit(outcome) => {
@@ -331,7 +332,10 @@ impl Dispatcher {
     fn on_change(&mut self, change: Change) {
         if let Change::Ended(remains) = &change {
             self.check_for_a_job();
-            self.watch.workers.remove(&remains.holder.worker);
+            let worker = remains.holder.worker;
+            if let Some(watched) = self.watch.workers.remove(&worker) {
+                self.handle(Input::LastCommit(worker, watched.committed()));
+            }
         }
         match change {
             Change::Started { launch: Launch { holder, joiner, .. }, pid, warm, has_job } => {

@@ -16,21 +16,23 @@ impl Dispatcher {
             return self.live.keys().for_each(|&worker| self.workers.signal(worker, signal));
         }
         let grace = self.job.config.shutdown_timeout;
-        if signal.asks_to_leave()
-            && (self.job.host().is_some() || self.runner.has_state_to_save())
-            && self.agent.is_some()
-            && self.drain.is_none()
-        {
+        let (leaves, saves) =
+            (signal.asks_to_leave() && self.job.host().is_some(), self.runner.has_state_to_save());
+        if self.drain.is_some() && saves {
+            if signal.0 == SIGINT {
+                self.end(Outcome::Stopped(signal));
+                self.on_signal(signal);
+            }
+            return;
+        } else if (leaves || saves) && self.agent.is_some() && self.drain.is_none() {
             self.drain = Some((signal, Instant::now() + grace));
             self.tell_leader(News::Drain(signal));
             self.handle(Input::Stopping);
             if !self.live.is_empty() {
-                let what = if self.job.host().is_some() {
-                    "this node leaves the job"
-                } else {
-                    "the job saves and stops"
-                };
-                return self.console.say(format!("got {signal}; {what}, within {grace:?}"));
+                return self.console.say(match leaves {
+                    true => format!("got {signal}; this node leaves the job, within {grace:?}"),
+                    false => format!("got {signal}; the job saves and stops"),
+                });
             }
         } else if !self.live.is_empty() {
             self.console
@@ -48,14 +50,14 @@ impl Dispatcher {
     }
 
     pub(super) fn drain_deadline(&self) -> Option<Instant> {
-        self.drain.filter(|_| self.runner.outcome().is_none()).map(|(_, deadline)| deadline)
+        let is_answered = self.runner.outcome().is_some() || self.runner.is_saving_for_the_leader();
+        self.drain.filter(|_| !is_answered).map(|(_, deadline)| deadline)
     }
 
     pub(super) fn check_drain(&mut self, now: Instant) {
         if let Some((signal, _)) =
             self.drain.filter(|_| self.drain_deadline().is_some_and(|due| due <= now))
         {
-            self.handle(Input::Unanswered);
             self.end(Outcome::Stopped(signal));
         }
     }

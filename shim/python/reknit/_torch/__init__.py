@@ -1,5 +1,5 @@
 """Every use of a name that PyTorch keeps private; see tests/test_private_names.py."""
 
-from . import ddp, fsdp, graphs, groups, meshes, pipelines, tensors
+from . import checkpoints, ddp, fsdp, graphs, groups, meshes, pipelines, tensors
 
-__all__ = ["ddp", "fsdp", "graphs", "groups", "meshes", "pipelines", "tensors"]
+__all__ = ["checkpoints", "ddp", "fsdp", "graphs", "groups", "meshes", "pipelines", "tensors"]

@@ -1,0 +1,73 @@
+//! Time-outs follow what a false alarm costs: they are long where the survivors could not go on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Leader, State};
+use crate::{Action, Cause, Charge, Epoch, Holder, Loss, NodeId, Planner, Time};
+
+/// All that decides which nodes are indispensable, but for the policy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footing(Epoch, [bool; 5]);
+
+impl<P: Planner> Leader<P> {
+    /// None while no workers run.
+    pub fn footing(&self) -> Option<Footing> {
+        let attempt = &self.attempt;
+        let is_fixed = attempt.constraints.as_ref().is_some_and(|it| !it.allow_new_members());
+        let facts = [self.has_job, attempt.opened, attempt.entering, attempt.released, is_fixed];
+        let is_idle = matches!(self.state, State::Meeting(_) | State::Gathering(_));
+        (!is_idle).then_some(Footing(self.plan.epoch, facts))
+    }
+
+    /// The nodes whose loss would restart or end the job.
+    pub fn indispensable_nodes(&self) -> BTreeSet<NodeId> {
+        let Some(any) = self.plan.holders().last().filter(|_| self.footing().is_some()) else {
+            return BTreeSet::new();
+        };
+        let copies = self.copies_without(|_| false);
+        if self.would_give_up(any, Cause::NodeLost(Loss::Silent), &copies) {
+            return self.plan.holders().map(|holder| holder.node.clone()).collect();
+        }
+        // For each position, the one node that has all of its copies.
+        let (mut only, axis) = (BTreeMap::new(), self.plan.start.mesh.replica_axis());
+        for Holder { seat, node, .. } in &copies {
+            only.entry(axis.group_number(*seat)).or_insert(Some(node)).take_if(|it| *it != node);
+        }
+        only.into_values().flatten().cloned().collect()
+    }
+
+    /// Turns a charge into a warning for as long as the worker may only be pausing.
+    pub(super) fn weigh(&self, holder: &Holder, mut charge: Charge) -> Charge {
+        if charge.is_fatal && charge.can_wait && charge.hang.after < self.office.timeouts.pause {
+            let copies = self.copies_without(|other| other.worker == holder.worker);
+            let cause = Cause::Hung(Box::new(charge.hang.clone()));
+            charge.is_fatal = !self.named.contains_key(&holder.worker)
+                || !self.would_give_up(holder, cause, &copies);
+        }
+        charge
+    }
+
+    /// Whether a halt that began at `since` should wait on for those that have not answered.
+    pub(super) fn is_worth_waiting_for(&self, silent: &[Holder], since: Time) -> bool {
+        let are_silent: BTreeSet<_> = silent.iter().map(|holder| holder.worker).collect();
+        let survivors = self.copies_without(|_| false);
+        let others = self.copies_without(|holder| are_silent.contains(&holder.worker));
+        self.now < since + self.office.timeouts.pause
+            && self.attempt.opened
+            && self.planner.has_all_state(&self.plan, &survivors)
+            && !self.planner.has_all_state(&self.plan, &others)
+    }
+
+    fn copies_without(&self, is_gone: impl Fn(&Holder) -> bool) -> Vec<Holder> {
+        let has_state = |it: &&Holder| {
+            !is_gone(it) && !self.has_failed(it.worker) && !self.is_entering(it.seat)
+        };
+        self.plan.holders().filter(has_state).cloned().collect()
+    }
+
+    fn would_give_up(&self, holder: &Holder, cause: Cause, copies: &[Holder]) -> bool {
+        let faults = [self.fault_of(holder.clone(), cause)];
+        let situation = self.situation(&self.plan, &faults, copies, self.stage(None), self.now);
+        matches!(self.planner.foresee(&situation, true).action, Action::Restart | Action::Stop)
+    }
+}

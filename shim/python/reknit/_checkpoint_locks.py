@@ -1,0 +1,56 @@
+"""Locks in the folder of checkpoints, which the kernel frees when their worker dies."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+# Each lock is one byte of a file. All workers of the job that owns the folder share the first.
+_OWNER, PUBLISHING, FIRST_POSITION = 0, 1, 2
+# The workers of a job that was just killed may take this long to be gone.
+_LAST_BREATH_SECONDS = 5.0
+_LOOK_SECONDS = 0.05
+
+
+class Locks:
+    """They are POSIX locks, which NFS passes to its server and no forked loader inherits."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        self.are_supported = True
+
+    def _take(self, byte: int, kind: int) -> bool:
+        try:
+            fcntl.lockf(self._file, kind | fcntl.LOCK_NB, 1, byte)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return False
+            self.are_supported = False
+        return True
+
+    def own(self, alone: bool) -> bool:
+        """With `alone`, only if no other process does. A later call without it lets others in."""
+        deadline = time.monotonic() + _LAST_BREATH_SECONDS
+        while not self._take(_OWNER, fcntl.LOCK_EX if alone else fcntl.LOCK_SH):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_LOOK_SECONDS)
+        return True
+
+    def disown(self) -> None:
+        self._take(_OWNER, fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def turn(self, byte: int, while_waiting: Callable[[], object]) -> Iterator[None]:
+        while not self._take(byte, fcntl.LOCK_EX):
+            while_waiting()
+            time.sleep(_LOOK_SECONDS)
+        try:
+            yield
+        finally:
+            self._take(byte, fcntl.LOCK_UN)

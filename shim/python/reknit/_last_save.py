@@ -1,0 +1,103 @@
+"""A worker's last save, from wherever its script is.
+
+A script that soon comes to a step's edge saves there. Any other is held where it stands, by a
+signal, while a second thread takes the state back to the last committed step and saves that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from datetime import timedelta
+from typing import Any
+
+from . import _pulse, _step
+from ._checkpoints import Checkpoints
+from ._errors import Stranded
+from ._resilient_rounds import ResilientRounds
+from ._session import Session
+from ._step import Step
+
+_HOLD = signal.SIGRTMAX - 3
+# How long the script gets to come to an edge by itself, and then between two tries to hold it.
+_PATIENCE_SECONDS = 1.0
+# With less of a core than this, a script that does not heed the signal is blocked in native code.
+_IDLE_SHARE = 0.05
+_WORD_OF_THE_LEADER = timedelta(seconds=5)
+
+
+class LastSave:
+    def __init__(self, rounds: ResilientRounds, session: Session, checkpoints: Checkpoints) -> None:
+        self._rounds, self._link, self._checkpoints = rounds, session.link, checkpoints
+        self._is_held, self._is_over, self._turn = threading.Event(), False, threading.Lock()
+        self._has_handler = threading.current_thread() is threading.main_thread()
+        if self._has_handler:
+            signal.signal(_HOLD, self._hold)
+        self._link.on_parting(self._on_parting)
+
+    def save(self) -> bool:
+        """Gives whether the state could be taken back to a place that is worth saving."""
+        with self._turn:
+            number, step = self._link.step_to_save, _step.given
+            if self._is_over or number is None or not self._can_go_back(number):
+                return self._is_over
+            self._is_over = True
+            with _pulse.label("checkpoint"), contextlib.suppress(SystemExit):
+                self._checkpoints.save_alone(number, lambda: self._go_back(step))
+            return True
+
+    def save_if_needed(self) -> bool:
+        """For a worker whose script has failed, and which may have the last copy."""
+        return self._is_over or (self._link.must_save_at_exit(_WORD_OF_THE_LEADER) and self.save())
+
+    def _can_go_back(self, number: int) -> bool:
+        step = _step.given
+        if number != self._link.next_step:
+            return False  # It has yet to learn that its last vote has passed.
+        if step is None:
+            return True
+        return step._mark is not None if step.committed else self._rounds.can_go_back(number)
+
+    def _go_back(self, step: Step | None) -> dict[str, Any] | None:
+        """Gives what a resume needs to finish the step, if that is unfinished."""
+        if step is None:
+            return None
+        self._rounds.go_back_alone()
+        if not (step.committed and step._mark):
+            return None
+        place, snapshot = step._mark
+        try:
+            snapshot.restore(is_at_edge=True)
+        except Stranded as error:
+            raise Stranded("the code after the step's block has changed large tensors") from error
+        return {"place": int(place), "means": step.means, "is_finite": step.is_finite}
+
+    def _can_be_held(self) -> bool:
+        """At an edge it is reknit's own code that runs, which will save by itself."""
+        number = self._link.step_to_save
+        return number is not None and _step.given is not None and self._can_go_back(number)
+
+    def _hold(self, *_: object) -> None:
+        if self._is_held.is_set() or (not self._turn.locked() and self._can_be_held()):
+            self._is_held.set()
+            self._link.await_end()
+
+    def _on_parting(self) -> None:
+        has_signalled = False
+        while not self._is_over:
+            number = self._link.step_to_save
+            if number is None or self._checkpoints.finds_saved(number):
+                return self._link.report_saved()
+            began = time.process_time()
+            if not self._is_held.wait(_PATIENCE_SECONDS):
+                is_idle = time.process_time() - began < _IDLE_SHARE * _PATIENCE_SECONDS
+                if has_signalled and is_idle and not self._turn.locked() and self._can_be_held():
+                    self._is_held.set()
+                main, has_signalled = threading.main_thread().ident, True
+                if main and self._has_handler and not self._turn.locked():
+                    signal.pthread_kill(main, _HOLD)
+            if self._is_held.is_set():
+                self.save()
+                return self._link.report_saved()
