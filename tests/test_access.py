@@ -38,7 +38,7 @@ def test_nodes_that_share_a_home_need_no_set_up_and_a_stranger_is_told_what_to_c
 @pytest.mark.full
 def test_tensors_and_objects_between_machines_are_encrypted_unless_all_turn_that_off(launch):
     script = """
-        import torch.distributed as dist
+        import reknit, torch.distributed as dist
         dist.init_process_group("reknit")
         dist.all_gather_object([None] * 2, "confidential" * 100)
     """

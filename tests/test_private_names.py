@@ -84,11 +84,13 @@ def test_a_lazy_copy_keeps_the_old_value_and_a_write_is_seen():
         == _torch.tensors.storage_id(tensor[1:])
         != _torch.tensors.storage_id(copy)
     )
-    assert (tensor + 1).sum() == 3 and _torch.tensors.is_unwritten(tensor)
+    assert (tensor + 1).sum() == 3 and _torch.tensors.is_unwritten(tensor, copy)
     tensor.add_(1)
+    later = _torch.tensors.lazy_copy(tensor)
     assert (
         copy.sum() == 0
-        and not _torch.tensors.is_unwritten(tensor)
+        and not _torch.tensors.is_unwritten(tensor, copy)
+        and _torch.tensors.is_unwritten(tensor, later)
         and _torch.tensors.version(tensor) != version
     )
     view = tensor.numpy()

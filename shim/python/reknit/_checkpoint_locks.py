@@ -14,7 +14,9 @@ from pathlib import Path
 _OWNER, PUBLISHING, FIRST_POSITION = 0, 1, 2
 # The workers of a job that was just killed may take this long to be gone.
 _LAST_BREATH_SECONDS = 5.0
+_LONGEST_TURN_SECONDS = 600.0
 _LOOK_SECONDS = 0.05
+_ALONE, _SHARED = fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_SH | fcntl.LOCK_NB
 
 
 class Locks:
@@ -26,7 +28,7 @@ class Locks:
 
     def _take(self, byte: int, kind: int) -> bool:
         try:
-            fcntl.lockf(self._file, kind | fcntl.LOCK_NB, 1, byte)
+            fcntl.lockf(self._file, kind, 1, byte)
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 return False
@@ -36,7 +38,7 @@ class Locks:
     def own(self, alone: bool) -> bool:
         """With `alone`, only if no other process does. A later call without it lets others in."""
         deadline = time.monotonic() + _LAST_BREATH_SECONDS
-        while not self._take(_OWNER, fcntl.LOCK_EX if alone else fcntl.LOCK_SH):
+        while not self._take(_OWNER, _ALONE if alone else _SHARED):
             if time.monotonic() > deadline:
                 return False
             time.sleep(_LOOK_SECONDS)
@@ -47,7 +49,9 @@ class Locks:
 
     @contextlib.contextmanager
     def turn(self, byte: int, while_waiting: Callable[[], object]) -> Iterator[None]:
-        while not self._take(byte, fcntl.LOCK_EX):
+        """It saves work, and nothing depends on it. So a holder that is stuck is passed over."""
+        deadline = time.monotonic() + _LONGEST_TURN_SECONDS
+        while not self._take(byte, _ALONE) and time.monotonic() < deadline:
             while_waiting()
             time.sleep(_LOOK_SECONDS)
         try:

@@ -9,6 +9,7 @@ turns until one has written it, and the last to finish publishes.
 from __future__ import annotations
 
 import json
+import sys
 import threading
 import time
 import uuid
@@ -81,12 +82,12 @@ def _format() -> Any:
     return _checkpoint_format
 
 
-def _reason(error: BaseException) -> str:
-    """PyTorch's writer hides a full disk behind an error of its own."""
+def _reason(error: BaseException, earlier: BaseException | None) -> str:
+    """PyTorch's writer hides a full disk behind an error of its own. `earlier` is the script's."""
     cause: BaseException | None = error
-    while cause and not isinstance(cause, OSError):
+    while cause and cause is not earlier and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__
-    return str(cause or error)
+    return str(error if cause in (None, earlier) else cause)
 
 
 class Checkpoints:
@@ -466,12 +467,13 @@ class Checkpoints:
             return is_halted or epoch != self._rounds.epoch
 
         def guarded() -> bool:
+            earlier = sys.exc_info()[1]
             try:
                 work()
             except Exception as error:
                 # One of an epoch that is over has had its folder removed, and is saved again.
                 if flight and not is_dropped() and not isinstance(error, CancelledError):
-                    self._rounds.remark("failed", flight.step, _reason(error))
+                    self._rounds.remark("failed", flight.step, _reason(error, earlier))
                 return False
             return True
 

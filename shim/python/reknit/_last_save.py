@@ -7,13 +7,14 @@ signal, while a second thread takes the state back to the last committed step an
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 import time
 from datetime import timedelta
 from typing import Any
 
-from . import _pulse, _step
+from . import _pulse, _signals, _step
 from ._checkpoints import Checkpoints
 from ._errors import Stranded
 from ._resilient_rounds import ResilientRounds
@@ -35,7 +36,7 @@ class LastSave:
         self._has_handler = threading.current_thread() is threading.main_thread()
         if self._has_handler:
             signal.signal(_HOLD, self._hold)
-        self._link.on_parting(self._on_parting)
+        self._link.on_parting(threading.Thread(target=self._on_parting, daemon=True).start)
 
     def save(self) -> bool:
         """Gives whether the state could be taken back to a place that is worth saving."""
@@ -85,19 +86,31 @@ class LastSave:
             self._link.await_end()
 
     def _on_parting(self) -> None:
+        if self._save_for_the_script():
+            self._link.report_saved()
+        with contextlib.suppress(SystemExit):
+            self._link.await_end()
+        # A handler in Python cannot end a script that is stuck in native code.
+        if _signals.are_left_to_runner():
+            time.sleep(_PATIENCE_SECONDS)
+            os._exit(1)
+
+    def _save_for_the_script(self) -> bool:
+        """False if the script's own thread has begun to save, and so will answer."""
         has_signalled = False
         while not self._is_over:
             number = self._link.step_to_save
             if number is None or self._checkpoints.finds_saved(number):
-                return self._link.report_saved()
+                return True
             began = time.process_time()
-            if not self._is_held.wait(_PATIENCE_SECONDS):
+            if not self._is_held.wait(_PATIENCE_SECONDS) and not self._turn.locked():
                 is_idle = time.process_time() - began < _IDLE_SHARE * _PATIENCE_SECONDS
-                if has_signalled and is_idle and not self._turn.locked() and self._can_be_held():
+                if has_signalled and is_idle and self._can_be_held():
                     self._is_held.set()
                 main, has_signalled = threading.main_thread().ident, True
-                if main and self._has_handler and not self._turn.locked():
+                if main and self._has_handler:
                     signal.pthread_kill(main, _HOLD)
             if self._is_held.is_set():
                 self.save()
-                return self._link.report_saved()
+                return True
+        return False

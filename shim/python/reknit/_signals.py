@@ -28,6 +28,12 @@ def leave_to_runner(link: Link) -> None:
             signal.signal(number, functools.partial(_on_signal, usual != signal.SIG_DFL))
 
 
+def are_left_to_runner() -> bool:
+    """Whether the script has no handler of its own for any of them."""
+    handlers = map(signal.getsignal, _SIGNALS)
+    return all(not callable(it) or getattr(it, "func", None) is _on_signal for it in handlers)
+
+
 def take_back() -> None:
     global _guard
     _guard = None

@@ -39,7 +39,7 @@ class _Value:
     def put_back(self, owner: str) -> None:
         saved = self.saved(owner)
         if saved is not self._tensor and not (
-            self._lazy and _torch.tensors.is_unwritten(self._tensor)
+            self._lazy and _torch.tensors.is_unwritten(self._tensor, saved)
         ):
             self._tensor.detach().copy_(saved)
 

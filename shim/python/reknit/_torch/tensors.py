@@ -47,9 +47,9 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
     return None
 
 
-def is_unwritten(tensor: Tensor) -> bool:
-    """Whether a tensor has not been written to since its last `lazy_copy`."""
-    return bool(torch._C._is_cow_tensor(tensor))
+def is_unwritten(tensor: Tensor, copy: Tensor) -> bool:
+    """Whether a tensor has not been written to since this `lazy_copy` of it."""
+    return bool(torch._C._data_address(tensor) == torch._C._data_address(copy))
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
