@@ -38,7 +38,16 @@ def _timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _time_the_checks() -> None:
-    from reknit import _audit, _constraints, _gradients, _losses, _module_settings, _state, _step
+    from reknit import (
+        _audit,
+        _constraints,
+        _gradients,
+        _losses,
+        _module_settings,
+        _private_modules,
+        _state,
+        _step,
+    )
 
     parts: dict[str, list[tuple[type, str]]] = {
         "fingerprints": [(_audit.Audit, "begin_step news on_tally at_edge")],
@@ -47,6 +56,7 @@ def _time_the_checks() -> None:
             (_gradients.SpentGradients, "begin_step look droppable"),
             (_losses.Losses, "begin_step note news on_commit before_update"),
             (_module_settings.ModuleSettings, "read"),
+            (_private_modules.PrivateModules, "news on_tally check"),
             (_state.State, "notice_changed_modules made_in_the_loop"),
             (_step.Step, "_check_elastic"),
         ],

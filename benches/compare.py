@@ -13,6 +13,7 @@ import collectives
 import goodput
 import peers
 import recovery
+import safety
 import steps
 import targets
 import tenfold
@@ -24,6 +25,7 @@ PARTS = {
     "collectives": collectives.measure,
     "steps": steps.measure,
     "checks": checks.measure,
+    "safety": safety.measure,
     "recovery": recovery.measure,
     "goodput": goodput.measure,
     "transfer": transfer.measure,

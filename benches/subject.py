@@ -79,7 +79,8 @@ def train_job() -> None:
     import reknit
 
     model, optimizer = set_up("reknit")
-    job = reknit.Job({"model": model, "optimizer": optimizer}, shards=SHARDS)
+    folder = "saved" if "saves" in sys.argv else None
+    job = reknit.Job({"model": model, "optimizer": optimizer}, shards=SHARDS, checkpoint_dir=folder)
     for step in job.steps(None):
         with step:
             optimizer.zero_grad()

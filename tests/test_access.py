@@ -88,3 +88,19 @@ def test_status_is_not_served_to_other_machines_unless_that_is_asked_for(launch,
         assert asked.finish().stdout.split() == ["200", status]
     finally:
         network.close()
+
+
+@pytest.mark.full
+def test_status_is_not_served_to_another_user_of_the_node(launch):
+    ask = """
+        import http.client, os, sys
+        for user in (0, 65534):
+            os.setuid(user)
+            client = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))
+            client.request("GET", "/status")
+            print(client.getresponse().status)
+    """
+    port = free_port()
+    launch.command(REKNIT, "run", "--http", port, launch.script(IDLE)).said("up")
+    asked = launch.command(sys.executable, launch.script(ask, "ask.py"), port)
+    assert asked.finish().stdout.split() == ["200", "403"]

@@ -76,7 +76,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
         Both "events-max-size" "SIZE|off" "A full event log becomes FILE.1, and so on [default: 64M]",
         Both "events-keep" "N" "How many full event logs are kept [default: 4]",
         Node "http" "[HOST:]PORT|off" "Serve /healthz, /readyz, /metrics and /status, by default on loopback [default: 9477 for `reknit agent`, else off]",
-        Node "public-status" "" "Serve /status, which quotes the script's errors, also where other machines or pods can ask",
+        Node "public-status" "" "Serve /status, which quotes the script's errors, also to other users, machines and pods",
         Node "webhook" "URL" "Post events there as JSON, while this node leads",
         Node "webhook-events" "LIST" "The kinds to post, or all [default: fault, decision, warning, alert, ended, and those of bad nodes and failed checkpoints]",
         Node "webhook-auth-file" "FILE" "A file with USER:PASSWORD, or with a bearer token",

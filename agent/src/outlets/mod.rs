@@ -1,5 +1,6 @@
 //! The ways in which word of a job leaves its agent. None of them can delay a recovery.
 
+mod caller;
 mod courier;
 mod server;
 mod webhook;

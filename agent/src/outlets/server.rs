@@ -3,6 +3,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use hyper_util::rt::TokioIo;
 use reknit_protocol::Address;
 use tokio::sync::{Mutex, Semaphore};
 
+use super::caller;
 use crate::board::Board;
 use crate::console::Console;
 use crate::peers;
@@ -29,9 +31,9 @@ const TEXT: &str = "text/plain; charset=utf-8";
 
 struct Routes {
     board: Rc<Board>,
-    is_on_loopback: bool,
-    /// It quotes the script's exceptions, which may hold its data.
-    serves_status: bool,
+    address: SocketAddr,
+    /// Whether anyone may read `/status`. It quotes the script's exceptions, which may hold its data.
+    is_public: bool,
     status: Mutex<Option<(Instant, Option<String>)>>,
 }
 
@@ -45,19 +47,15 @@ pub(super) fn start(
         peers::adopt(std::net::TcpListener::bind((address.host.as_str(), address.port))?)?;
     let address = listener.local_addr()?;
     console.say(format!("HTTP is served at {address}"));
-    let routes = Rc::new(Routes {
-        board,
-        is_on_loopback: address.ip().is_loopback(),
-        serves_status: is_public || address.ip().is_loopback(),
-        status: Mutex::default(),
-    });
+    let routes = Rc::new(Routes { board, address, is_public, status: Mutex::default() });
     let room = Arc::new(Semaphore::new(MAX_CLIENTS));
     tokio::task::spawn_local(async move {
         while let Ok(place) = Arc::clone(&room).acquire_owned().await {
             let (stream, routes) = (peers::accept(&listener).await, Rc::clone(&routes));
+            let Ok(client) = stream.peer_addr() else { continue };
             let answer = hyper::service::service_fn(move |request| {
                 let routes = Rc::clone(&routes);
-                async move { Ok::<_, Infallible>(routes.answer(&request).await) }
+                async move { Ok::<_, Infallible>(routes.answer(&request, client).await) }
             });
             tokio::task::spawn_local(async move {
                 let (_place, mut builder) = (place, http1::Builder::new());
@@ -74,7 +72,7 @@ pub(super) fn start(
 }
 
 impl Routes {
-    async fn answer<B>(&self, request: &Request<B>) -> Response<String> {
+    async fn answer<B>(&self, request: &Request<B>, client: SocketAddr) -> Response<String> {
         let text = |status, text: &str| (status, TEXT, format!("{text}\n"));
         let unready = |why| text(StatusCode::SERVICE_UNAVAILABLE, why);
         let (status, kind, body) = match request.uri().path() {
@@ -93,11 +91,12 @@ impl Routes {
                 }
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
             },
-            "/status" if !self.serves_status => text(
+            "/status" if !self.serves_status_to(client).await => text(
                 StatusCode::FORBIDDEN,
-                "/status is served only on loopback; use `reknit status`, or give --public-status",
+                "/status is served only on loopback, to the job's user and root; \
+                 use `reknit status`, or give --public-status",
             ),
-            "/status" if self.is_on_loopback && is_for_a_name(request) => text(
+            "/status" if self.address.ip().is_loopback() && is_for_a_name(request) => text(
                 StatusCode::MISDIRECTED_REQUEST,
                 "on loopback, ask for localhost or an address",
             ),
@@ -115,6 +114,12 @@ impl Routes {
             .headers_mut()
             .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
+    }
+
+    async fn serves_status_to(&self, client: SocketAddr) -> bool {
+        let server = self.address;
+        let is_own = move || server.ip().is_loopback() && caller::is_own_user(client, server);
+        self.is_public || tokio::task::spawn_blocking(is_own).await.unwrap_or(false)
     }
 
     async fn status(&self) -> Option<String> {

@@ -8,14 +8,15 @@ nodes: 2
 minNodes: null
 spares: 0
 
-# reknit's config file, with any of its keys. The chart sets those of the meeting.
+# reknit's config file, with any of its keys. The chart sets those of the meeting, but you
+# may give an rdzv_id in place of the release's name.
 config:
   script: /opt/reknit/examples/train_gpt.py
-  # In quotes, or YAML turns 0.10 into 0.1.
+  # Numbers need quotes, since Helm would turn 0.10 into 0.1.
   args: []
   nproc_per_node: 2
 
-# How long workers have to save when their pod is deleted. The pod's grace period follows from it.
+# How long a save may take when a pod is deleted. The pod's grace period is twice this, and 30 s.
 saveSeconds: 120
 # How often each index's pod is replaced. A pod that is evicted or preempted does not count.
 retriesPerIndex: 3

@@ -6,7 +6,7 @@
 {{- if and (eq $nodes 1) (or .Values.spares .Values.reboot) }}
 {{- fail "spares and reboot need nodes of 2 or more" }}
 {{- end }}
-{{- $own := dict "nnodes" (printf "%d:%d" $least $nodes) "rdzv_id" .Release.Name "shutdown_timeout" (int .Values.saveSeconds) }}
+{{- $own := dict "nnodes" (printf "%d:%d" $least $nodes) "rdzv_id" (.Values.config.rdzv_id | default .Release.Name) "shutdown_timeout" (int .Values.saveSeconds) }}
 {{- if .Values.store.etcdEndpoints }}
 {{- $own = merge $own (dict "rdzv_backend" "etcd" "rdzv_endpoint" (join "," .Values.store.etcdEndpoints)) }}
 {{- else }}
