@@ -33,21 +33,14 @@ def _timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
             spent[part] = spent.get(part, 0) + time.thread_time_ns() - began
 
     # The checks look at their callers, and must take this frame for one of their own.
-    scope = {**globals(), "__name__": "reknit._constraints"}
+    scope = {**globals(), "__name__": "reknit._state._constraints"}
     return types.FunctionType(timed.__code__, scope, closure=timed.__closure__)
 
 
 def _time_the_checks() -> None:
-    from reknit import (
-        _audit,
-        _constraints,
-        _gradients,
-        _losses,
-        _module_settings,
-        _private_modules,
-        _state,
-        _step,
-    )
+    from reknit._checks import _audit, _losses, _private_modules
+    from reknit._loop import _step
+    from reknit._state import _constraints, _gradients, _module_settings, _state
 
     parts: dict[str, list[tuple[type, str]]] = {
         "fingerprints": [(_audit.Audit, "begin_step news on_tally at_edge")],

@@ -208,7 +208,7 @@ def test_a_checkpoint_that_is_removed_under_a_halted_writer_is_no_failure(launch
             if not os.path.exists("writing"):
                 writers.append(threading.current_thread())
                 pathlib.Path("writing").touch()
-                until(lambda: reknit._session.current().is_halted)
+                until(lambda: reknit._distributed._session.current().is_halted)
                 shutil.rmtree(writer.path)
             return usual(writer, *args)
         Writer.write_data = write_data

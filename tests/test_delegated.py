@@ -8,7 +8,7 @@ import torch
 
 from cluster import Cluster, power_off, send
 from harness import wait_until
-from reknit._backends import nccl_warning
+from reknit._transport._libraries import nccl_warning
 from small_jobs import job
 
 full = pytest.mark.full

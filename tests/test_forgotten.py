@@ -7,7 +7,8 @@ import torch
 
 import reknit
 from harness import SCRIPTS, Launcher
-from reknit import _codec, _ddp, _forgotten
+from reknit._distributed import _ddp
+from reknit._state import _codec, _forgotten
 from small_jobs import job, the_one_error
 from training import at
 

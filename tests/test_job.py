@@ -11,10 +11,12 @@ import pytest
 import torch
 
 import reknit
-from reknit import _codec, _ddp, _seeds
-from reknit._checkpoint_folder import Folder
-from reknit._checkpoint_format import Part, merge
-from reknit._state import State, load_exactly
+from reknit._basics import _seeds
+from reknit._checkpoint._files import Part, merge
+from reknit._checkpoint._folder import Folder
+from reknit._distributed import _ddp
+from reknit._state import _codec
+from reknit._state._state import State, load_exactly
 
 
 @pytest.fixture(autouse=True)

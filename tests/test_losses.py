@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reknit
-from reknit import _ddp
+from reknit._distributed import _ddp
 from small_jobs import alerts, job, weights
 
 

@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import reknit
-from reknit import _ddp, _names, _torch
+from reknit import _torch
+from reknit._distributed import _ddp
+from reknit._state import _names
 
 
 @pytest.fixture

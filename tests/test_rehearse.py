@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import REKNIT
-from reknit import _variables
+from reknit._checks import _variables
 from small_jobs import job
 
 full = pytest.mark.full

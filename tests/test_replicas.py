@@ -8,8 +8,8 @@ import torch
 
 import checkpoints
 from harness import EXAMPLES, SCRIPTS
-from reknit import _fingerprint
-from reknit._diagnosis import Copy, Variant, diagnose
+from reknit._checks._diagnosis import Copy, Variant, diagnose
+from reknit._state import _fingerprint
 from small_jobs import alerts, job, the_one_error, weights
 from training import Trained, train
 

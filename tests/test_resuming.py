@@ -37,7 +37,7 @@ def train(folder, steps, spoils_at=None, mask=0.0, **options):
 
 @pytest.fixture(autouse=True)
 def no_loop_yet(monkeypatch):
-    monkeypatch.setattr(reknit._loop, "_looping", None)
+    monkeypatch.setattr(reknit._loop._loop, "_looping", None)
 
 
 def names(*steps):
@@ -94,7 +94,7 @@ def test_finite_checkpoints_outlast_those_that_are_not_and_are_resumed_from(tmp_
 def test_with_no_interval_it_saves_by_the_clock_and_less_often_if_that_is_dear(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(reknit._checkpoints, "LEAST_SECONDS", 0.0)
+    monkeypatch.setattr(reknit._checkpoint._checkpoints, "LEAST_SECONDS", 0.0)
     model = torch.nn.Linear(1, 1)
     loop = reknit.Job({"model": model}, checkpoint_dir=tmp_path, keep=None)
     for step in loop.steps(None):

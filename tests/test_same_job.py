@@ -4,8 +4,8 @@ import pytest
 
 from cluster import Cluster
 from harness import REKNIT, kill
-from reknit import _identity
-from reknit._errors import JoinRefused
+from reknit._basics._errors import JoinRefused
+from reknit._distributed import _identity
 from small_jobs import alerts, job, the_one_error
 
 full = pytest.mark.full

@@ -8,7 +8,7 @@ import numpy
 import torch
 
 with atheris.instrument_imports(include=["reknit"]):
-    from reknit import _codec
+    from reknit._state import _codec
 
 REFUSALS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 TYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64]

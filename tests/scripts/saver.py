@@ -40,7 +40,7 @@ def hold():
     if step.index == settings.hold and job.is_main and not Path("held").exists():
         Path("held").touch()
         print("holding", flush=True)
-        wait_until(lambda: reknit._session.current().is_halted)
+        wait_until(lambda: reknit._distributed._session.current().is_halted)
         print("halted", flush=True)
 
 

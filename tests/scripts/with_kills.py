@@ -26,7 +26,10 @@ usual_steps = reknit.Job.steps
 def steps(job, *args, **options):
     stepped_in = None
     for step in usual_steps(job, *args, **options):
-        if dist.get_world_size() < reknit._mesh.layout().seats and stepped_in == job.epoch:
+        if (
+            dist.get_world_size() < reknit._distributed._mesh.layout().seats
+            and stepped_in == job.epoch
+        ):
             wait_until(lambda: there_is_a_plan_after(job.epoch))
         kills.step, stepped_in = step.index, job.epoch
         yield step

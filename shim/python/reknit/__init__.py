@@ -13,15 +13,16 @@ from ._native import Interrupted, UsageError
 
 # `python -m reknit.run` only hands over to the binary, and should not wait for PyTorch first.
 if TYPE_CHECKING or not (sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == "reknit.run"):
+    from reknit._basics._progress import heartbeat
+    from reknit._data._batches import Batches
+    from reknit._data._stream import Stream
+    from reknit._distributed._mesh import coordinate, mesh
+    from reknit._distributed._session import is_joiner
+    from reknit._loop._step import Shard, Step
+    from reknit._state._values import Values
+
     from . import _backend
-    from ._batches import Batches
     from ._job import Job
-    from ._mesh import coordinate, mesh
-    from ._pulse import heartbeat
-    from ._session import is_joiner
-    from ._step import Shard, Step
-    from ._stream import Stream
-    from ._values import Values
 
     _backend.install()
 

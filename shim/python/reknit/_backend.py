@@ -10,9 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _ddp, _ending, _forgotten, _group, _memory, _mesh, _session, _step, _torch
-from ._call import Call, Members
-from ._group import BACKEND, Group
+from reknit._basics import _memory
+from reknit._basics._call import Call, Members
+from reknit._distributed import _ddp, _group, _mesh, _session
+from reknit._distributed._group import BACKEND, Group
+from reknit._loop import _step
+from reknit._state import _forgotten
+
+from . import _ending, _torch
 from ._native import UsageError
 
 _GROUP_TEXT_BYTES = 256
@@ -63,7 +68,7 @@ def _create_group(options: Any, _backend_options: object) -> Any:
         )
     session = connect()
     if not options.global_ranks_in_group:
-        session.world = session.world._replace(timeout=options.timeout)
+        session.set_timeout(options.timeout)
         return Group(session, session.world)
     seats = tuple(session.seats[rank] for rank in options.global_ranks_in_group)
     if planned := _mesh.group_being_made():
@@ -89,7 +94,7 @@ def _choose_backend(ranks: list[int], backend: str, all_ranks_call: bool) -> str
         return "cpu:gloo,cuda:nccl" if dist.is_nccl_available() else backend
     if session is None or _group.world() is None:
         return backend
-    if session.in_loop:
+    if session.is_in_loop:
         raise UsageError(
             "new_group was called inside job.steps(), where a joiner would miss it; "
             "call it before the loop"

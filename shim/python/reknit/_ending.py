@@ -9,8 +9,11 @@ import sys
 from types import TracebackType
 from typing import Literal
 
-from . import _frames, _loop, _mesh, _session
-from ._errors import JoinRefused, Stranded
+from reknit._basics import _frames
+from reknit._basics._errors import JoinRefused, Stranded
+from reknit._distributed import _mesh, _session
+from reknit._loop import _loop
+
 from ._native import Interrupted, Starved, UsageError
 
 _failed = False

@@ -13,30 +13,25 @@ from typing import Any, Literal, TypeVar
 import torch.distributed as dist
 from torch.utils.data import Subset
 
-from . import (
-    _batches,
-    _ddp,
-    _group,
-    _loop,
-    _pulse,
-    _rehearsal,
-    _resume,
-    _seeds,
-    _session,
-    _signals,
-    _step,
-    _unrecoverable,
-)
-from ._batches import Batches, BatchesFeed, check_count
-from ._checkpoints import Checkpoints
-from ._constraints import Constraints
-from ._losses import Losses
+from reknit._basics import _progress, _seeds, _signals
+from reknit._checkpoint import _resume
+from reknit._checkpoint._checkpoints import Checkpoints
+from reknit._checks import _rehearsal
+from reknit._checks._losses import Losses
+from reknit._data import _batches
+from reknit._data._batches import Batches, BatchesFeed, check_count
+from reknit._data._stream import Stream, StreamFeed
+from reknit._distributed import _ddp, _group, _session
+from reknit._loop import _loop, _step
+from reknit._loop._step import Feed, Place, Step
+from reknit._state import _unrecoverable
+from reknit._state._constraints import Constraints
+from reknit._state._state import State, Stateful
+from reknit._voting._resilient_rounds import ResilientRounds
+from reknit._voting._rounds import Rounds
+
+from . import _backend
 from ._native import MAX_SECTION_DEPTH, Interrupted, UsageError
-from ._resilient_rounds import ResilientRounds
-from ._rounds import Rounds
-from ._state import State, Stateful
-from ._step import Feed, Place, Step
-from ._stream import Stream, StreamFeed
 
 T = TypeVar("T")
 Callback = TypeVar("Callback", bound=Callable[..., object])
@@ -78,9 +73,7 @@ class Job:
     ) -> None:
         self._session = session = _session.current()
         if _session.is_launched() and (session is None or _group.world() is None):
-            from ._backend import connect
-
-            connect()  # So that the runner reports this once, and not every worker.
+            _backend.connect()  # So that the runner reports this once, and not every worker.
             found = (
                 f"the backend is {dist.get_backend()}" if dist.is_initialized() else "call it first"
             )
@@ -96,7 +89,7 @@ class Job:
         keep = None if keep is None else check_count("keep", keep)
         if rehearsal := _rehearsal.current():
             checkpoint_dir, every = rehearsal.checkpoint_dir if saves else None, None
-        _pulse.current().begin_job()
+        _progress.current().begin_job()
         _step.has_job = True
         self._state, constraints = State(state), Constraints(session, bool(elastic))
         if saves and any(map(_unrecoverable.is_sharded_by_fsdp1, self._state.given)):
@@ -211,7 +204,7 @@ class Job:
         After a failure the replicas that remain call `fn` again, so it must not change the state.
         """
         if self._loop.place != "loop":
-            with _pulse.label(name), _ddp.without_buffer_sync():
+            with _progress.label(name), _ddp.without_buffer_sync():
                 return fn()
         step = _step.active()
         if step and not step.committed:
@@ -231,7 +224,7 @@ class Job:
                     self._rounds.begin_run()
                     _seeds.seed_all(self.seed, self._rounds.next_step or 0, "run", name)
                     exempt = self._rounds.constraints.exempt()
-                    with _pulse.label(name), _ddp.without_buffer_sync(), exempt:
+                    with _progress.label(name), _ddp.without_buffer_sync(), exempt:
                         result = fn()
                     self._rounds.commit("run", name)
                     return result
@@ -270,7 +263,7 @@ class Job:
             self._session.link.enter_section(name, limit)
         self._sections += 1
         try:
-            with _pulse.label(name, is_section=True, timeout=limit):
+            with _progress.label(name, is_section=True, timeout=limit):
                 yield
         finally:
             self._sections -= 1

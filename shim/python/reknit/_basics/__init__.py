@@ -1,0 +1,1 @@
+"""What every other package uses, and what needs none of them."""

@@ -1,0 +1,1 @@
+"""Saves the state to disk, and resumes from there."""

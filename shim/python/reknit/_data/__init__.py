@@ -1,0 +1,1 @@
+"""Gives each shard of each step its samples."""

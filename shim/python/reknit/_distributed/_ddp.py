@@ -1,0 +1,90 @@
+"""Knows every DistributedDataParallel of this worker, whether or not the Job was given it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from reknit import _torch
+
+from . import _session
+
+_made: list[weakref.ref[DistributedDataParallel]] = []
+
+
+def install() -> None:
+    _torch.ddp.around_ddp_state_sync(_syncing_state)
+    no_sync = DistributedDataParallel.no_sync
+
+    @functools.wraps(no_sync)
+    def noted(ddp: DistributedDataParallel) -> Any:
+        if session := _session.current():
+            session.rules.note_no_sync(True)
+        return no_sync(ddp)
+
+    DistributedDataParallel.no_sync = noted  # type: ignore[method-assign,assignment]
+
+
+@contextlib.contextmanager
+def _syncing_state(ddp: DistributedDataParallel) -> Iterator[None]:
+    session = _session.current()
+    with session.rules.syncing_state() if session else contextlib.nullcontext():
+        yield
+    adopt(ddp)
+
+
+def adopt(ddp: DistributedDataParallel) -> None:
+    if ddp not in instances():
+        _made.append(weakref.ref(ddp))
+        _torch.ddp.note_trained_parameters(ddp)
+
+
+def instances() -> list[DistributedDataParallel]:
+    """In the order in which they were made, which is the same on every rank."""
+    return [ddp for reference in _made if (ddp := reference()) is not None]
+
+
+def rebuild(ddp: DistributedDataParallel) -> None:
+    """Gives it a new reducer. Gloo and NCCL sum in an order that depends on the buckets, so there
+    they must be the same in every step."""
+    session = _session.current()
+    if session is None or not is_delegated(ddp):
+        return _torch.ddp.rebuild_reducer(ddp)
+    with session.rules.skipping_calls():
+        _torch.ddp.rebuild_reducer(ddp, fix_buckets=True)
+
+
+def is_delegated(ddp: DistributedDataParallel) -> bool:
+    session = _session.current()
+    return session is not None and any(map(session.delegated.device_for, ddp.parameters()))
+
+
+def shared_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
+    """The buffers that DDP keeps equal to rank 0's."""
+    if not (ddp.broadcast_buffers and _torch.tensors.has_buffers(ddp.module)):
+        return []
+    return [
+        buffer
+        for name, buffer in ddp.module.named_buffers()
+        if name not in ddp.parameters_to_ignore
+    ]
+
+
+@contextlib.contextmanager
+def without_buffer_sync() -> Iterator[None]:
+    """Ranks with shares of different sizes run different numbers of forward passes, so a pass
+    must not be a collective."""
+    syncing = [ddp for ddp in instances() if ddp.broadcast_buffers]
+    for ddp in syncing:
+        ddp.broadcast_buffers = False
+    try:
+        yield
+    finally:
+        for ddp in syncing:
+            ddp.broadcast_buffers = True

@@ -1,0 +1,48 @@
+"""Finishes the step whose checkpoint was saved while the code after its commit point still ran.
+
+That code may change the state, as a scheduler does that goes by an evaluation. The only way into it
+leads through the step's block. So the block runs once more, and what it has done is thrown away by
+loading the checkpoint again, at the place where that was taken.
+"""
+
+from __future__ import annotations
+
+from reknit._basics import _progress
+from reknit._checkpoint._checkpoints import Checkpoints
+from reknit._data._stream import StreamFeed
+from reknit._voting._rounds import Rounds
+
+from ._step import Feed, Place, Step, Terms
+
+
+class Rerun(Step):
+    def __init__(
+        self,
+        index: int,
+        rounds: Rounds,
+        terms: Terms,
+        feed: Feed | None,
+        checkpoints: Checkpoints,
+    ) -> None:
+        feed = feed.from_the_start() if isinstance(feed, StreamFeed) else feed
+        super().__init__(index, rounds, terms, feed)
+        self._checkpoints = checkpoints
+        self._loaded_at: Place | None = None
+        self._is_real = False
+
+    def _vote(self) -> None:
+        self._rounds.commit("run", "the rest of the last step")
+        self._rounds.forget_edge()
+        facts, self._checkpoints.rerun = self._checkpoints.rerun, None
+        assert facts
+        self._means, self._is_finite = facts["means"], facts["is_finite"]
+
+    def _reach(self, place: Place) -> None:
+        if not self.committed or self._is_real or place == self._loaded_at:
+            return
+        with _progress.label("checkpoint"):
+            contents = self._checkpoints.read(self.index + 1)
+            contents.load_into(self._rounds.state, with_own=False)
+        # Another position's worker may have come further than this one's, or less far.
+        own = contents.description["rerun"]
+        self._loaded_at, self._is_real = place, place >= (own["place"] if own else Place.EDGE)

@@ -1,0 +1,1 @@
+"""Carries a call's tensors: on the native plane, or through NCCL or Gloo."""

@@ -1,0 +1,107 @@
+"""Turns a call into one that both Gloo and NCCL take: flat tensors, on the backend's device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reknit import _torch
+from reknit._basics import _memory
+from reknit._basics._call import Call
+
+from ._libraries import Gloo, Nccl
+
+_REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+
+
+class _Flat:
+    """Tensors end to end. Where they lie so already, and on the device, nothing is copied."""
+
+    def __init__(
+        self, tensors: list[Tensor], device: torch.device, dtype: torch.dtype, load: bool
+    ) -> None:
+        self._tensors = [tensor.detach() for tensor in tensors]
+        self.sizes = [tensor.nbytes // dtype.itemsize for tensor in tensors]
+        in_place = _memory.joined(self._tensors)
+        self.is_copy = in_place is None or in_place.device != device
+        if in_place is None or self.is_copy:
+            self.whole = torch.empty(sum(self.sizes), dtype=dtype, device=device)
+            for tensor, part in self._pairs() if load else ():
+                part.copy_(tensor)
+        else:
+            self.whole = in_place.view(dtype)
+
+    def parts(self) -> list[Tensor]:
+        return list(self.whole.split(self.sizes))
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = zip(self._tensors, self.parts(), strict=True) if self._tensors else ()
+        return [(t, part.view(t.dtype).view(t.shape)) for t, part in pairs if t.numel()]
+
+    def unload(self) -> None:
+        for tensor, part in self._pairs() if self.is_copy else ():
+            tensor.copy_(part)
+
+
+def issue(carrier: Gloo | Nccl, call: Call, timeout: timedelta) -> tuple[Any, Callable[[], bool]]:
+    """Gives the backend's work, and what hands its result over and says if that took a copy."""
+    backend, kind, is_gloo = carrier.backend, call.kind, isinstance(carrier, Gloo)
+    dtype = call.outputs[0].dtype if kind in _REDUCTIONS else torch.uint8
+    source = _Flat(call.inputs, carrier.device, dtype, load=True)
+    target = _Flat(call.outputs, carrier.device, dtype, load=not call.inputs)
+    # Not every release of Gloo takes a mean, or adds truth values as `or` does.
+    is_mean = is_gloo and call.op == "AVG"
+    op = "SUM" if is_mean else "MAX" if (dtype, call.op) == (torch.bool, "SUM") else call.op
+
+    def options(blank: Any) -> Any:
+        blank.timeout = timeout
+        for name, value in (("reduceOp", getattr(dist.ReduceOp, op)), ("rootRank", call.root)):
+            if hasattr(blank, name):
+                setattr(blank, name, value)
+        return blank
+
+    result = target.whole
+    if kind == "reduce_scatter" and is_gloo:
+        total = source.whole.clone()
+        result = total.split(source.sizes)[carrier.rank]
+        work = backend.allreduce([total], options(dist.AllreduceOptions()))
+    elif kind == "reduce_scatter":
+        scatter = _torch.groups.reduce_scatter_single(backend)
+        work = scatter(result, source.whole, options(dist.ReduceScatterOptions()))
+    elif kind == "all_reduce":
+        work = backend.allreduce([result], options(dist.AllreduceOptions()))
+    elif kind == "reduce":
+        work = backend.reduce([result], options(dist.ReduceOptions()))
+    elif kind == "broadcast":
+        work = backend.broadcast([result], options(dist.BroadcastOptions()))
+    elif kind == "all_gather":
+        gather = _torch.groups.all_gather_single(backend)
+        work = gather(result, source.whole, options(_torch.groups.all_gather_options()))
+    elif kind == "gather":
+        parts = [target.parts()] if call.outputs else []
+        work = backend.gather(parts, [source.whole], options(dist.GatherOptions()))
+    elif kind == "scatter":
+        parts = [source.parts()] if call.inputs else []
+        work = backend.scatter([result], parts, options(dist.ScatterOptions()))
+    elif kind == "all_to_all":
+        sizes = target.sizes, source.sizes
+        work = backend.alltoall_base(result, source.whole, *sizes, options(dist.AllToAllOptions()))
+    elif kind == "send":
+        work = backend.send([source.whole], 1, call.tag)
+    else:
+        work = backend.recv([result], 0, call.tag)
+
+    def hand_over(_held: _Flat = source) -> bool:
+        if is_mean:
+            result.div_(carrier.size, rounding_mode=None if dtype.is_floating_point else "trunc")
+        if result is not target.whole:
+            target.whole.copy_(result)
+        target.unload()
+        return target.is_copy
+
+    return work, hand_over

@@ -1,0 +1,1 @@
+"""How the workers agree that a round, such as a step, has committed."""
