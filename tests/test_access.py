@@ -1,5 +1,6 @@
 """Who may join a job, and what others can read of it."""
 
+import os
 import sys
 
 import pytest
@@ -88,6 +89,14 @@ def test_status_is_not_served_to_other_machines_unless_that_is_asked_for(launch,
         assert asked.finish().stdout.split() == ["200", status]
     finally:
         network.close()
+
+
+@pytest.mark.full
+def test_root_may_open_a_secret_to_the_jobs_group_and_log_files_are_private(launch):
+    (secret := launch.script("x" * 32, "secret")).chmod(0o640)
+    os.chown(secret, 0, 65534)
+    run = launch("pass\n", ranks=1, flags=f"--secret-file {secret} -r 3").finish()
+    assert [it.stat().st_mode & 0o777 for it in run.tmp.glob("reknit-logs-*/*")] == [0o700]
 
 
 @pytest.mark.full

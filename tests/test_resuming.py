@@ -1,8 +1,10 @@
 """Which folder and which checkpoint a job takes, and what it leaves of the others."""
 
+import contextlib
 import os
 import pickle
 import time
+import types
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 import checkpoints
 import reknit
 from harness import kill
+from reknit._checkpoint import _files
 from small_jobs import alerts, job, the_one_error
 
 full = pytest.mark.full
@@ -38,6 +41,7 @@ def train(folder, steps, spoils_at=None, mask=0.0, **options):
 @pytest.fixture(autouse=True)
 def no_loop_yet(monkeypatch):
     monkeypatch.setattr(reknit._loop._loop, "_looping", None)
+    monkeypatch.setattr(_files, "SECOND_TRY_SECONDS", 0)
 
 
 def names(*steps):
@@ -60,6 +64,7 @@ def overwritten(path):
         (".metadata", os.remove),
         ("reknit.json", cut_short),
         ("reknit-0.json", cut_short),
+        ("reknit-0.json", lambda path: path.write_text(path.read_text().replace("0.1", "0.7"))),
     ],
 )
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(tmp_path, capsys, file, damage):
@@ -69,6 +74,48 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(tmp_path, capsys, 
     assert checkpoints.names(tmp_path) == ["damaged-step-00000003", *names(2, 3, 4)]
     said = capsys.readouterr().err
     assert "step-00000003 is damaged" in said and "weights_only" not in said
+
+
+def test_a_file_that_is_missing_only_for_a_moment_is_no_damage(tmp_path, monkeypatch):
+    train(tmp_path, 2, checkpoint_every=1)
+    file = tmp_path / "step-00000002" / ".metadata"
+    away = file.rename(tmp_path / "away")
+    monkeypatch.setattr(_files, "time", types.SimpleNamespace(sleep=lambda _: away.rename(file)))
+    assert train(tmp_path, 3) == [2]
+
+
+@pytest.mark.parametrize("crashes_in", [None, 1, 3])
+def test_what_the_loop_does_after_job_save_is_not_lost(tmp_path, crashes_in):
+    def run(folder, crashes_in=None):
+        torch.manual_seed(0)
+        model, seen = torch.nn.Linear(4, 1), {}
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+        loop = reknit.Job({"model": model, "optimizer": optimizer}, checkpoint_dir=folder)
+        with contextlib.suppress(InterruptedError):
+            for step in loop.steps(4):
+                with step:
+                    optimizer.zero_grad()
+                    model(torch.ones(4)).square().sum().backward()
+                    optimizer.step()
+                    seen[step.index] = model.bias.item()
+                loop.save()
+                if step.index == crashes_in:
+                    raise InterruptedError
+                optimizer.param_groups[0]["lr"] /= 2
+        return seen
+
+    calm, seen = run(tmp_path / "calm"), run(tmp_path / "saved", crashes_in)
+    again = run(tmp_path / "saved")
+    assert seen | again == calm and min(again, default=None) == crashes_in
+    assert run(tmp_path / "saved") == {}
+    last = checkpoints.read(tmp_path / "saved" / "step-00000004")
+    assert last["optimizer"]["param_groups"][0]["lr"] == 0.1 / 16
+
+
+def test_a_checkpoint_whose_replacement_was_cut_short_comes_back(tmp_path):
+    train(tmp_path, 2)
+    (tmp_path / "step-00000002").rename(tmp_path / ".replaced-step-00000002")
+    assert train(tmp_path, 3) == [2]
 
 
 def test_a_checkpoints_metadata_runs_no_code_and_the_last_one_is_not_touched(tmp_path):
@@ -116,11 +163,12 @@ def test_a_second_job_is_refused_and_after_a_crash_fewer_ranks_keep_the_shards(l
                 optimizer.step()
             if step.index == 1:
                 job.save()
+            elif step.index == 2 and sys.argv[1:]:
                 print("saved", flush=True)
                 signal.pause()
         print(job.shards, "shards")
     """)
-    first = launch(script, ranks=2)
+    first = launch(script, "waits", ranks=2)
     first.said("saved", 2)
     assert "another job that is still running" in the_one_error(launch(script, ranks=1))
     for pid in first.processes():

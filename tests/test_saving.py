@@ -63,6 +63,23 @@ def test_sigterm_in_an_evaluation_saves_and_the_resume_runs_the_code_after_it(la
 
 
 @full
+def test_a_signal_to_all_after_job_save_is_saved_again_before_the_scripts_own_handler(
+    launch, tmp_path
+):
+    handler = "signal.signal(signal.SIGUSR1, lambda *_: [print('mine', flush=True), os._exit(0)])"
+    once = 'step.index == 4 and sys.argv[1:] and job.save(); job.run("evaluation", wait)'
+    script, flags = loop(once, before=handler), "--signals-to-handle SIGUSR1"
+    run = launch(script, "waits", ranks=2, flags=flags)
+    run.said("waiting", 2)
+    for pid in (run.pid(0), run.pid(1), run.process.pid):
+        kill(pid, signal.SIGUSR1)
+    assert ending(run.finish(75))[:2] == (5, 0) and "mine" in run.stdout
+    resumed = launch(script, ranks=2).finish()
+    (tmp_path / "saved").rename(tmp_path / "first")
+    assert weights(resumed) == weights(launch(script, ranks=2).finish())
+
+
+@full
 def test_the_only_copy_saves_although_it_hangs_in_native_code_and_the_job_restarts(launch):
     # A mutex that is locked twice heeds no signal.
     hang = "wait(lambda: [ctypes.CDLL(None).pthread_mutex_lock(mutex) for _ in 'ab'])"

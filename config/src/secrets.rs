@@ -127,10 +127,11 @@ fn read_private(path: &Path) -> Result<String, String> {
     check_private(path).map(|()| text)
 }
 
-/// Another owner, such as root, may have chosen a group for this user to read it through.
+/// Root, or another owner, may have chosen a group for the job's user to read it through.
 fn check_private(path: &Path) -> Result<(), String> {
     let Some(file) = path.metadata().ok().filter(|file| file.is_file()) else { return Ok(()) };
-    let is_own = file.uid() == nix::unistd::geteuid().as_raw();
+    let is_roots_choice = file.uid() == 0 && file.gid() != 0;
+    let is_own = file.uid() == nix::unistd::geteuid().as_raw() && !is_roots_choice;
     let (others, chmod) = if is_own { (0o066, "600") } else { (0o006, "o-rw") };
     if file.mode() & others == 0 || is_mounted_secret(path) {
         return Ok(());

@@ -15,7 +15,8 @@ spec:
       restartPolicy: OnFailure
       template:
         spec:
-          terminationGracePeriodSeconds: 90
+          # The last save must fit in here.
+          terminationGracePeriodSeconds: 600
           containers:
             - name: pytorch
               image: reknit:0.1.0

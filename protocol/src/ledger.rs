@@ -5,13 +5,9 @@
 
 use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Begin, Block, Commit, Contact, Dimension, Epoch, Holder, Mesh, NodeId, Outcome, Plan, RunId,
-    Seat, Start, Transfer, WorkerId,
-};
+use crate::{Begin, Block, Contact, Epoch, Holder, NodeId, Outcome, Plan, Seat, Start, WorkerId};
 
 /// The first byte of a stored ledger. Postcard numbers fields by position, so a change to any type
 /// in it needs a new version.
@@ -25,7 +21,7 @@ pub struct Revision(pub u64);
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum LedgerError {
-    #[error("it has format version {0}, and this release reads versions 1 to {VERSION}")]
+    #[error("it has format version {0}, and this release reads version {VERSION}")]
     Version(u8),
     #[error("it is damaged")]
     Damaged,
@@ -66,22 +62,12 @@ impl Ledger {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, LedgerError> {
-        match bytes.split_first() {
-            Some((1, body)) => Self::unpack::<StartV1, BeginV2, ReplicasV1>(body),
-            Some((2, body)) => Self::unpack::<Start, BeginV2, ()>(body),
-            Some((&VERSION, body)) => Self::unpack::<Start, Begin, ()>(body),
-            Some((&other, _)) => Err(LedgerError::Version(other)),
-            None => Err(LedgerError::Damaged),
-        }
-    }
-
-    fn unpack<S, B, R>(body: &[u8]) -> Result<Self, LedgerError>
-    where
-        S: DeserializeOwned + Into<Start>,
-        B: DeserializeOwned + Into<Begin>,
-        R: DeserializeOwned,
-    {
-        let Packed::<S, B, R> { term, leader, ended, blocks, plans } =
+        let body = match bytes.split_first() {
+            Some((&VERSION, body)) => body,
+            Some((&other, _)) => return Err(LedgerError::Version(other)),
+            None => return Err(LedgerError::Damaged),
+        };
+        let Packed { term, leader, ended, blocks, plans } =
             postcard::from_bytes(body).or(Err(LedgerError::Damaged))?;
         let plans = plans.into_iter().take(2).map(|plan| plan.unpack(&blocks).map(Arc::new));
         let plans = plans.collect::<Option<_>>().ok_or(LedgerError::Damaged)?;
@@ -90,26 +76,24 @@ impl Ledger {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Packed<S, B, R> {
+struct Packed {
     term: u32,
     leader: Contact,
     ended: Option<Outcome>,
     /// The newest plan's. Each holder of its parent is on a node that is still among them.
     blocks: Vec<Block>,
-    plans: Vec<PackedPlan<S, B, R>>,
+    plans: Vec<PackedPlan>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct PackedPlan<S, B, R> {
+struct PackedPlan {
     epoch: Epoch,
-    start: S,
-    begin: B,
+    start: Start,
+    begin: Begin,
     hold: bool,
     members: Vec<Run>,
     keepers: Vec<Run>,
     leavers: Vec<Run>,
-    /// Only version 1 stores them. They follow from the mesh and the members.
-    replicas: R,
 }
 
 /// Holders on one node whose seats and workers both count up by one.
@@ -122,47 +106,7 @@ struct Run {
     node: Option<NodeId>,
 }
 
-type ReplicasV1 = Vec<(Vec<Seat>, u32)>;
-
-/// Version 1 has no mesh: each replica is a run of seats.
-#[derive(Deserialize)]
-struct StartV1 {
-    run: RunId,
-    attempt: u32,
-    seats: u32,
-    replicas: u32,
-    restarts: u32,
-    max_restarts: u32,
-}
-
-impl From<StartV1> for Start {
-    fn from(StartV1 { run, attempt, seats, replicas, restarts, max_restarts }: StartV1) -> Self {
-        let dimensions = [(Dimension::Dp, replicas), (Dimension::Tp, seats / replicas.max(1))];
-        let mesh = Mesh::of(&dimensions[..if seats == replicas { 1 } else { 2 }]);
-        Self { run, attempt, seats, mesh, restarts, max_restarts }
-    }
-}
-
-/// Up to version 2, a joiner has one donor.
-#[derive(Deserialize)]
-enum BeginV2 {
-    Afresh,
-    AfterFault(Commit),
-    AtEdge(Vec<(Seat, Seat)>),
-}
-
-impl From<BeginV2> for Begin {
-    fn from(begin: BeginV2) -> Self {
-        let transfer = |(donor, joiner)| Transfer { donor, joiner, others: [None; 3] };
-        match begin {
-            BeginV2::Afresh => Self::Afresh,
-            BeginV2::AfterFault(commit) => Self::AfterFault(commit),
-            BeginV2::AtEdge(pairs) => Self::AtEdge(pairs.into_iter().map(transfer).collect()),
-        }
-    }
-}
-
-impl PackedPlan<Start, Begin, ()> {
+impl PackedPlan {
     fn new(plan: &Plan, blocks: &[Block]) -> Self {
         let follows = |a: &Holder, b: &Holder| {
             (a.seat.0 + 1, a.worker.0 + 1) == (b.seat.0, b.worker.0) && a.node == b.node
@@ -188,16 +132,13 @@ impl PackedPlan<Start, Begin, ()> {
             members: runs(&plan.members),
             keepers: runs(&plan.keepers),
             leavers: runs(&plan.leavers),
-            replicas: (),
         }
     }
-}
 
-impl<S: Into<Start>, B: Into<Begin>, R> PackedPlan<S, B, R> {
     fn unpack(self, blocks: &[Block]) -> Option<Plan> {
         let runs = [&self.members, &self.keepers, &self.leavers].into_iter().flatten();
         let holders: u64 = runs.map(|run| u64::from(run.length)).sum();
-        let start: Start = self.start.into();
+        let start = self.start;
         let in_blocks: u64 = blocks.iter().map(|block| u64::from(block.size)).sum();
         let counts = [holders, in_blocks, start.seats.into()];
         if counts.iter().any(|&count| count > u64::from(MAX_SEATS))
@@ -225,7 +166,7 @@ impl<S: Into<Start>, B: Into<Begin>, R> PackedPlan<S, B, R> {
         Some(Plan {
             epoch: self.epoch,
             start,
-            begin: self.begin.into(),
+            begin: self.begin,
             blocks: blocks.to_vec(),
             replicas: start.mesh.replica_axis().slices(members.iter().map(|holder| holder.seat)),
             members,

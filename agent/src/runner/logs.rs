@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use reknit_config::Streams;
@@ -39,6 +40,7 @@ impl LogFolder {
             tempfile::Builder::new()
                 .prefix(&format!("{name}_"))
                 .rand_bytes(8)
+                .permissions(std::fs::Permissions::from_mode(0o700))
                 .tempdir_in(std::path::absolute(&base)?)
         };
         let refuse = |error| {

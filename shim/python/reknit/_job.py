@@ -16,6 +16,7 @@ from torch.utils.data import Subset
 from reknit._basics import _progress, _seeds, _signals
 from reknit._checkpoint import _resume
 from reknit._checkpoint._checkpoints import Checkpoints
+from reknit._checkpoint._folder import Place
 from reknit._checks import _rehearsal
 from reknit._checks._losses import Losses
 from reknit._data import _batches
@@ -23,7 +24,7 @@ from reknit._data._batches import Batches, BatchesFeed, check_count
 from reknit._data._stream import Stream, StreamFeed
 from reknit._distributed import _ddp, _group, _session
 from reknit._loop import _loop, _step
-from reknit._loop._step import Feed, Place, Step
+from reknit._loop._step import Feed, Step
 from reknit._state import _unrecoverable
 from reknit._state._constraints import Constraints
 from reknit._state._state import State, Stateful
@@ -193,7 +194,15 @@ class Job:
                 "job.save() belongs between steps; "
                 "call it in the loop, after the `with step:` block"
             )
-        saved = self._checkpoints.save()
+        step = _step.given
+        if step and step.committed:
+            step._reach(Place.SAVE)
+            saved = self._checkpoints.save(step._for_rerun(Place.SAVE))
+        elif step and step._entered:
+            with self._rounds.back_at_edge():
+                saved = self._checkpoints.save()
+        else:
+            saved = self._checkpoints.save()
         if self._loop.has_closed:
             self._rounds.end_collectives()
         return saved

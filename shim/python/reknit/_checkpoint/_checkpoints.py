@@ -29,7 +29,7 @@ from reknit._state import _fingerprint
 from reknit._voting._rounds import Rounds
 
 from . import _folder, _resume
-from ._folder import Folder
+from ._folder import Folder, Place
 from ._locks import FIRST_POSITION, PUBLISHING, Locks
 
 if TYPE_CHECKING:
@@ -58,6 +58,8 @@ class _Flight:
     folder: Path
     # The replicas were found equal at that step.
     is_verified: bool = False
+    # It is saved from inside the loop's body, whose rest may change the state.
+    is_provisional: bool = False
     is_written: bool = False
 
 
@@ -120,6 +122,9 @@ class Checkpoints:
         self._never_finite: list[int] = []
         # What it takes to finish the step before the one that the job has resumed at.
         self.rerun: dict[str, Any] | None = None
+        # The step whose checkpoint needs such a finish, and this worker's state as it saved that.
+        self._provisional: int | None = None
+        self._digest: int | None = None
         self._reported: tuple[int, bool] | None = None
         self._reported_at = self._cost = 0.0
         self._last_time, self._interval = time.monotonic(), LEAST_SECONDS
@@ -139,7 +144,7 @@ class Checkpoints:
         rounds.on_epoch.append(self.on_epoch)
 
     def state_dict(self) -> list[Any]:
-        rest = [self._start, self._never_finite, self.rerun, self._interval]
+        rest = [self._start, self._never_finite, self.rerun, self._provisional, self._interval]
         return [self._token, self._saved, self._tried, *rest]
 
     def load_state_dict(self, state: list[Any]) -> None:
@@ -147,8 +152,8 @@ class Checkpoints:
         if self._rounds.next_step is None and not _session.is_joiner():
             return
         self._token, self._saved, self._tried, *rest = state
-        self._start, self._never_finite, self.rerun, self._interval = rest
-        self._flight, self._task = None, None
+        self._start, self._never_finite, self.rerun, self._provisional, self._interval = rest
+        self._flight, self._task, self._digest = None, None, None
 
     def open_as_joiner(self) -> None:
         run = _resume.name_of_run()
@@ -210,8 +215,8 @@ class Checkpoints:
             self._locks.disown()
 
     def read(self, step: int) -> Contents:
-        path, state = self._folder.of_step(step), self._rounds.state
-        contents: Contents = _format().read(path, state, self._position, self._facts)
+        path, place = self._folder.of_step(step), (self._position, self._positions)
+        contents: Contents = _format().read(path, self._rounds.state, place, self._facts)
         return contents
 
     def _not_finite(self) -> list[int]:
@@ -231,6 +236,7 @@ class Checkpoints:
         self._never_finite = self._not_finite()
         if found := _resume.resume(rounds, folder, self.read, self._is_finite, has_feed):
             start, self._saved, self.rerun = found[0], found[0], found[1].facts.get("rerun")
+            self._provisional = start if self.rerun else None
             self._tell_of_resume(*found)
         elif rounds.rank == 0 and rounds.epoch:
             rounds.warn(
@@ -261,7 +267,7 @@ class Checkpoints:
         if self.rerun:
             rounds.warn(
                 f"the code after the commit of step {step - 1} had not ended, so that step comes "
-                "once more; its update is not applied twice"
+                "once more; its update is not applied twice, and step.means are the first try's"
             )
 
     def _report(self, saved: int | None) -> None:
@@ -294,29 +300,49 @@ class Checkpoints:
         """Begins a checkpoint if one is due. False if a fault has come between."""
         latest = self._flight.step if self._flight else self._tried
         is_asked = (self._is_asked or self._is_time) and step > latest
-        if is_asked or (self.every and step // self.every > latest // self.every):
-            began = time.monotonic()
-            try:
-                self._settle()
-                is_verified = self.verify()
-            except Interrupted:
-                self._rounds.undo()
-                return False
-            if self._is_asked and self._rounds.rank == 0:
-                self._rounds.remark("saving", step, "")
-            self._is_asked = self._is_time = False
-            self._begin(step, is_verified, in_background=True)
-            self._cost = time.monotonic() - began
+        is_due = is_asked or (self.every and step // self.every > latest // self.every)
+        if not is_due and self._provisional != step:
+            return True
+        began = time.monotonic()
+        try:
+            self._settle()
+            if not (is_due or self._is_outdated(step)):
+                return True
+            is_verified = self.verify()
+        except Interrupted:
+            self._rounds.undo()
+            return False
+        if self._is_asked and self._rounds.rank == 0:
+            self._rounds.remark("saving", step, "")
+        self._is_asked = self._is_time = False
+        self._begin(step, is_verified, in_background=True)
+        self._cost = time.monotonic() - began
         return True
 
-    def save(self) -> Path | None:
-        """Saves the last committed step, and waits. Every member calls it."""
+    def _is_outdated(self, step: int) -> bool:
+        """Whether the rest of the loop's body has changed the state since this step's checkpoint.
+        If it has not, the checkpoint becomes final."""
+        if self._provisional != step or self.rerun:
+            return False
+        has_changed = self._digest is None or self._digest != self._rounds.state.digest()
+        tally = self._rounds.commit("run", "a saved step", {"changed": (float(has_changed), 1)})
+        if tally["changed"][0]:
+            return True
+        self._provisional = None
+        if self._rounds.rank == 0:
+            self._run(None, lambda: self._folder.make_final(step), in_background=False)
+        return False
+
+    def save(self, rerun: dict[str, Any] | None = None) -> Path | None:
+        """Saves the last committed step, and waits. Every member calls it. Inside that step's body,
+        `rerun` is what a resume needs to finish it."""
         while self._rounds.is_seated:
             try:
                 self._settle()
                 step = self._rounds.next_step or 0
-                if step != self._saved:
-                    self._begin(step, self.verify(), in_background=False)
+                if step != self._saved or (not rerun and self._is_outdated(step)):
+                    self._begin(step, self.verify(), in_background=False, rerun=rerun)
+                    self._digest = self._rounds.state.digest() if rerun else None
                     self._settle()
                 return self.newest()
             except Interrupted:
@@ -329,9 +355,11 @@ class Checkpoints:
         return self._folder.of_step(step) if step == self._saved else None
 
     def finds_saved(self, step: int) -> bool:
+        """One that `job.save()` has left provisional gives way to a last save, which is exact."""
         if is_saved := self._folder.of_step(step).exists():
             self._report(step)
-        return is_saved
+        rerun = is_saved and self._digest is not None and self._folder.rerun_of(step)
+        return is_saved and not (rerun and rerun["place"] == Place.SAVE)
 
     def save_alone(self, step: int, go_back: Callable[[], dict[str, Any] | None]) -> None:
         """For a worker that is about to end, and can reach no other. `go_back` brings the state to
@@ -391,6 +419,7 @@ class Checkpoints:
         if failures or flight.is_written:
             self._flight, self._tried, self._last_time = None, flight.step, time.monotonic()
             self._saved, self._is_time = self._saved if failures else flight.step, False
+            self._provisional = flight.step if flight.is_provisional and not failures else None
             self._report(self._saved)
             if failures and is_main:
                 self._run(None, lambda: _folder.remove(flight.folder), in_background=False)
@@ -403,11 +432,12 @@ class Checkpoints:
             )
 
     @_progress.label("copy for a checkpoint")
-    def _begin(self, step: int, is_verified: bool, in_background: bool) -> None:
+    def _begin(
+        self, step: int, is_verified: bool, in_background: bool, rerun: dict[str, Any] | None = None
+    ) -> None:
         rounds = self._rounds
-        flight = self._flight = _Flight(
-            step, self._folder.unfinished(self._token, f"{rounds.epoch}-{step}"), is_verified
-        )
+        unfinished = self._folder.unfinished(self._token, f"{rounds.epoch}-{step}")
+        flight = self._flight = _Flight(step, unfinished, is_verified, is_provisional=bool(rerun))
         if rounds.is_first_copy(self.distrusted):
 
             def is_wanted() -> bool:
@@ -418,7 +448,7 @@ class Checkpoints:
                     not in_background or threading.main_thread().is_alive()
                 )
 
-            part = self._copy(None, is_wanted)
+            part = self._copy(rerun, is_wanted)
             self._task = self._run(
                 flight, lambda: part.write(flight.folder, rounds.seat), in_background
             )

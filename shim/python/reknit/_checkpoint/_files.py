@@ -12,6 +12,7 @@ import io
 import json
 import pickle
 import textwrap
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -42,11 +43,12 @@ from reknit._state._state import State
 from ._folder import INDEX, sync
 
 VERSION = 1
+SECOND_TRY_SECONDS = 3.0
 # The keys of tensors that no state_dict has, and of those that differ from position to position.
 _OWN = "_reknit"
 
 
-def _of_position(position: int) -> str:
+def _of_position(position: int | str) -> str:
     return f"reknit-{position}.json"
 
 
@@ -186,6 +188,7 @@ def merge(folder: Path, positions: int, facts: dict[str, Any]) -> dict[str, Any]
         "uniform": is_uniform,
         "differing": sorted(differing),
         "finite": all(it["finite"] for it in descriptions),
+        "checksums": [checksum(json.dumps(it).encode(), []) for it in descriptions],
         "rerun": next((it["rerun"] for it in descriptions if it["rerun"]), None),
     }
     _write_json(folder / INDEX, index)
@@ -213,9 +216,13 @@ def tidy(folder: Path) -> None:
 
 
 class _Reader(FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        # Inside a load, PyTorch would hide the kind of any error.
+        self._contents: Metadata = _torch.checkpoints.unpickle(folder / ".metadata")
+
     def read_metadata(self, *_args: Any, **_options: Any) -> Metadata:
-        metadata: Metadata = _torch.checkpoints.unpickle(Path(self.path) / ".metadata")
-        return metadata
+        return self._contents
 
 
 class _OnlyTensors(DefaultLoadPlanner):
@@ -241,8 +248,22 @@ class Contents(NamedTuple):
             ) from error
 
 
-def read(folder: Path, state: State, position: int, facts: dict[str, Any]) -> Contents:
-    """Raises `Damaged` where the files are at fault, and changes nothing."""
+def read(folder: Path, state: State, place: tuple[int, int], facts: dict[str, Any]) -> Contents:
+    """`place` is a position and the number of those. Raises `Damaged` where the files are at fault,
+    and changes nothing."""
+    try:
+        return _read_once(folder, state, place, facts)
+    except Damaged as damage:
+        if not isinstance(damage.__cause__, OSError):
+            raise
+    # A file server may have failed for a moment, or not yet show a new file to this node.
+    time.sleep(SECOND_TRY_SECONDS)
+    return _read_once(folder, state, place, facts)
+
+
+def _read_once(
+    folder: Path, state: State, place: tuple[int, int], facts: dict[str, Any]
+) -> Contents:
     try:
         index = json.loads((folder / INDEX).read_text())
         if index["version"] != VERSION:
@@ -258,8 +279,10 @@ def read(folder: Path, state: State, position: int, facts: dict[str, Any]) -> Co
                 "use that mesh with any number of replicas, "
                 "or read it with torch.distributed.checkpoint"
             )
-        saved = json.loads((folder / _of_position(position if is_same_cut else 0)).read_text())
-        tensors = _read(folder, saved, state, set(index["differing"]), position, is_same_cut)
+        saved = _description(folder, index, place[0] if is_same_cut else 0)
+        if not is_same_cut:
+            _check_pieces(folder, index, place)
+        tensors = _read(folder, saved, state, set(index["differing"]), place[0], is_same_cut)
     except UsageError:
         raise
     except (Exception, CheckpointException) as error:
@@ -269,8 +292,30 @@ def read(folder: Path, state: State, position: int, facts: dict[str, Any]) -> Co
             raise UsageError(
                 f"{folder} cannot be read ({_gist(cause)}); mend that, and start again"
             ) from error
-        raise Damaged(_gist(cause)) from error
+        raise Damaged(_gist(cause)) from cause
     return Contents(folder, index, saved, tensors)
+
+
+def _description(folder: Path, index: dict[str, Any], position: int) -> Any:
+    text = (folder / _of_position(position)).read_bytes()
+    # They are optional in format 1.
+    if "checksums" in index and checksum(text, []) != index["checksums"][position]:
+        raise ValueError(f"{_of_position(position)} does not match its checksum")
+    return json.loads(text)
+
+
+def _check_pieces(folder: Path, index: dict[str, Any], place: tuple[int, int]) -> None:
+    """Tensors that are cut anew match no checksum, so each position checks some old pieces."""
+    positions = range(len(list(folder.glob(_of_position("*")))))
+    sums = [_description(folder, index, at)["checksums"] for at in positions]
+    pieces = list(_Reader(folder).read_metadata().storage_data.items())
+    for piece, stored in pieces[place[0] :: place[1]]:
+        if known := {it[piece.fqn] for it in sums if piece.fqn in it}:
+            with open(folder / stored.relative_path, "rb") as file:
+                file.seek(stored.offset)
+                tensor = torch.load(io.BytesIO(file.read(stored.length)), weights_only=True)
+            if _checksum(tensor) not in known:
+                raise ValueError(f"{piece.fqn} does not match its checksum")
 
 
 def _is_the_machines(error: BaseException) -> bool:

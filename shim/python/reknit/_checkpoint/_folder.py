@@ -6,6 +6,7 @@ token and epoch, so that a worker which the job has left behind publishes nothin
 
 from __future__ import annotations
 
+import enum
 import itertools
 import json
 import os
@@ -18,6 +19,16 @@ from typing import Any
 INDEX = "reknit.json"
 _MARKER = ".current"
 _UNFINISHED = ".unfinished-"
+_REPLACED = ".replaced-"
+
+
+class Place(enum.IntEnum):
+    """Where the state may be saved after a step's commit point. Checkpoints hold these numbers."""
+
+    FIRST_PHASE_IN_BLOCK = 0
+    END_OF_BLOCK = 1
+    SAVE = 2
+    EDGE = 3
 
 
 def sync(path: Path) -> None:
@@ -50,6 +61,17 @@ class Folder:
         except (OSError, ValueError, TypeError):
             return None
 
+    def rerun_of(self, step: int) -> dict[str, Any] | None:
+        """What a resume needs to finish the checkpoint's last step, if that is unfinished."""
+        return (self.index(step) or {}).get("rerun")
+
+    def make_final(self, step: int) -> None:
+        if index := self.index(step):
+            draft = self.of_step(step) / "draft-index"
+            draft.write_text(json.dumps(index | {"rerun": None}))
+            sync(draft)
+            draft.replace(self.of_step(step) / INDEX)
+
     def set_aside(self, step: int, reason: str) -> Path:
         """Gives a checkpoint a name under which it is neither resumed from nor pruned."""
         names = (f"{reason}-step-{step:08}{f'-{n}' if n else ''}" for n in itertools.count())
@@ -69,6 +91,9 @@ class Folder:
                 remove(self.path / name)
         if self.is_marked(token) and not self.is_marked(token, epoch):
             return
+        for aside in self.path.glob(f"{_REPLACED}*"):
+            place = self.path / aside.name.removeprefix(_REPLACED)
+            remove(aside) if place.exists() else aside.rename(place)
         draft = self.unfinished(token, f"{epoch}-marker")
         draft.mkdir(exist_ok=True)
         (draft / _MARKER).write_text(f"{token} {epoch}\n")
@@ -94,15 +119,21 @@ class Folder:
         return marker is not None and marker[0].startswith(f"{run}.")
 
     def publish(self, unfinished: Path, step: int, token: str, epoch: int) -> bool:
-        """False if the step has a checkpoint already."""
+        """False if the step has a final checkpoint already."""
         if not self.is_marked(token, epoch):
             raise OSError(f"a later epoch or another job has taken {self.path} over")
-        if self.of_step(step).exists():
+        place = self.of_step(step)
+        if place.exists() and not self.rerun_of(step):
             remove(unfinished)
             return False
         sync(unfinished)
-        unfinished.rename(self.of_step(step))
+        # If a crash comes between the two renames, the next `mark` puts the old one back.
+        aside = self.path / f"{_REPLACED}{place.name}"
+        if place.exists():
+            place.rename(aside)
+        unfinished.rename(place)
         sync(self.path)
+        remove(aside)
         for old in self._surplus():
             # It loses its name first, so that no part of it can pass for a whole.
             remove(self.of_step(old).rename(self.unfinished("old", uuid.uuid4().hex)))

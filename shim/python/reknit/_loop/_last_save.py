@@ -75,7 +75,7 @@ class LastSave:
             snapshot.restore(is_at_edge=True)
         except Stranded as error:
             raise Stranded("the code after the step's block has changed large tensors") from error
-        return {"place": int(place), "means": step.means, "is_finite": step.is_finite}
+        return step._for_rerun(place)
 
     def _can_be_held(self) -> bool:
         """At an edge it is reknit's own code that runs, which will save by itself."""

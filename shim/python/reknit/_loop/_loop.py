@@ -13,7 +13,7 @@ from typing import Literal, NoReturn
 
 from reknit._basics import _leaving, _progress, _seeds, _signals
 from reknit._checkpoint._checkpoints import Checkpoints
-from reknit._checkpoint._folder import Folder
+from reknit._checkpoint._folder import Folder, Place
 from reknit._checks import _rehearsal
 from reknit._checks._audit import Audit
 from reknit._checks._private_modules import PrivateModules
@@ -26,7 +26,7 @@ from reknit._voting._rounds import Rounds
 from . import _opening, _step
 from ._last_save import LastSave
 from ._rerun import Rerun
-from ._step import Feed, Place, Step, Terms
+from ._step import Feed, Step, Terms
 
 # The loop that has begun. A joiner could not tell which of two loops to enter.
 _looping: Loop | None = None

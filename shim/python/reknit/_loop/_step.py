@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import math
 from collections import defaultdict
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reknit._basics import _progress, _seeds
+from reknit._checkpoint._folder import Place
 from reknit._checks import _losses, _rehearsal
 from reknit._data._batches import BatchesFeed
 from reknit._data._stream import StreamFeed
@@ -36,14 +36,6 @@ _active: Step | None = None
 # The step that the loop has given to the script, until the next edge.
 given: Step | None = None
 has_job = False
-
-
-class Place(enum.IntEnum):
-    """Where the state may be saved after a step's commit point. Checkpoints hold these numbers."""
-
-    FIRST_PHASE_IN_BLOCK = 0
-    END_OF_BLOCK = 1
-    EDGE = 2
 
 
 class Terms(NamedTuple):
@@ -312,9 +304,13 @@ class Step:
         return interrupted
 
     def _reach(self, place: Place) -> None:
-        if self.committed and not self._mark and place != Place.EDGE:
+        if self.committed and not self._mark and place <= Place.END_OF_BLOCK:
             snapshot = self._rounds.snapshot()
             self._mark = (place, snapshot) if snapshot else None
+
+    def _for_rerun(self, place: Place) -> dict[str, Any]:
+        """What a resume needs to finish this step from there."""
+        return {"place": int(place), "means": self.means, "is_finite": self.is_finite}
 
     def _name_the_shard(self, error: Exception) -> None:
         if (shard := self._shard_index) is not None:

@@ -16,7 +16,7 @@ from reknit._basics import _memory
 from reknit._distributed import _ddp
 from reknit._native import UsageError, checksum
 
-from . import _codec, _forgotten, _gradients, _names, _unrecoverable
+from . import _codec, _fingerprint, _forgotten, _gradients, _names, _unrecoverable
 from ._module_settings import ModuleSettings
 from ._values import Values
 
@@ -218,6 +218,13 @@ class State:
     def export(self) -> tuple[Any, list[Tensor]]:
         encoder = _codec.Encoder()
         return encoder.encode(self._everything(), "the state"), encoder.tensors
+
+    def digest(self) -> int:
+        """Of all that is the script's."""
+        encoder = _codec.Encoder()
+        description = encoder.encode(self._everything() | {"own": None}, "the state")
+        tensors = _fingerprint.digests(map(_fingerprint.flat, encoder.tensors))
+        return _fingerprint.of_values([description, tensors])
 
     def export_with_names(self) -> tuple[Any, list[Tensor], dict[str, Any]]:
         """As `export`, and the dict as PyTorch's checkpoints name it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch.distributed as dist
@@ -169,6 +169,15 @@ class ResilientRounds(Rounds):
         snapshot, self._at_edge = self._at_edge, None
         if snapshot:
             snapshot.restore(is_at_edge=True)
+
+    @contextlib.contextmanager
+    def back_at_edge(self) -> Iterator[None]:
+        present = Snapshot(self.state, self._keeps_whole) if self._at_edge else None
+        if self._at_edge:
+            self._at_edge.restore(is_at_edge=True)
+        yield
+        if present:
+            present.restore()
 
     def check(self) -> None:
         if self._session.is_halted:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch.distributed as dist
@@ -93,6 +93,11 @@ class Rounds:
 
     def go_back(self) -> None:
         """At the edge after a step that did not commit: undoes what came after its block too."""
+
+    @contextlib.contextmanager
+    def back_at_edge(self) -> Iterator[None]:
+        """After a block that did not commit: for a while, undoes what has come after it too."""
+        yield
 
     def check(self) -> None:
         """Raises `Interrupted` if the round can no longer commit."""
