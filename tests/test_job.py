@@ -251,13 +251,12 @@ def test_a_checkpoint_of_version_1_opens(tmp_path):
     ("name", "change", "message"),
     [
         ("reknit.json", lambda old: old.replace(b'"version": 1', b'"version": 9'), "version 9"),
-        ("__0_0.distcp", lambda old: old[:100], "cannot be read .* move it away"),
+        ("__0_0.distcp", lambda old: old[:100], "is damaged .* move them away"),
         (
             "reknit-0.json",
             lambda old: old.replace(b'"model.bias": ', b'"model.bias": 1'),
             "checksum",
         ),
-        ("reknit-0.json", lambda old: old.replace(b'["model", ', b'["other", '), "does not fit"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_used_is_refused_and_kept(tmp_path, name, change, message):
@@ -266,6 +265,14 @@ def test_a_checkpoint_that_cannot_be_used_is_refused_and_kept(tmp_path, name, ch
     with pytest.raises(reknit.UsageError, match=message):
         resumed(tmp_path, 3)
     assert path.exists()
+
+
+def test_a_checkpoint_of_another_script_is_refused_and_kept(tmp_path):
+    resumed(tmp_path, 2)
+    job = reknit.Job({"other": torch.nn.Linear(2, 1)}, checkpoint_dir=tmp_path)
+    with pytest.raises(reknit.UsageError, match="does not fit"):
+        next(job.steps(3))
+    assert (tmp_path / "step-00000002").exists()
 
 
 def test_a_worker_that_the_job_has_left_behind_publishes_nothing(tmp_path):
@@ -283,7 +290,7 @@ def test_a_late_mark_leaves_later_epochs_alone_and_a_part_that_has_gone_is_misse
     folder = Folder(tmp_path, keep=None)
     folder.mark("job", 2)
     (state := State({"model": torch.nn.Linear(1, 1)})).survey()
-    Part(state, 0).write(unfinished := folder.unfinished("job", "2-5"), lambda: True)
+    Part(state, 0, {}, lambda: True).write(unfinished := folder.unfinished("job", "2-5"), 0)
     folder.mark("job", 1)
     assert not folder.is_marked("job", 1)
     (unfinished / "__0_0.distcp").write_bytes(b"short")

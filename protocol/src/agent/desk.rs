@@ -9,6 +9,8 @@ use crate::{
     Outcome, PeerMessage, Plan, Profile, Revision, RunId, Standing, Time, Timeouts,
 };
 
+const MAX_UNSENT: usize = 16;
+
 pub(super) struct Desk {
     pub(super) me: Profile,
     pub(super) timeouts: Timeouts,
@@ -27,6 +29,8 @@ pub(super) struct Desk {
     pub(super) has_runner: bool,
     /// News that every new leader must hear, and that no standing holds.
     pub(super) lasting: Vec<News>,
+    /// Warnings of health that have come while no leader was there to hear them.
+    pub(super) unsent: Vec<News>,
     pub(super) draining: Vec<NodeId>,
     /// The newest epoch that a worker here has entered.
     pub(super) entered: Option<Epoch>,
@@ -98,7 +102,8 @@ impl Desk {
         }
         *greeted = true;
         let leader = (ledger.term, ledger.leader.instance);
-        let (link, news, draining) = (*link, self.lasting.clone(), self.draining.clone());
+        let news = self.lasting.iter().cloned().chain(self.unsent.drain(..)).collect();
+        let (link, draining) = (*link, self.draining.clone());
         let hello = Hello { leader, profile: self.me.clone(), standing, news, draining };
         self.send(link, PeerMessage::Hello(Box::new(hello)));
     }
@@ -132,6 +137,8 @@ impl Desk {
         }
         if let Some((link, true)) = self.uplink {
             self.send(link, PeerMessage::ToLeader(news));
+        } else if matches!(news, News::Unwell(_)) && !bars && self.unsent.len() < MAX_UNSENT {
+            self.unsent.push(news);
         }
     }
 

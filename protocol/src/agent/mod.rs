@@ -130,6 +130,7 @@ impl<P: Planner + Clone> Agent<P> {
             store_answers: false,
             has_runner: true,
             lasting: Vec::new(),
+            unsent: Vec::new(),
             draining: Vec::new(),
             entered: None,
             deposed: 0,

@@ -151,8 +151,9 @@ class Loop:
         if self._checkpoints and self._checkpoints.rerun:
             _seeds.seed_all(self._terms.seed, index - 1, "before")
             return Rerun(index - 1, rounds, self._terms, feed, self._checkpoints)
-        _seeds.seed_all(self._terms.seed, index, "before")
-        return Step(index, rounds, self._terms, feed)
+        shards, seed, commit, losses = self._terms
+        _seeds.seed_all(seed, index, "before")
+        return Step(index, rounds, shards, seed, commit, feed, losses)
 
     def _finish(self, step: Step) -> None:
         """The loop's body has run to its end."""

@@ -30,7 +30,7 @@ class Rerun(Step):
         checkpoints: Checkpoints,
     ) -> None:
         feed = feed.from_the_start() if isinstance(feed, StreamFeed) else feed
-        super().__init__(index, rounds, terms, feed)
+        super().__init__(index, rounds, terms.shards, terms.seed, terms.commit, feed, terms.losses)
         self._checkpoints = checkpoints
         self._loaded_at: Place | None = None
         self._is_real = False

@@ -135,9 +135,17 @@ class Step:
     A failure before the commit point ends the block early, and the same index comes again.
     """
 
-    def __init__(self, index: int, rounds: Rounds, terms: Terms, feed: Feed | None) -> None:
-        shards, seed, commit, self._losses = terms
-        self.index, self.committed = index, False
+    def __init__(
+        self,
+        index: int,
+        rounds: Rounds,
+        shards: int,
+        seed: int,
+        commit: Literal["update", "end"],
+        feed: Feed | None,
+        losses: _losses.Losses,
+    ) -> None:
+        self.index, self.committed, self._losses = index, False, losses
         # Once it has committed: what a last save goes back to, until the script is at the edge.
         self._mark: tuple[Place, Snapshot] | None = None
         self._shard_index: int | None = None
