@@ -7,7 +7,7 @@ ON_GLOO := REKNIT_TEST_PLANE=gloo
 # A test spends most of its time on one core, importing PyTorch, and the rest in waits.
 PYTEST := pytest -n 3 --dist worksteal
 NATIVE := Cargo.toml Cargo.lock pyproject.toml \
-	$(shell find agent/src agent/Cargo.toml comm config policies protocol shim/src shim/Cargo.toml -type f \
+	$(shell find agent comm config policies protocol shim/src shim/Cargo.toml -type f -not -path 'agent/fuzz/*' \
 		\( -name '*.rs' -o -name '*.toml' -o -name '*.py' -o -name '*.css' \))
 
 FUZZ_SECONDS ?= 600

@@ -145,7 +145,7 @@ def test_a_healthy_device_passes_its_test(launch, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     launch.command(
-        sys.executable, HERE.parent / "agent/src/health/_reknit_devices.py", device
+        sys.executable, HERE.parent / "agent/node/src/health/_reknit_devices.py", device
     ).finish()
 
 

@@ -7,15 +7,18 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use clap::ArgMatches;
+use reknit_base::console;
 use reknit_config::{DrillConfig, ExplainConfig, RunConfig, Subject};
+use reknit_node::health;
+use reknit_node::operator;
+use reknit_node::runner::traceback;
 use reknit_protocol::{
     Ballot, Event, FromAgent, Ledger, Mesh, PeerMessage, Pulse, ToAgent, ToRunner, ToWorker, wire,
 };
+use reknit_tools::explain;
+use reknit_tools::report;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::runner::traceback;
-use crate::{console, events, explain, health, operator, report, store};
 
 /// Gives whether it has accepted its input.
 pub type Target = fn(&[u8]) -> bool;
@@ -67,7 +70,7 @@ fn frames(bytes: &[u8]) -> bool {
         6 => message::<Pulse>(body).is_some(),
         7 => message::<operator::Call>(body).is_some(),
         8 => message::<Event>(body)
-            .map(|event| (events::line(&event), events::fields(&event)))
+            .map(|event| (reknit_events::line(&event), reknit_events::Entry::of(&event)))
             .is_some(),
         _ => body.first_chunk().is_some_and(|&head| wire::Greeting::decode(head).is_ok()),
     }
@@ -78,10 +81,10 @@ fn journal(bytes: &[u8]) -> bool {
     let is_a_ledger = |bytes: &[u8]| {
         Ledger::decode(bytes).inspect(|ledger| assert!(!ledger.encode().is_empty())).is_ok()
     };
-    let holds_one = |entries: BTreeMap<_, store::Entry>| {
+    let holds_one = |entries: BTreeMap<_, reknit_store::Entry>| {
         entries.values().any(|entry| is_a_ledger(&entry.value))
     };
-    store::journal::replay(bytes).is_ok_and(holds_one) || is_a_ledger(bytes)
+    reknit_store::journal::replay(bytes).is_ok_and(holds_one) || is_a_ledger(bytes)
 }
 
 fn event_log(bytes: &[u8]) -> bool {

@@ -1,36 +1,14 @@
 //! The `reknit` command. It is a library only so that the fuzzer can link it.
 
-mod agent;
-mod bench;
-mod board;
 mod commands;
-mod console;
-mod drill;
-mod error;
-mod events;
-mod explain;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-mod health;
-mod http;
-mod kubernetes;
-mod link;
-mod operator;
-mod outlets;
-mod peers;
-mod reboot;
-mod rehearsal;
-mod report;
-mod runner;
-mod state;
-mod store;
-mod systemd;
-mod view;
 
 use std::process::ExitCode;
 
 use clap::{Arg, Command, value_parser};
 use clap_complete::Shell;
+use reknit_base::console;
 use tracing::level_filters::LevelFilter;
 
 fn command() -> Command {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{NodeId, Seat, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Action {
     /// Scale in at once, repair in the background, and grow again at a step's edge.
     Auto,

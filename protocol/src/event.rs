@@ -13,6 +13,7 @@ use crate::{
 
 /// A part of a recovery or of a join, in the order in which they come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Phase {
     /// From the last sign of life of a worker or a node until a leader knows that it is lost.
     Detect,

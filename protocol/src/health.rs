@@ -5,11 +5,13 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Source {
     System,
     KernelLog,
     Cgroup,
     Nvml,
+    #[serde(rename = "infiniband")]
     InfiniBand,
     Probe,
     /// The node check, alone or in a pair.
@@ -45,6 +47,7 @@ impl Source {
 
 /// What would mend an ailment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Need {
     /// Someone should look at it. Training may go on.
     Look,

@@ -232,6 +232,7 @@ pub enum Remark {
 
 /// What a worker has noticed that may bear on the result. Training goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Alert {
     ReplicasDiffer,
     LossNotFinite,
@@ -447,8 +448,8 @@ pub enum FromAgent {
     Event(Event),
     /// A line for the user about the agent's own affairs.
     Remark(String),
-    /// The same for the event log alone: its kind, and its fields as JSON.
-    Record(String, String),
+    /// One of the agent's own entries for the event log, as JSON.
+    Record(String),
     /// The agent will not serve this runner, for this reason.
     Refused(String),
     /// From the leader, for the agent itself.

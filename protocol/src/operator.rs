@@ -151,6 +151,12 @@ impl Census {
         self.members().filter_map(|seat| seat.pace?.at).max()
     }
 
+    /// At the present pace. None for a loop with no end.
+    pub fn time_left(&self) -> Option<Duration> {
+        let steps = self.members().find_map(|seat| seat.pace?.end)?.saturating_sub(self.step()?);
+        Duration::try_from_secs_f64(self.step_time()?.as_secs_f64() * steps as f64).ok()
+    }
+
     pub fn step_time(&self) -> Option<Duration> {
         self.members().filter_map(|seat| Some(seat.pace?.step)).max()
     }

@@ -96,6 +96,8 @@ pub struct Pulse {
     pub step: Option<u64>,
     /// The step after the last one that it has committed.
     pub committed: u64,
+    /// The step before which its loop ends, if the script has said.
+    pub end: Option<u64>,
     pub part: Part,
     /// The longest time-out of the sections that it is in.
     pub granted: Duration,
@@ -151,6 +153,7 @@ pub struct Pace {
     pub epoch: Epoch,
     /// The step that it is in.
     pub at: Option<u64>,
+    pub end: Option<u64>,
     pub steps: u32,
     pub step: Duration,
     /// The part of a step that is not spent in waiting for others.
@@ -161,6 +164,7 @@ pub struct Pace {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum HangKind {
     /// Its process does not run.
     Frozen,

@@ -161,6 +161,10 @@ impl Pulse {
         state.move_to(Part::BetweenSteps);
     }
 
+    fn begin_loop(&self, end: Option<u64>) {
+        self.state().writer.change(|head| head.end = end);
+    }
+
     fn end_loop(&self) {
         self.state().move_to(Part::AfterLoop);
     }

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command};
+use reknit_base::console::one_line;
+use reknit_base::error::Error;
 use reknit_config::{job_flag, json_flag};
+use reknit_events::Entry;
+use reknit_events::{count, numbers};
+use reknit_node::operator::Operator;
 use reknit_protocol::{Activity, NodeId, NodeState, Reply, Request, SeatState, Span};
 use serde_json::{Value, json};
-
-use crate::console::one_line;
-use crate::error::Error;
-use crate::events::{count, numbers};
-use crate::operator::Operator;
 
 const ASK_EVERY: Duration = Duration::from_millis(200);
 
@@ -164,19 +164,17 @@ async fn checkpoint(operator: &Operator) -> Done {
     let ((_, mut feed), mut begun) = (operator.follow(None).await?, None);
     ask(operator, Request::Checkpoint, false).await?;
     while let Some(told) = feed.next().await {
-        let record = told.record();
-        let is_ours = begun.is_some() && record["step"].as_u64() >= begun;
-        match told.kind.as_str() {
-            "checkpoint_begun" => begun = begun.or(record["step"].as_u64()),
-            "checkpoint_saved" if is_ours => {
-                let path = record["path"].as_str().unwrap_or_default();
-                return Ok((path.into(), json!({ "step": record["step"], "path": path })));
+        let is_ours = |step| begun.is_some_and(|begun| step >= begun);
+        match told.entry() {
+            Entry::CheckpointBegun { step } => begun = begun.or(Some(step)),
+            Entry::CheckpointSaved { step, path } if is_ours(step) => {
+                return Ok((path.clone(), json!({ "step": step, "path": path })));
             }
-            "checkpoint_failed" if is_ours => {
+            Entry::CheckpointFailed { step, .. } if is_ours(step) => {
                 return Err(Error::Failed(told.line.unwrap_or_default()));
             }
             // A new epoch drops a checkpoint that is on its way, and a new leader may not have heard.
-            "plan" | "node_leads" | "node_seated" | "node_spare" => {
+            Entry::Plan(_) | Entry::NodeLeads(_) | Entry::NodeSeated(_) | Entry::NodeSpare(_) => {
                 _ = ask(operator, Request::Checkpoint, false).await?
             }
             _ => {}
@@ -192,8 +190,8 @@ async fn stop(operator: &Operator) -> Done {
     let mut last_word = None;
     let listen = async {
         while let Some(told) = feed.next().await {
-            if told.kind == "ended" {
-                last_word = Some((told.record()["outcome"].clone(), told.line.unwrap_or_default()));
+            if let Entry::Ended(end) = told.entry() {
+                last_word = Some((end.outcome, told.line.unwrap_or_default()));
             }
         }
     };

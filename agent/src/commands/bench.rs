@@ -3,19 +3,18 @@
 use std::collections::BTreeMap;
 
 use clap::ArgMatches;
+use reknit_base::error::{Doing, Error};
 use reknit_config::{BenchConfig, Host};
+use reknit_network::peers::Trust;
+use reknit_node::bench::meeting::Meeting;
+use reknit_node::bench::{Bench, Row, agents, table};
+use reknit_node::operator::Operator;
 use reknit_protocol::{Address, NodeId};
 use tokio::net::{TcpListener, UdpSocket};
 
-use crate::bench::meeting::Meeting;
-use crate::bench::{Bench, Row, agents, table};
-use crate::error::{Doing, Error};
-use crate::operator::Operator;
-use crate::peers::Trust;
-
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let config = BenchConfig::load(flags, &super::variable)?;
-    super::raise_file_limit();
+    reknit_base::runtime::raise_file_limit();
     super::block_on(measure(config))
 }
 
@@ -111,14 +110,14 @@ async fn meeting(config: &BenchConfig, node: usize) -> Result<Meeting, Error> {
     if listener.local_addr().is_ok_and(|own| own.ip().is_loopback())
         && host.parse::<std::net::IpAddr>().is_err()
     {
-        crate::console::write_now(&format!(
+        reknit_base::console::write_now(&format!(
             "warning: here {host} means loopback, which no other machine reaches; put its address in --file"
         ));
     }
     Ok(Meeting {
         listener,
         addresses,
-        trust: Trust::new(&config.secret, |line| crate::console::write_now(&line))?,
+        trust: Trust::new(&config.secret, |line| reknit_base::console::write_now(&line))?,
         encrypt: config.encrypt_data,
     })
 }

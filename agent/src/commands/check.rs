@@ -3,19 +3,19 @@
 use std::rc::Rc;
 
 use clap::ArgMatches;
+use reknit_base::console::{Console, plain};
+use reknit_base::error::{Doing, Error, exit_code};
 use reknit_config::{CheckConfig, NodeConfig};
+use reknit_network::link;
+use reknit_network::peers;
+use reknit_node::agent::{self, Defaults, Host};
+use reknit_node::health::{Depth, Health, Verdict};
 use reknit_protocol::{
     Event, FromAgent, Meeting, NodeId, Order, Outcome, Register, ToAgent, Wishes,
 };
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
-
-use crate::agent::{self, Defaults, Host};
-use crate::console::{Console, plain};
-use crate::error::{Doing, Error, exit_code};
-use crate::health::{Depth, Health, Verdict};
-use crate::{events, link, peers};
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let CheckConfig { meeting, node, json } = CheckConfig::load(flags, &super::variable)?;
@@ -45,14 +45,15 @@ pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
             Some(meeting) => among_nodes(meeting, node, health).await?,
             None => (if has_failed { Outcome::Failed } else { Outcome::Succeeded }, None),
         };
-        tested.iter().flat_map(events::line).for_each(|line| show(line + "\n"));
+        tested.iter().flat_map(reknit_events::line).for_each(|line| show(line + "\n"));
         if json {
             let row = |(name, (result, message))| json!({ "name": name, "result": result, "message": message });
             let (checks, pairs) = (
                 rows.into_iter().map(row).collect::<Value>(),
-                tested.as_ref().and_then(events::fields),
+                tested.as_ref().and_then(reknit_events::Entry::of),
             );
-            let (passed, pairs) = (outcome == Outcome::Succeeded, pairs.map(|(_, fields)| fields));
+            let (passed, mut pairs) = (outcome == Outcome::Succeeded, json!(pairs));
+            pairs.as_object_mut().map(|fields| fields.shift_remove("event"));
             super::print(&format!(
                 "{}\n",
                 json!({ "version": 1, "node": name, "passed": passed, "checks": checks, "pairs": pairs })
@@ -114,7 +115,7 @@ async fn among_nodes(
                 FromAgent::Report => link::write(&mut ours, &ToAgent::Standing(None)).await?,
                 FromAgent::Event(event @ Event::Tested { .. }) => tested = Some(event),
                 FromAgent::Event(event @ Event::Waiting { .. }) => {
-                    events::line(&event).into_iter().for_each(|line| console.say(line))
+                    reknit_events::line(&event).into_iter().for_each(|line| console.say(line))
                 }
                 FromAgent::Refused(reason) => return Ok((Outcome::BadInput(reason), tested)),
                 FromAgent::Order(Order::End(outcome)) => return Ok((outcome, tested)),

@@ -3,12 +3,11 @@
 use std::path::Path;
 
 use clap::ArgMatches;
+use reknit_base::console::plain;
+use reknit_base::error::Error;
 use reknit_config::NodeConfig;
-
-use crate::console::plain;
-use crate::error::Error;
-use crate::events::count;
-use crate::health;
+use reknit_events::count;
+use reknit_node::health;
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let check = flags.subcommand_matches("check");

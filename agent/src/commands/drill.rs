@@ -3,12 +3,11 @@
 use std::io::{IsTerminal, Write};
 
 use clap::ArgMatches;
+use reknit_base::console::{one_line, write_now};
+use reknit_base::error::{Doing, Error, INTERRUPTED};
 use reknit_config::DrillConfig;
+use reknit_tools::drill::Conductor;
 use tokio::signal::unix::{SignalKind, signal};
-
-use crate::console::{one_line, write_now};
-use crate::drill::Conductor;
-use crate::error::{Doing, Error, INTERRUPTED};
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let config = DrillConfig::load(flags)?;

@@ -3,13 +3,12 @@
 use std::fmt::Write;
 
 use clap::ArgMatches;
+use reknit_base::console::plain;
+use reknit_base::error::Error;
 use reknit_config::ExplainConfig;
+use reknit_events::record::DecisionFields;
+use reknit_tools::explain::{Explanation, explain};
 use serde_json::{Value, json};
-
-use crate::console::plain;
-use crate::error::Error;
-use crate::events::decision_fields;
-use crate::explain::{Explanation, explain};
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let config = ExplainConfig::load(flags, &super::variable)?;
@@ -29,7 +28,7 @@ fn to_json(Explanation { fault, reading, decision, past }: &Explanation) -> Valu
     let misses: Value =
         reading.misses.iter().map(|(rule, why)| json!({ "rule": rule, "why": why })).collect();
     let (time, logged) = past.clone().unzip();
-    json!({ "time": time, "fault": fault, "misses": misses, "decision": decision_fields(decision), "logged_action": logged })
+    json!({ "time": time, "fault": fault, "misses": misses, "decision": DecisionFields::from(decision), "logged_action": logged })
 }
 
 fn to_text(Explanation { fault, reading, decision, past }: &Explanation) -> String {

@@ -3,13 +3,12 @@
 use std::fmt::Write as _;
 
 use clap::ArgMatches;
+use reknit_base::error::Error;
 use reknit_config::PlanConfig;
+use reknit_events::{numbers, ranges};
 use reknit_policies::{Group, GroupPlan};
 use reknit_protocol::{Mesh, Seat};
 use serde_json::{Value, json};
-
-use crate::error::Error;
-use crate::events::{numbers, ranges};
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let PlanConfig { mesh, lost, json } = PlanConfig::load(flags, &super::variable)?;

@@ -1,12 +1,11 @@
 //! `reknit rehearse`: the command runs itself again for each trial, and is then `reknit run`.
 
 use clap::ArgMatches;
+use reknit_base::error::{Doing, Error, INTERRUPTED};
 use reknit_config::{REHEARSED_STEPS, RunConfig};
 use reknit_protocol::wire::REHEARSAL_VARIABLE;
+use reknit_tools::rehearsal::{Orders, rehearse};
 use tokio::signal::unix::{SignalKind, signal};
-
-use crate::error::{Doing, Error, INTERRUPTED};
-use crate::rehearsal::{Orders, rehearse};
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let config = RunConfig::load(flags, &super::variable)?;

@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-
-use crate::console::write_now;
-use crate::error::Error;
-use crate::events::count;
-use crate::report::{self, Story};
+use reknit_base::console::write_now;
+use reknit_base::error::Error;
+use reknit_events::count;
+use reknit_tools::report::{self, Story};
 
 pub fn command() -> Command {
     let path =

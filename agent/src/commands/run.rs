@@ -1,11 +1,10 @@
 //! `reknit run`: check the call, split into keeper and runner, and run the job.
 
 use clap::ArgMatches;
+use reknit_base::error::Error;
 use reknit_config::RunConfig;
-
-use crate::error::Error;
-use crate::runner::keeper::{self, Side};
-use crate::runner::{self, Job};
+use reknit_node::runner::keeper::{self, Side};
+use reknit_node::runner::{self, Job};
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     launch(RunConfig::load(flags, &super::variable)?)

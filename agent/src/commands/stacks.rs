@@ -3,16 +3,16 @@
 use std::fmt::Write as _;
 
 use clap::{Arg, ArgMatches, Command};
+use reknit_base::console;
+use reknit_base::error::{Doing, Error};
 use reknit_config::{json_flag, switch};
+use reknit_events::numbers;
+use reknit_network::link;
+use reknit_node::runner::SOCKET_PREFIX;
+use reknit_node::runner::stacks::{Frame, JobStacks};
 use reknit_protocol::{Query, wire};
 use serde_json::json;
 use tokio::net::UnixStream;
-
-use crate::error::{Doing, Error};
-use crate::events::numbers;
-use crate::runner::SOCKET_PREFIX;
-use crate::runner::stacks::{Frame, JobStacks};
-use crate::{console, link};
 
 pub fn command() -> Command {
     Command::new("stacks")

@@ -1,14 +1,14 @@
 //! `reknit status` and `reknit events`: the job now, and what has happened to it.
 
 use clap::{ArgMatches, Command};
+use reknit_base::console::one_line;
+use reknit_base::error::Error;
 use reknit_config::{job_flag, json_flag, switch};
+use reknit_events::Entry;
+use reknit_node::board::Told;
+use reknit_node::operator::Operator;
 use reknit_protocol::{SeatReport, SeatState};
-
-use crate::board::Told;
-use crate::console::one_line;
-use crate::error::Error;
-use crate::operator::Operator;
-use crate::view::{self, rows};
+use reknit_tools::view::{self, rows};
 
 /// A larger job shows only the seats that stand out.
 const MAX_SEATS: usize = 64;
@@ -46,7 +46,7 @@ pub fn status(flags: &ArgMatches) -> Result<u8, Error> {
     }
     let mut parts = vec![rows::heading(&status).join("\n")];
     if let Some(census) = &status.census {
-        let forecast = census.forecast.iter().map(crate::events::forecast_line);
+        let forecast = census.forecast.iter().map(reknit_events::forecast_line);
         parts[0].extend(forecast.map(|line| format!("\n{}", one_line(&line))));
         let shows_all = flags.get_flag("all") || census.seats.len() <= MAX_SEATS;
         let is_shown =
@@ -58,7 +58,7 @@ pub fn status(flags: &ArgMatches) -> Result<u8, Error> {
         parts.push(view::table(rows::SEAT, census.seats.iter().filter(is_shown).map(rows::seat)));
     }
     let latest = status.recent[status.recent.len().saturating_sub(LINES)..].iter();
-    let latest = latest.filter(|told| told.kind != "forecast");
+    let latest = latest.filter(|told| !matches!(told.entry(), Entry::Forecast(_)));
     parts.push(latest.filter_map(rows::event).collect::<Vec<_>>().join("\n"));
     parts.retain(|part| !part.is_empty());
     super::print(&(parts.join("\n\n") + "\n"));
@@ -71,17 +71,15 @@ pub fn events(flags: &ArgMatches) -> Result<u8, Error> {
         let line = if flags.get_flag("json") { Some(told.json.clone()) } else { rows::event(told) };
         line.is_none_or(|line| super::try_print(&(line + "\n")))
     };
+    let is_the_end = |told: &Told| matches!(told.entry(), Entry::Ended(_));
     super::block_on(async {
         let operator = operator(flags).await?;
         let (recent, mut feed) = operator.follow(None).await?;
-        if !recent.iter().all(show)
-            || !flags.get_flag("follow")
-            || recent.iter().any(|told| told.kind == "ended")
-        {
+        if !recent.iter().all(show) || !flags.get_flag("follow") || recent.iter().any(is_the_end) {
             return Ok(0);
         }
         while let Some(told) = feed.next().await {
-            if !show(&told) || told.kind == "ended" {
+            if !show(&told) || is_the_end(&told) {
                 return Ok(0);
             }
         }

@@ -1,13 +1,12 @@
 //! `reknit store`: serve the embedded store until signalled.
 
 use clap::ArgMatches;
+use reknit_base::console::{Console, write_now};
+use reknit_base::error::{Doing, Error};
 use reknit_config::{JobSecret, StoreConfig};
+use reknit_network::peers::Trust;
+use reknit_store::server::Server;
 use tokio::signal::unix::{SignalKind, signal};
-
-use crate::console::{Console, write_now};
-use crate::error::{Doing, Error};
-use crate::peers::Trust;
-use crate::store::server::Server;
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let StoreConfig { listen, state_dir, secret } = StoreConfig::load(flags, &super::variable)?;
@@ -18,7 +17,7 @@ pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
             Error::WrongCall(format!("cannot listen at {listen}: {error}; give an address of this host and a free port"))
         })?;
         let address = listener.local_addr().doing("listen")?;
-        super::raise_file_limit();
+        reknit_base::runtime::raise_file_limit();
         let console = Console::start().doing("start a thread")?;
         let server = Server::start(
             listener,

@@ -6,15 +6,14 @@ use std::time::Duration;
 use clap::{ArgMatches, Command};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use reknit_base::console::one_line;
+use reknit_base::error::{Doing, Error};
 use reknit_config::job_flag;
+use reknit_node::board::Status;
+use reknit_node::operator::Operator;
+use reknit_tools::view::screen::Screen;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
-
-use crate::board::Status;
-use crate::console::one_line;
-use crate::error::{Doing, Error};
-use crate::operator::Operator;
-use crate::view::screen::Screen;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const PAGE: usize = 10;

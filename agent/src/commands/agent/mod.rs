@@ -9,7 +9,16 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use clap::ArgMatches;
+use reknit_base::console::Console;
+use reknit_base::error::{Doing, Error, exit_code};
 use reknit_config::AgentConfig;
+use reknit_events::EventLog;
+use reknit_network::link;
+use reknit_node::agent::{self, Defaults, Host};
+use reknit_node::health::Health;
+use reknit_node::health::cgroup::Vigil;
+use reknit_node::outlets::Outlets;
+use reknit_node::systemd::Manager;
 use reknit_protocol::{Event, FromAgent, Outcome, Register, ToAgent, Tunnel, Wishes};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
@@ -18,15 +27,6 @@ use tokio::sync::watch;
 
 use self::own_runner::OwnRunner;
 use self::socket::Socket;
-use crate::agent::{self, Defaults, Host};
-use crate::console::Console;
-use crate::error::{Doing, Error, exit_code};
-use crate::events::EventLog;
-use crate::health::Health;
-use crate::health::cgroup::Vigil;
-use crate::link;
-use crate::outlets::Outlets;
-use crate::systemd::Manager;
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let config = AgentConfig::load(flags, &super::variable)?;
@@ -61,7 +61,7 @@ async fn serve(config: AgentConfig, flags: &ArgMatches) -> Result<u8, Error> {
     if config.own_job.is_none() {
         config.remarks.iter().for_each(|remark| console.say(remark));
     } else if config.socket.parent() == config.node.state_dir.as_deref() {
-        crate::state::folder(config.node.state_dir.as_deref())?;
+        reknit_base::state::folder(config.node.state_dir.as_deref())?;
     }
     let health = Rc::new(Health::start(&config.node.health).await?);
     let socket = Socket::bind(&config.socket)?;
@@ -227,7 +227,7 @@ async fn serve_job(
         }
         FromAgent::Event(event) => log.tell(event),
         FromAgent::Plan(plan) => log.tell(&Event::Plan(plan.clone())),
-        FromAgent::Record(kind, fields) => log.record(kind, fields),
+        FromAgent::Record(entry) => log.write_json(entry),
         _ => {}
     };
     let (defaults, health) = (daemon.defaults.subscribe(), Rc::clone(&daemon.health));

@@ -7,11 +7,10 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use reknit_base::error::{Doing, Error};
 use reknit_config::OwnJob;
 use rustix::process::{Pid, PidfdFlags, Signal};
 use tokio::sync::oneshot;
-
-use crate::error::{Doing, Error};
 
 pub(super) struct OwnRunner {
     /// None for one that an earlier agent has started.
@@ -32,7 +31,9 @@ impl OwnRunner {
             locked => {
                 locked.doing("lock the runner's file")?;
                 let mut command = Command::new(std::env::current_exe().doing("find this program")?);
-                crate::systemd::VARIABLES.into_iter().for_each(|name| _ = command.env_remove(name));
+                reknit_node::systemd::VARIABLES
+                    .into_iter()
+                    .for_each(|name| _ = command.env_remove(name));
                 // As its standard input, the lock lasts exactly as long as the runner and its workers.
                 command
                     .arg("run")

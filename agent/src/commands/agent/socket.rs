@@ -4,9 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use reknit_base::error::{Doing, Error};
 use tokio::net::UnixListener;
-
-use crate::error::{Doing, Error};
 
 /// A listening socket whose file is removed with it.
 pub(super) struct Socket {

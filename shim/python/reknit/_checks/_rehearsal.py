@@ -53,7 +53,7 @@ class Rehearsal:
         self._folder, self._kills = Path(orders["folder"]), orders["kills"]
         self.steps: int = orders["steps"]
         self.checkpoint_dir = self._folder / "checkpoints"
-        self._restarts = orders["action"] == "Restart"
+        self._restarts = orders["action"] == "restart"
         self._steering: _variables.Steering | None = None
         self._read_later: _variables.ReadAfterTheLoop | None = None
         self._entries: dict[str, dict[str, Any]] = {}

@@ -122,6 +122,7 @@ class Loop:
             _signals.leave_to_runner(self._session.link)
         _opening.open_loop(self._rounds, self._checkpoints, self._terms, (start, end), feed)
         self.place = "loop"
+        _progress.current().begin_loop(end if end is not None and end < 1 << 64 else None)
 
     def _audit_if_due(self) -> None:
         """It comes before the edge, where a state that is wrong could reach a joiner."""

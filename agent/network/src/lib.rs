@@ -1,0 +1,5 @@
+//! Connections to workers, to other nodes and to HTTP servers.
+
+pub mod http;
+pub mod link;
+pub mod peers;

@@ -1,0 +1,91 @@
+//! The ways in which word of a job leaves its agent. None of them can delay a recovery.
+
+mod caller;
+mod courier;
+mod server;
+mod webhook;
+
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use reknit_config::Http;
+use reknit_protocol::{Address, Outcome};
+
+pub use self::courier::Courier;
+use crate::board::Board;
+use crate::kubernetes;
+use crate::operator;
+use reknit_base::console::{Console, plain};
+use reknit_base::error::{Doing, Error};
+
+const USUAL_PORT: u16 = 9477;
+/// How long the end of the process waits for what is still to be sent.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+/// Kubernetes keeps 4,096 bytes of a termination message.
+const MAX_TERMINATION: usize = 4000;
+
+pub struct Outlets {
+    pub board: Rc<Board>,
+    termination_log: Option<PathBuf>,
+    console: Console,
+}
+
+impl Outlets {
+    pub fn start(
+        config: &reknit_config::Outlets,
+        is_standalone: bool,
+        console: &Console,
+    ) -> Result<Self, Error> {
+        let board = Rc::new(Board::default());
+        let serve =
+            |address| server::start(address, config.public_status, Rc::clone(&board), console);
+        match &config.http {
+            Http::At(address) => serve(address).map_err(|error| {
+                Error::WrongCall(format!("--http: cannot listen at {address}: {error}; give a free port of this node, or off"))
+            })?,
+            Http::Usual if is_standalone => {
+                if let Err(error) = serve(&Address { host: "127.0.0.1".into(), port: USUAL_PORT }) {
+                    console.say(format!("HTTP is not served, since port {USUAL_PORT} cannot be had: {error}; see --http"));
+                }
+            }
+            Http::Usual | Http::Off => {}
+        }
+        if let Some(config) = &config.webhook {
+            webhook::start(config, &board, console).map_err(Error::WrongCall)?;
+        }
+        if let Some(pod) = config.pod.clone() {
+            kubernetes::start(
+                pod.and_then(kubernetes::Api::new).map_err(Error::WrongCall)?,
+                &board,
+                console,
+            );
+        }
+        operator::listen(Rc::clone(&board)).doing("listen for operators")?;
+        Ok(Self {
+            board,
+            termination_log: config.termination_log.clone(),
+            console: console.clone(),
+        })
+    }
+
+    /// Gives how the job has ended for this node, if anyone has said.
+    pub fn end_job(&self) -> Option<Outcome> {
+        let (outcome, words) = self.board.end();
+        let words = plain(&words);
+        if let Some(path) = &self.termination_log
+            && let Err(error) = std::fs::write(
+                path,
+                format!("{}\n", &words[..words.floor_char_boundary(MAX_TERMINATION)]),
+            )
+        {
+            self.console
+                .warn(format!("--termination-log: cannot write to {}: {error}", path.display()));
+        }
+        outcome
+    }
+
+    pub async fn flush(&self) {
+        let _ = tokio::time::timeout(LAST_WORDS, self.board.unsent.closed()).await;
+    }
+}

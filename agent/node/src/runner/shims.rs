@@ -1,0 +1,87 @@
+//! The runner's socket, which the workers' shims and `reknit stacks` connect to.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use reknit_network::link;
+use reknit_protocol::{Cause, Notice, Query, ToRunner, ToWorker, WorkerId, wire};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Wake, Waker};
+
+/// Abstract names leave no file behind, and `reknit stacks` finds them by this prefix.
+pub const SOCKET_PREFIX: &str = "reknit-runner-";
+
+/// Messages on their way to one worker.
+pub type Outbox = mpsc::UnboundedSender<(ToWorker, Option<OwnedFd>)>;
+
+pub fn listen(token: &str, waker: Waker) -> io::Result<()> {
+    let listener = UnixListener::bind(format!("\0{SOCKET_PREFIX}{token}"))?;
+    tokio::spawn(async move {
+        loop {
+            tokio::spawn(attend(link::accept(&listener).await, waker.clone()));
+        }
+    });
+    Ok(())
+}
+
+async fn attend(mut stream: UnixStream, waker: Waker) -> Result<(), link::Error> {
+    let greeting = link::welcome(&mut stream).await?;
+    let worker = greeting.worker;
+    if let Err(error) = wire::agree(greeting.versions, wire::VERSIONS) {
+        let message = format!(
+            "the reknit Python package and the reknit command have no protocol in common: {error}"
+        );
+        let refusal = ToRunner::Notice(Notice::Failed(Cause::BadInput { message }));
+        waker.wake(Wake::Message(worker, refusal)).await;
+        // The shim waits for this socket to close, so that its exit is not taken for the cause.
+        return link::read(&mut stream).await;
+    }
+    if worker == WorkerId(0) {
+        return answer_query(stream, waker).await;
+    }
+    let (mut reader, writer) = stream.into_split();
+    let (outbox, queue) = mpsc::unbounded_channel();
+    tokio::spawn(deliver(queue, writer));
+    waker.wake(Wake::Connected(worker, outbox)).await;
+    loop {
+        waker.wake(Wake::Message(worker, link::read(&mut reader).await?)).await;
+    }
+}
+
+async fn deliver(
+    mut queue: mpsc::UnboundedReceiver<(ToWorker, Option<OwnedFd>)>,
+    mut writer: OwnedWriteHalf,
+) -> Result<(), link::Error> {
+    while let Some((message, fd)) = queue.recv().await {
+        let frame = wire::frame(&message)?;
+        let mut sent = 0;
+        if let Some(fd) = fd {
+            let stream: &UnixStream = writer.as_ref();
+            sent = stream
+                .async_io(Interest::WRITABLE, || link::send_with_fds(stream, &frame, &[fd.as_fd()]))
+                .await?;
+        }
+        writer.write_all(&frame[sent..]).await?;
+    }
+    Ok(())
+}
+
+async fn answer_query(mut stream: UnixStream, waker: Waker) -> Result<(), link::Error> {
+    let query = tokio::time::timeout(link::PATIENCE, link::read(&mut stream)).await;
+    match query.map_err(io::Error::from)?? {
+        Query::Stacks(job) => {
+            let (reply, answer) = oneshot::channel();
+            waker.wake(Wake::Stacks { job, reply }).await;
+            link::write(&mut stream, &answer.await.ok()).await
+        }
+        Query::Pulse(worker) => {
+            let (pid, (outbox, queue)) = (stream.peer_cred()?.pid(), mpsc::unbounded_channel());
+            waker.wake(Wake::Pulse { worker, pid, outbox }).await;
+            deliver(queue, stream.into_split().1).await
+        }
+    }
+}
