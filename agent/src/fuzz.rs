@@ -13,7 +13,8 @@ use reknit_node::health;
 use reknit_node::operator;
 use reknit_node::runner::traceback;
 use reknit_protocol::{
-    Ballot, Event, FromAgent, Ledger, Mesh, PeerMessage, Pulse, ToAgent, ToRunner, ToWorker, wire,
+    Ballot, Event, FromAgent, Ledger, Mesh, PeerMessage, ProgressPage, ToAgent, ToRunner, ToWorker,
+    wire,
 };
 use reknit_tools::explain;
 use reknit_tools::report;
@@ -67,7 +68,7 @@ fn frames(bytes: &[u8]) -> bool {
         3 => message::<ToWorker>(body).is_some(),
         4 => message::<PeerMessage>(body).is_some(),
         5 => message::<Ballot>(body).is_some(),
-        6 => message::<Pulse>(body).is_some(),
+        6 => message::<ProgressPage>(body).is_some(),
         7 => message::<operator::Call>(body).is_some(),
         8 => message::<Event>(body)
             .map(|event| (reknit_events::line(&event), reknit_events::Entry::of(&event)))

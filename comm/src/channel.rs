@@ -40,14 +40,14 @@ struct Bell {
 }
 
 #[repr(C, align(128))]
-struct Desk {
+struct AgentState {
     reached: AtomicU64,
     /// For each parity, the signature of the collective that began in that round.
     signatures: [[AtomicU64; 3]; 2],
 }
 
 fn slots_offset(members: usize) -> usize {
-    (size_of::<Bell>() + members * size_of::<Desk>()).next_multiple_of(PAGE)
+    (size_of::<Bell>() + members * size_of::<AgentState>()).next_multiple_of(PAGE)
 }
 
 fn total_size(members: usize) -> usize {
@@ -120,13 +120,14 @@ impl Channel {
     }
 
     pub(crate) fn post_signature(&self, words: [u64; 3]) {
-        let posted = &self.desk(self.rank).signatures[(self.round() % 2) as usize];
+        let posted = &self.agent_state(self.rank).signatures[(self.round() % 2) as usize];
         posted.iter().zip(words).for_each(|(posted, word)| posted.store(word, Relaxed));
     }
 
     /// The signature that `rank` posted in the round that has just ended.
     pub(crate) fn signature(&self, rank: usize) -> [u64; 3] {
-        let posted = &self.desk(rank).signatures[(self.round().wrapping_sub(1) % 2) as usize];
+        let posted =
+            &self.agent_state(rank).signatures[(self.round().wrapping_sub(1) % 2) as usize];
         posted.each_ref().map(|word| word.load(Relaxed))
     }
 
@@ -135,10 +136,10 @@ impl Channel {
         unsafe { &*self.map.as_ptr().cast() }
     }
 
-    fn desk(&self, rank: usize) -> &Desk {
+    fn agent_state(&self, rank: usize) -> &AgentState {
         assert!(rank < self.size);
-        // SAFETY: `size` desks follow the bell, aligned as it is, and their atomics allow any bits.
-        unsafe { &*self.map.as_ptr().add(size_of::<Bell>()).cast::<Desk>().add(rank) }
+        // SAFETY: `size` agent's states follow the bell, aligned as it is, and their atomics allow any bits.
+        unsafe { &*self.map.as_ptr().add(size_of::<Bell>()).cast::<AgentState>().add(rank) }
     }
 
     fn slot(&self, rank: usize, age: u64) -> Span {
@@ -170,7 +171,7 @@ impl Barrier for Channel {
     #[inline(always)]
     fn get(&self, word: Word) -> u64 {
         match word {
-            Word::Reached(rank) => self.desk(rank).reached.load(SeqCst),
+            Word::Reached(rank) => self.agent_state(rank).reached.load(SeqCst),
             Word::Rings => self.bell().rings.load(SeqCst).into(),
             Word::Sleepers => self.bell().sleepers.load(SeqCst).into(),
             Word::Aborted => self.aborted.load(SeqCst),
@@ -181,7 +182,7 @@ impl Barrier for Channel {
     #[inline(always)]
     fn add(&self, word: Word, amount: i32) {
         match word {
-            Word::Reached(rank) => self.desk(rank).reached.fetch_add(amount as u64, SeqCst),
+            Word::Reached(rank) => self.agent_state(rank).reached.fetch_add(amount as u64, SeqCst),
             Word::Rings => self.bell().rings.fetch_add(amount as u32, SeqCst).into(),
             Word::Sleepers => self.bell().sleepers.fetch_add(amount as u32, SeqCst).into(),
             Word::Aborted => self.aborted.fetch_add(amount as u64, SeqCst),

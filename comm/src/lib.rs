@@ -1,5 +1,5 @@
 //! The native plane: collectives over shared memory inside a node and sockets between nodes, and
-//! sends and receives over sockets. Also the page in which a worker publishes its pulse.
+//! sends and receives over sockets. Also the page in which a worker publishes its progress page.
 //!
 //! Sums run in a fixed order for every element, so a result does not depend on timing, on chunks or
 //! on how a caller cuts its tensors into buckets. The plane knows nothing of agents or epochs:
@@ -17,7 +17,7 @@ mod opening;
 mod operation;
 mod page;
 mod post;
-mod pulse;
+mod progress_page;
 mod reduce;
 mod shuffle;
 mod span;
@@ -33,7 +33,9 @@ pub use communicator::{Communicator, Pending};
 pub use error::Error;
 pub use operation::{DType, Kind, Operation, ReduceOp, Signature};
 pub use post::{Message, Post};
-pub use pulse::{PulseReader, PulseWriter, StepTime, create_pulse_memory};
+pub use progress_page::{
+    ProgressPageReader, ProgressPageWriter, StepTime, create_progress_page_memory,
+};
 pub use span::Span;
 pub use topology::Topology;
 pub use tripwire::Tripwire;

@@ -1,4 +1,4 @@
-//! The shared memory of a pulse. One process writes it, and never waits for the one that reads.
+//! The shared memory of a progress page. One process writes it, and never waits for the one that reads.
 
 #![allow(unsafe_code)]
 
@@ -35,7 +35,7 @@ impl Page {
     pub(crate) fn open(memory: impl AsFd) -> io::Result<Self> {
         let map = MmapRaw::map_raw(&memory.as_fd())?;
         if map.len() != size_of::<Fields>() {
-            return Err(io::Error::other("this memory is not for a pulse"));
+            return Err(io::Error::other("this memory is no progress page"));
         }
         Ok(Self(map))
     }

@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 
 use clap::{ArgMatches, Command};
-use reknit_protocol::{Meeting, Wishes};
+use reknit_protocol::{Overrides, Rendezvous};
 
 use crate::layers::Layers;
 use crate::settings::{SETTINGS, Scope, config_flag};
-use crate::{Environment, Error, EventFile, NodeConfig, meeting, node};
+use crate::{Environment, Error, EventFile, NodeConfig, node, rendezvous};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AgentConfig {
     pub socket: PathBuf,
-    pub wishes: Wishes,
+    pub overrides: Overrides,
     /// For a runner that names no other nodes itself.
-    pub meeting: Option<Meeting>,
+    pub rendezvous: Option<Rendezvous>,
     pub node: NodeConfig,
     /// None where the file names a script, since its runner then writes the same log.
     pub events: Option<EventFile>,
@@ -35,7 +35,7 @@ pub struct OwnJob {
 
 pub fn agent_command() -> Command {
     let settings = SETTINGS.iter().filter(|setting| {
-        matches!(setting.scope, Scope::Agent | Scope::Both | Scope::Meeting | Scope::Node)
+        matches!(setting.scope, Scope::Agent | Scope::Both | Scope::Rendezvous | Scope::Node)
     });
     Command::new("agent")
         .about("Run the long-lived agent: for the job that --config describes, or for `reknit run --agent`")
@@ -67,8 +67,8 @@ impl AgentConfig {
             || Some(node::state_dir(&layers)?.join("agent.sock")).filter(|_| own_job.is_some());
         Ok(Self {
             socket: layers.path("socket").or_else(usual).ok_or_else(no_socket)?,
-            wishes: layers.wishes()?,
-            meeting: meeting::among_nodes(&layers, &mut remarks)?,
+            overrides: layers.overrides()?,
+            rendezvous: rendezvous::among_nodes(&layers, &mut remarks)?,
             node: NodeConfig::load(&layers)?,
             events: EventFile::load(&layers)?.filter(|_| !runner_logs),
             file: layers.file_path.clone(),
@@ -81,7 +81,8 @@ impl AgentConfig {
 
 impl OwnJob {
     fn of(layers: &Layers<'_>) -> Self {
-        let shared = SETTINGS.iter().filter(|it| matches!(it.scope, Scope::Both | Scope::Meeting));
+        let shared =
+            SETTINGS.iter().filter(|it| matches!(it.scope, Scope::Both | Scope::Rendezvous));
         let flags = shared.filter_map(|setting| {
             let given = layers.given(setting.name).filter(|given| given.place.starts_with("--"))?;
             Some((setting.variables().swap_remove(0), given.text))

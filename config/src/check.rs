@@ -3,25 +3,25 @@
 use std::path::Path;
 
 use clap::{Arg, ArgMatches, Command};
-use reknit_protocol::Meeting;
+use reknit_protocol::Rendezvous;
 
 use crate::layers::Layers;
 use crate::settings::{SETTINGS, Scope, config_flag, json_flag};
 use crate::{
-    Environment, Error, NodeConfig, ProgramKind, RunConfig, WorkerCount, meeting, run_command,
+    Environment, Error, NodeConfig, ProgramKind, RunConfig, WorkerCount, rendezvous, run_command,
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CheckConfig {
     /// None to check this node alone.
-    pub meeting: Option<Meeting>,
+    pub rendezvous: Option<Rendezvous>,
     pub node: NodeConfig,
     pub json: bool,
 }
 
 pub fn check_command() -> Command {
     let settings = SETTINGS.iter().filter(|setting| {
-        matches!(setting.scope, Scope::Meeting | Scope::Node)
+        matches!(setting.scope, Scope::Rendezvous | Scope::Node)
             && !matches!(setting.heading, "Policy" | "Reboot" | "Seeing" | "Kubernetes")
     });
     Command::new("check")
@@ -37,12 +37,12 @@ pub fn check_command() -> Command {
 impl CheckConfig {
     pub fn load(flags: &ArgMatches, environment: Environment<'_>) -> Result<Self, Error> {
         let layers = Layers::new(flags, environment)?;
-        // A job's own file names its meeting, and a node must be able to be checked without the rest.
+        // A job's own file names its rendezvous, and a node must be able to be checked without the rest.
         let wants_others =
             layers.given("nnodes").is_some_and(|given| given.place.starts_with("--"));
         Ok(Self {
-            meeting: if wants_others {
-                meeting::among_nodes(&layers, &mut Vec::new())?
+            rendezvous: if wants_others {
+                rendezvous::among_nodes(&layers, &mut Vec::new())?
             } else {
                 None
             },
@@ -84,8 +84,8 @@ pub fn check_file(
     layers.get("listen", crate::values::endpoint)?;
     let (node, mut run) = (NodeConfig::load(&layers)?, RunConfig::load(&flags, &only_the_file)?);
     if let (Some(mesh), WorkerCount::Exactly(seats), Some(_), Some(_)) =
-        (run.wishes.mesh, run.workers, layers.given("nproc-per-node"), layers.given("script"))
-        && run.meeting.is_none()
+        (run.overrides.mesh, run.workers, layers.given("nproc-per-node"), layers.given("script"))
+        && run.rendezvous.is_none()
     {
         mesh.fit(seats).map_err(|misfit| layers.refuse("mesh", misfit.to_string()))?;
     }

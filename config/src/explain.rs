@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Command};
 use reknit_policies::{Rulebook, Tag};
-use reknit_protocol::{MAX_SEATS, Signal, Terms};
+use reknit_protocol::{JobConfig, MAX_SEATS, Signal};
 
 use crate::layers::Layers;
 use crate::node::REBOOT_ACTIONS;
@@ -38,7 +38,7 @@ pub enum Subject {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ExplainConfig {
     pub subject: Subject,
-    pub terms: Terms,
+    pub job_config: JobConfig,
     pub rules: Rulebook,
     pub can_reboot: bool,
     pub json: bool,
@@ -94,14 +94,14 @@ impl ExplainConfig {
         let layers = Layers::new(flags, environment)?;
         let (min_nodes, max_nodes) =
             layers.get("nnodes", values::node_range)?.unwrap_or((USUAL_NODES, USUAL_NODES));
-        let terms = Terms { min_nodes, max_nodes, ..layers.wishes()?.terms() };
+        let job_config = JobConfig { min_nodes, max_nodes, ..layers.overrides()?.job_config() };
         let subject = match flags.get_one::<String>("event-log") {
             Some(path) => Subject::EventLog(path.into()),
-            None => Subject::Fault(fault(flags, &layers, terms)?),
+            None => Subject::Fault(fault(flags, &layers, job_config)?),
         };
         Ok(Self {
             subject,
-            terms,
+            job_config,
             rules: rules::rulebook(&layers)?,
             can_reboot: flags.get_flag("can-reboot")
                 || REBOOT_ACTIONS.iter().any(|name| layers.given(name).is_some()),
@@ -110,7 +110,11 @@ impl ExplainConfig {
     }
 }
 
-fn fault(flags: &ArgMatches, layers: &Layers<'_>, terms: Terms) -> Result<DescribedFault, Error> {
+fn fault(
+    flags: &ArgMatches,
+    layers: &Layers<'_>,
+    job_config: JobConfig,
+) -> Result<DescribedFault, Error> {
     fn get<T>(
         flags: &ArgMatches,
         name: &str,
@@ -121,16 +125,16 @@ fn fault(flags: &ArgMatches, layers: &Layers<'_>, terms: Terms) -> Result<Descri
     }
     let seats_per_node = match layers.get("nproc-per-node", values::worker_count)? {
         Some(WorkerCount::Exactly(workers)) => workers,
-        _ => terms
+        _ => job_config
             .mesh
             .seats()
-            .map_or(terms.mesh.least_seats(), |seats| seats.div_ceil(terms.max_nodes)),
+            .map_or(job_config.mesh.least_seats(), |seats| seats.div_ceil(job_config.max_nodes)),
     };
-    let seats = seats_per_node.saturating_mul(terms.max_nodes);
+    let seats = seats_per_node.saturating_mul(job_config.max_nodes);
     if seats > MAX_SEATS {
         return Err(layers.refuse("nnodes", format!("a job has {MAX_SEATS} seats at most")));
     }
-    terms.mesh.fit(seats).map_err(|misfit| layers.refuse("mesh", misfit.to_string()))?;
+    job_config.mesh.fit(seats).map_err(|misfit| layers.refuse("mesh", misfit.to_string()))?;
     let fault = DescribedFault {
         cause: get(flags, "cause", rules::cause)?,
         exit_code: get(flags, "exit-code", values::exit_code)?,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::ArgMatches;
-use reknit_protocol::Wishes;
+use reknit_protocol::Overrides;
 
 use crate::settings::Setting;
 use crate::{file, values};
@@ -102,8 +102,8 @@ impl<'a> Layers<'a> {
         Error { place, problem: problem.into() }
     }
 
-    pub(crate) fn wishes(&self) -> Result<Wishes, Error> {
-        Ok(Wishes {
+    pub(crate) fn overrides(&self) -> Result<Overrides, Error> {
+        Ok(Overrides {
             on_failure: self.get("on-failure", values::action)?,
             during_reboot: self.get("during-reboot", values::action_during_reboot)?,
             max_restarts: self.get("max-restarts", values::number)?,

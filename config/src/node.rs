@@ -7,9 +7,9 @@ use reknit_policies::Rulebook;
 use reknit_protocol::Timeouts;
 
 use crate::layers::Layers;
-use crate::meeting::ETCD_FILES;
+use crate::rendezvous::ETCD_FILES;
 use crate::secrets::{self, credentials, pem};
-use crate::{Credentials, Error, HealthConfig, JobSecret, Outlets, Pod, Secret, rules, values};
+use crate::{Credentials, Error, Exporters, HealthConfig, JobSecret, Pod, Secret, rules, values};
 
 pub(crate) const REBOOT_ACTIONS: [&str; 4] =
     ["reboot-command", "reboot-redfish", "reboot-webhook", "reboot-kubernetes"];
@@ -34,7 +34,7 @@ pub enum RebootAction {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeConfig {
     pub name: Option<String>,
-    /// Those of the meeting and of joiners come from elsewhere.
+    /// Those of the rendezvous and of joiners come from elsewhere.
     pub timeouts: Timeouts,
     /// None where the user has no home, and has given none.
     pub state_dir: Option<PathBuf>,
@@ -46,7 +46,7 @@ pub struct NodeConfig {
     pub boot_id_file: PathBuf,
     pub rules: Rulebook,
     pub health: HealthConfig,
-    pub outlets: Outlets,
+    pub exporters: Exporters,
     pub refuses_drills: bool,
 }
 
@@ -54,11 +54,11 @@ impl NodeConfig {
     pub(crate) fn load(layers: &Layers<'_>) -> Result<Self, Error> {
         let defaults = Timeouts::default();
         let time = |name, default| Ok(layers.get(name, values::duration)?.unwrap_or(default));
-        let outlets = Outlets::load(layers)?;
-        let of_the_pod = || outlets.pod.as_ref()?.as_ref().ok().map(Pod::node_name);
+        let exporters = Exporters::load(layers)?;
+        let of_the_pod = || exporters.pod.as_ref()?.as_ref().ok().map(Pod::node_name);
         let config = Self {
             name: layers.get("node-name", values::name)?.or_else(of_the_pod),
-            outlets,
+            exporters,
             refuses_drills: layers.switch("no-drills")?,
             timeouts: Timeouts {
                 node: time("node-timeout", defaults.node)?,

@@ -19,8 +19,8 @@ pub(crate) const FIELDS: &[Field] = &[
     Field::one("name", Form::Text, "What events call the probe"),
     Field::one("command", Form::Text, "A shell command that exits with 0 on a healthy node"),
     Field::one("url", Form::Text, "Or a URL that answers a GET with 2xx"),
-    Field::one("every", Form::Measure, "The pause between two runs [default: 10s]"),
-    Field::one("timeout", Form::Measure, "A run that takes longer has failed [default: 10s]"),
+    Field::one("every", Form::Remediation, "The pause between two runs [default: 10s]"),
+    Field::one("timeout", Form::Remediation, "A run that takes longer has failed [default: 10s]"),
     Field::one("failures", Form::Number, "How many runs in a row must fail [default: 3]"),
     Field::one("needs", Form::Choice(needs), "What a failure calls for [default: quarantine]"),
 ];

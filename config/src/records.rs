@@ -11,7 +11,7 @@ pub(crate) enum Form {
     Text,
     Number,
     /// A time, a size or a part, which may be a bare number.
-    Measure,
+    Remediation,
     /// One of these names, each with what it means.
     Choice(fn() -> Vec<(&'static str, &'static str)>),
 }

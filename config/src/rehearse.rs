@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::{Arg, Command, value_parser};
-use reknit_protocol::{Action, Wishes};
+use reknit_protocol::{Action, Overrides};
 
 use crate::{EventFile, Logs, NodeConfig, RunConfig, run_command};
 
@@ -34,21 +34,22 @@ impl RunConfig {
     /// A trial runs alone on this node, and writes only to `folder`. With an `action`, that is the
     /// answer to its fault. With none the job's own policy holds, and tells what it would answer.
     pub fn for_a_trial(self, folder: &Path, action: Option<Action>) -> Self {
-        let (rules, wishes) = match action {
-            None => (self.node.rules, self.wishes),
-            on_failure => {
-                (Default::default(), Wishes { on_failure, max_restarts: Some(2), ..self.wishes })
-            }
+        let (rules, overrides) = match action {
+            None => (self.node.rules, self.overrides),
+            on_failure => (
+                Default::default(),
+                Overrides { on_failure, max_restarts: Some(2), ..self.overrides },
+            ),
         };
         Self {
             job: None,
-            meeting: None,
+            rendezvous: None,
             agent: None,
             file: None,
             node: NodeConfig { rules, health: self.node.health, ..NodeConfig::default() },
             master_addr: "127.0.0.1".into(),
             master_port: 0,
-            wishes,
+            overrides,
             events: Some(EventFile { path: folder.join("events.jsonl"), max_size: None, keep: 1 }),
             logs: Logs::default(),
             is_rehearsal: true,

@@ -14,7 +14,11 @@ pub(crate) const FIELDS: &[Field] = &[
     Field::one("name", Form::Text, "What events call the rule"),
     Field::list("cause", Form::Choice(causes), "The fault has one of these causes"),
     Field::list("exit_code", Form::Number, "The worker has exited with one of these codes"),
-    Field::list("signal", Form::Measure, "One of these signals has ended it, by name or number"),
+    Field::list(
+        "signal",
+        Form::Remediation,
+        "One of these signals has ended it, by name or number",
+    ),
     Field::list("xid", Form::Number, "A GPU has reported one of these Xid codes"),
     Field::one(
         "log",
@@ -28,19 +32,19 @@ pub(crate) const FIELDS: &[Field] = &[
     ),
     Field::one(
         "within",
-        Form::Measure,
+        Form::Remediation,
         "The time in which repeats and the budget are counted [default: 1h]",
     ),
     Field::one("min_spares", Form::Number, "The job has at least this many spares"),
     Field::one("max_spares", Form::Number, "The job has at most this many spares"),
     Field::one(
         "min_remaining",
-        Form::Measure,
+        Form::Remediation,
         "At least this many ranks could go on, or this part of all, as in 75%",
     ),
     Field::one(
         "max_remaining",
-        Form::Measure,
+        Form::Remediation,
         "At most this many ranks could go on, or this part of all",
     ),
     Field::list(
@@ -55,10 +59,10 @@ pub(crate) const FIELDS: &[Field] = &[
     ),
     Field::one(
         "backoff",
-        Form::Measure,
+        Form::Remediation,
         "How long new workers wait to start. It doubles with each further repeat",
     ),
-    Field::one("max_backoff", Form::Measure, "The longest that they wait [default: 5m]"),
+    Field::one("max_backoff", Form::Remediation, "The longest that they wait [default: 5m]"),
 ];
 
 fn causes() -> Vec<(&'static str, &'static str)> {
@@ -75,7 +79,7 @@ fn actions() -> Vec<(&'static str, &'static str)> {
         Action::Stop => "Save what can be saved, and end the job",
         Action::Quarantine => "Do without the node until it has cooled down and passed its check",
         Action::GiveUp => "Do without the node for the rest of the job",
-        Action::Report => "Only tell of a straggler or of an ailment",
+        Action::Report => "Only tell of a straggler or of a health issue",
     };
     Action::OF_RULES.map(|action| (action.name(), help(action))).into()
 }

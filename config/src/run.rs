@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
 use reknit_policies::HangTimeout;
-use reknit_protocol::{Meeting, Signal, Wishes};
+use reknit_protocol::{Overrides, Rendezvous, Signal};
 
 use crate::layers::Layers;
 use crate::settings::{SETTINGS, Scope, config_flag};
-use crate::{Environment, Error, EventFile, NodeConfig, PerRank, WorkerCount, meeting, values};
+use crate::{Environment, Error, EventFile, NodeConfig, PerRank, WorkerCount, rendezvous, values};
 
 const DEFAULT_SIGNALS: &str = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
 
@@ -49,15 +49,15 @@ pub struct RunConfig {
     pub job: Option<String>,
     pub role: String,
     /// None for a job of one node, whose workers meet at `master_addr`.
-    pub meeting: Option<Meeting>,
+    pub rendezvous: Option<Rendezvous>,
     /// For the agent in this process, if there is one.
     pub node: NodeConfig,
     pub master_addr: String,
     /// Zero for any free port.
     pub master_port: u16,
-    pub wishes: Wishes,
+    pub overrides: Overrides,
     /// As in `Register`.
-    pub file: Option<(String, Wishes)>,
+    pub file: Option<(String, Overrides)>,
     pub events: Option<EventFile>,
     pub warm_start: bool,
     pub hang_timeout: HangTimeout,
@@ -114,10 +114,10 @@ impl RunConfig {
             }
         }
         let standalone = layers.switch("standalone")?;
-        let meeting = meeting::among_nodes(&layers, &mut remarks)?;
-        let (master_addr, master_port) = match meeting {
+        let rendezvous = rendezvous::among_nodes(&layers, &mut remarks)?;
+        let (master_addr, master_port) = match rendezvous {
             Some(_) => Default::default(),
-            None => meeting::on_one_node(&layers, &mut remarks)?,
+            None => rendezvous::on_one_node(&layers, &mut remarks)?,
         };
         let agent = layers.path("agent");
         // One file may serve both processes, but a flag is meant for this one.
@@ -135,17 +135,17 @@ impl RunConfig {
             workers: layers
                 .get("nproc-per-node", values::worker_count)?
                 .unwrap_or(WorkerCount::Exactly(1)),
-            job: match &meeting {
-                Some(meeting) => Some(meeting.job.clone()),
+            job: match &rendezvous {
+                Some(rendezvous) => Some(rendezvous.job.clone()),
                 None => layers.text("rdzv-id").filter(|_| !standalone),
             },
-            meeting,
+            rendezvous,
             node: if agent.is_some() { NodeConfig::default() } else { NodeConfig::load(&layers)? },
             role: layers.text("role").unwrap_or_else(|| "default".into()),
             master_addr,
             master_port,
-            wishes: layers.wishes()?,
-            file: layers.file_path.clone().zip(Some(layers.without_file().wishes()?)),
+            overrides: layers.overrides()?,
+            file: layers.file_path.clone().zip(Some(layers.without_file().overrides()?)),
             events: EventFile::load(&layers)?,
             hang_timeout: layers.get("hang-timeout", values::hang_timeout)?.unwrap_or_default(),
             warm_start: !layers.switch("no-warm-start")?,

@@ -57,7 +57,7 @@ fn field(field: &Field) -> Value {
     let mut one = match field.form {
         Form::Text => json!({ "type": "string" }),
         Form::Number => json!({ "type": "integer", "minimum": 0 }),
-        Form::Measure => json!({ "type": ["string", "number"] }),
+        Form::Remediation => json!({ "type": ["string", "number"] }),
         Form::Choice(choices) => {
             let choices = choices()
                 .into_iter()

@@ -7,7 +7,7 @@ pub(crate) enum Scope {
     /// One of torchrun's, which `PET_*` also sets.
     Torchrun,
     /// One of torchrun's that `reknit agent` takes too.
-    Meeting,
+    Rendezvous,
     Run,
     /// For `reknit run` and `reknit agent` alike.
     Both,
@@ -41,7 +41,7 @@ macro_rules! settings {
 pub(crate) const SETTINGS: &[Setting] = settings! {
     "Size" {
         Torchrun "nproc-per-node" "N" "Workers on this node: a number, auto, cpu, gpu or xpu [default: 1]",
-        Meeting "nnodes" "N|MIN:MAX" "Nodes in the job: it starts with at least MIN, and those beyond MAX are spares [default: 1]",
+        Rendezvous "nnodes" "N|MIN:MAX" "Nodes in the job: it starts with at least MIN, and those beyond MAX are spares [default: 1]",
         Both "mesh" "NAME=SIZE,..." "The layout, slowest dimension first, as in dp=4,tp=2 [default: dp=auto]",
         Run "plane" "NAME" "What carries tensors: auto (NCCL for CUDA, native for the host), native or gloo [default: auto]",
     }
@@ -109,16 +109,16 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
         Torchrun "virtual-local-rank" "" "Show each worker only its own GPU, as LOCAL_RANK 0",
         Torchrun "numa-binding" "MODE" "Bind workers to CPUs near their GPU: node, socket, exclusive or core-complex",
     }
-    "Meeting" {
+    "Rendezvous" {
         Torchrun "standalone" "" "A job of its own on this node, on a free port",
-        Meeting "master-addr" "HOST" "The node of rank 0, with the static backend [default: 127.0.0.1]",
-        Meeting "master-port" "PORT" "Its port [default: 29500, or on one node a free one]",
-        Meeting "local-addr" "HOST" "This node's address, and the only one it listens on [default: the one that reaches the store]",
-        Meeting "node-rank" "N" "This node's number, with the static backend [default: 0]",
-        Meeting "rdzv-backend" "NAME" "static, c10d, etcd or etcd-v2 [default: static]",
-        Meeting "rdzv-endpoint" "HOST:PORT" "The store, where the nodes meet; for etcd, a list",
-        Meeting "rdzv-id" "ID" "The job's name [default: none, or on one node a random one]",
-        Meeting "rdzv-conf" "KEY=VALUE,..." "join_timeout (600), last_call_timeout (30), is_host; for etcd, protocol and etcd_prefix",
+        Rendezvous "master-addr" "HOST" "The node of rank 0, with the static backend [default: 127.0.0.1]",
+        Rendezvous "master-port" "PORT" "Its port [default: 29500, or on one node a free one]",
+        Rendezvous "local-addr" "HOST" "This node's address, and the only one it listens on [default: the one that reaches the store]",
+        Rendezvous "node-rank" "N" "This node's number, with the static backend [default: 0]",
+        Rendezvous "rdzv-backend" "NAME" "static, c10d, etcd or etcd-v2 [default: static]",
+        Rendezvous "rdzv-endpoint" "HOST:PORT" "The store, where the nodes meet; for etcd, a list",
+        Rendezvous "rdzv-id" "ID" "The job's name [default: none, or on one node a random one]",
+        Rendezvous "rdzv-conf" "KEY=VALUE,..." "join_timeout (600), last_call_timeout (30), is_host; for etcd, protocol and etcd_prefix",
         Node "node-name" "NAME" "This node's name [default: its host's, with a suffix among several nodes]",
         Node "state-dir" "DIR" "For the store's journal and the note of a reboot [default: ~/.local/state/reknit]",
         Store "listen" "HOST:PORT" "Where the store listens; 0.0.0.0 or [::] for every address [default port: 29400]",
@@ -184,8 +184,8 @@ impl Setting {
 
     /// The variables that set it, strongest first.
     pub(crate) fn variables(&self) -> Vec<String> {
-        let pet =
-            matches!(self.scope, Scope::Torchrun | Scope::Meeting) || self.name == "max-restarts";
+        let pet = matches!(self.scope, Scope::Torchrun | Scope::Rendezvous)
+            || self.name == "max-restarts";
         let prefixes: &[&str] = if pet { &["REKNIT", "PET"] } else { &["REKNIT"] };
         let mut names: Vec<String> = prefixes
             .iter()

@@ -6,7 +6,7 @@ use clap::{ArgMatches, Command};
 use reknit_protocol::Address;
 
 use crate::layers::Layers;
-use crate::meeting::STORE_PORT;
+use crate::rendezvous::STORE_PORT;
 use crate::settings::{Setting, config_flag};
 use crate::{Environment, Error, JobSecret, node, values};
 

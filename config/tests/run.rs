@@ -28,7 +28,7 @@ fn load(line: &str, variables: &[(&str, &str)], file: Option<&[u8]>) -> Result<R
 fn a_flag_outranks_reknit_then_pet_then_the_file() {
     let variables = [("REKNIT_MAX_RESTARTS", "2"), ("PET_MAX_RESTARTS", "3")];
     let restarts = |line, variables| {
-        load(line, variables, Some(b"max_restarts: 4")).unwrap().wishes.max_restarts
+        load(line, variables, Some(b"max_restarts: 4")).unwrap().overrides.max_restarts
     };
     assert_eq!(restarts("--max-restarts 1 t.py", &variables), Some(1));
     assert_eq!(restarts("t.py", &variables), Some(2));
@@ -66,8 +66,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let clean =
         "on_failure: scale-in\njoin_timeout: 90s\nsignals_to_handle:\n  - SIGTERM\n  - SIGUSR1\n";
     let expected = load("t.py", &[], Some(clean.as_bytes())).unwrap();
-    assert_eq!(expected.wishes.on_failure, Some(Action::ScaleIn));
-    assert_eq!(expected.wishes.join_timeout, Some(Duration::from_secs(90)));
+    assert_eq!(expected.overrides.on_failure, Some(Action::ScaleIn));
+    assert_eq!(expected.overrides.join_timeout, Some(Duration::from_secs(90)));
     assert_eq!(expected.signals, [Signal(15), Signal(10)]);
     let messy = "\u{feff}\r\nOn-Failure:\tSCALE_IN  \r\n\r\nJOIN_TIMEOUT: 90\r\nsignals_to_handle:\r\n - term\r\n - usr1";
     assert_eq!(load("t.py", &[], Some(messy.as_bytes())), Ok(expected));
@@ -142,21 +142,21 @@ fn the_static_backend_meets_at_the_endpoint_or_else_at_the_master() {
 
 #[test]
 fn nodes_meet_by_torchruns_flags() {
-    let meeting = |line: &str| {
-        let meeting = load(&format!("{line} t.py"), &[], None).unwrap().meeting.unwrap();
-        let endpoints: Vec<_> = meeting.endpoints.iter().map(ToString::to_string).collect();
-        (meeting.backend, meeting.min_nodes, endpoints.join(" "), meeting.https)
+    let rendezvous = |line: &str| {
+        let rendezvous = load(&format!("{line} t.py"), &[], None).unwrap().rendezvous.unwrap();
+        let endpoints: Vec<_> = rendezvous.endpoints.iter().map(ToString::to_string).collect();
+        (rendezvous.backend, rendezvous.min_nodes, endpoints.join(" "), rendezvous.https)
     };
     assert_eq!(
-        meeting("--nnodes 1:2 --master-addr a"),
+        rendezvous("--nnodes 1:2 --master-addr a"),
         (Backend::Static, 2, "a:29500".into(), false)
     );
     assert_eq!(
-        meeting("--nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint [::1]"),
+        rendezvous("--nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint [::1]"),
         (Backend::Dynamic, 1, "[::1]:29400".into(), false)
     );
     assert_eq!(
-        meeting("--nnodes 3 --rdzv-backend etcd --rdzv-endpoint https://a/,HTTPS://b:1"),
+        rendezvous("--nnodes 3 --rdzv-backend etcd --rdzv-endpoint https://a/,HTTPS://b:1"),
         (Backend::Etcd, 3, "a:2379 b:1".into(), true)
     );
 }
@@ -164,12 +164,12 @@ fn nodes_meet_by_torchruns_flags() {
 #[test]
 fn rdzv_conf_may_be_a_map_in_a_file() {
     let file = b"nnodes: 2\nrdzv_conf:\n  join_timeout: 7\n  is_host: false\n";
-    let meeting = load("t.py", &[], Some(file)).unwrap().meeting.unwrap();
-    assert_eq!((meeting.timeout, meeting.is_host), (Duration::from_secs(7), Some(false)));
+    let rendezvous = load("t.py", &[], Some(file)).unwrap().rendezvous.unwrap();
+    assert_eq!((rendezvous.timeout, rendezvous.is_host), (Duration::from_secs(7), Some(false)));
 }
 
 #[test]
-fn a_meeting_that_cannot_work_is_refused_with_the_fix() {
+fn a_rendezvous_that_cannot_work_is_refused_with_the_fix() {
     for (line, fix) in [
         ("--nnodes 2 --rdzv-backend c10d", "give the same HOST:PORT on every node"),
         ("--nnodes 2 --standalone", "leave one of the two out"),
@@ -233,7 +233,7 @@ fn a_password_for_etcd_implies_https() {
         let line = format!(
             "--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {endpoint} --etcd-auth-file {path} t.py"
         );
-        load(&line, &[], None).unwrap().meeting.unwrap().https
+        load(&line, &[], None).unwrap().rendezvous.unwrap().https
     };
     assert_eq!(["a:2379", "http://a:2379"].map(uses_https), [true, false]);
 }
@@ -242,6 +242,6 @@ fn a_password_for_etcd_implies_https() {
 fn a_mesh_may_be_a_map_in_a_file() {
     let file = b"mesh:\n  pp: 2\n  DP: auto\n  tp: 4\nplane: Gloo\n";
     let config = load("train.py", &[], Some(file)).unwrap();
-    assert_eq!(config.wishes.mesh.unwrap().to_string(), "pp=2,dp=auto,tp=4");
+    assert_eq!(config.overrides.mesh.unwrap().to_string(), "pp=2,dp=auto,tp=4");
     assert_eq!(config.plane, "gloo");
 }

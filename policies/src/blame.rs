@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use reknit_protocol::{Awaits, Charge, Doing, Finding, Hang, HangKind, Part, Seen, Sighting, Time};
+use reknit_protocol::{
+    Awaits, Doing, Finding, Hang, HangKind, HangVerdict, Part, Seen, StallReport, Time,
+};
 
 use crate::waits::Waits;
 
@@ -11,7 +13,7 @@ use crate::waits::Waits;
 pub const STOP_GRACE: Duration = Duration::from_millis(400);
 /// How long after a suspension a process may still be stopped.
 const RESUME_GRACE: Duration = Duration::from_secs(5);
-/// How long ranks must have waited for one another. It is more than a sighting's greatest age, so
+/// How long ranks must have waited for one another. It is more than a stall report's greatest age, so
 /// that all of them were waiting at one instant.
 const CYCLE: Duration = Duration::from_secs(3);
 /// The same in a send or a receive of NCCL or Gloo, which may only be waiting for a device.
@@ -23,7 +25,7 @@ const AHEAD_OF_TIMEOUT: Duration = Duration::from_secs(3);
 const CHORE: Duration = Duration::from_secs(600);
 /// A step that hangs again may only be slow, so it gets this many times as long as the last time.
 const GROWTH: u32 = 4;
-/// The most charges at one time, and the most ranks that an error names.
+/// The most hang verdicts at one time, and the most ranks that an error names.
 const MAX_NAMED: usize = 4;
 
 #[derive(Clone, Debug, Default)]
@@ -32,9 +34,9 @@ pub(crate) struct Blame {
     suspended: Option<Time>,
 }
 
-/// Turns a charge into a warning until its step has had more time than when it last hung.
+/// Turns a hang verdict into a warning until its step has had more time than when it last hung.
 pub(crate) fn allow_more(finding: &mut Finding, (step, after): (u64, Duration)) {
-    if let Finding::Charge(Charge { hang, is_fatal, can_wait: true, .. }) = finding
+    if let Finding::HangVerdict(HangVerdict { hang, is_fatal, can_wait: true, .. }) = finding
         && hang.kind != HangKind::Frozen
         && hang.step == Some(step)
     {
@@ -44,7 +46,7 @@ pub(crate) fn allow_more(finding: &mut Finding, (step, after): (u64, Duration)) 
 
 impl Blame {
     pub(crate) fn judge(&mut self, seen: &[Seen<'_>], members: usize, now: Time) -> Vec<Finding> {
-        let is_stopped = |seen: &&Seen<'_>| seen.sighting.stopped.is_some();
+        let is_stopped = |seen: &&Seen<'_>| seen.stall_report.stopped.is_some();
         if members > 0 && seen.iter().filter(is_stopped).filter(|s| s.is_member).count() >= members
         {
             self.suspended = Some(now);
@@ -53,8 +55,8 @@ impl Blame {
             return Vec::new();
         }
         let frozen = seen.iter().filter_map(|seen| {
-            let stopped = seen.sighting.stopped.filter(|&time| time >= STOP_GRACE)?;
-            Some(charge(seen, Hang::of(HangKind::Frozen, stopped), true))
+            let stopped = seen.stall_report.stopped.filter(|&time| time >= STOP_GRACE)?;
+            Some(hang_verdict(seen, Hang::of(HangKind::Frozen, stopped), true))
         });
         let frozen: Vec<Finding> = frozen.collect();
         if seen.iter().any(|seen| is_stopped(&seen)) {
@@ -74,34 +76,36 @@ impl Blame {
     }
 }
 
-fn charge(seen: &Seen<'_>, hang: Hang, is_fatal: bool) -> Finding {
-    let pulse = &seen.sighting.pulse;
-    let last_call = pulse.last_call.as_ref().map(ToString::to_string);
+fn hang_verdict(seen: &Seen<'_>, hang: Hang, is_fatal: bool) -> Finding {
+    let progress_page = &seen.stall_report.progress_page;
+    let last_call = progress_page.last_call.as_ref().map(ToString::to_string);
     let can_wait = hang.kind == HangKind::Frozen
-        || seen.sighting.limits.are_learned && hang.beats_timeout.is_none();
-    let hang = Hang { step: pulse.step, part: pulse.part.clone(), last_call, ..hang };
-    let (worker, beats) = (seen.holder.worker, pulse.beats);
-    Finding::Charge(Charge { worker, beats, hang, is_fatal, can_wait })
+        || seen.stall_report.limits.are_learned && hang.beats_timeout.is_none();
+    let hang =
+        Hang { step: progress_page.step, part: progress_page.part.clone(), last_call, ..hang };
+    let (worker, beats) = (seen.holder.worker, progress_page.beats);
+    Finding::HangVerdict(HangVerdict { worker, beats, hang, is_fatal, can_wait })
 }
 
 /// What a worker's stillness is called, by what it has done for most of that time or of its limit.
-fn hang_of(sighting: &Sighting) -> Hang {
-    if sighting.idle >= sighting.limits.idle.min(sighting.still) / 2 {
-        Hang::of(HangKind::Deadlocked, sighting.idle)
+fn hang_of(stall_report: &StallReport) -> Hang {
+    if stall_report.idle >= stall_report.limits.idle.min(stall_report.still) / 2 {
+        Hang::of(HangKind::Deadlocked, stall_report.idle)
     } else {
-        Hang::of(HangKind::Busy, sighting.still)
+        Hang::of(HangKind::Busy, stall_report.still)
     }
 }
 
 fn disagreement(seen: &[Seen<'_>], waits: &Waits<'_>) -> Option<String> {
-    let call = |at: usize| seen[at].sighting.pulse.last_call.as_ref();
-    let are_messages_counted = seen.iter().all(|seen| !seen.sighting.pulse.takes_from_any);
+    let call = |at: usize| seen[at].stall_report.progress_page.last_call.as_ref();
+    let are_messages_counted =
+        seen.iter().all(|seen| !seen.stall_report.progress_page.takes_from_any);
     let is_certain = |at: usize| {
         call(at).is_some_and(|call| match call.awaits {
             Awaits::Any => false,
             Awaits::Peer(_) if !are_messages_counted => false,
-            Awaits::Peer(_) if call.is_delegated => seen[at].sighting.still >= DELEGATED_CYCLE,
-            _ => seen[at].sighting.still >= CYCLE,
+            Awaits::Peer(_) if call.is_delegated => seen[at].stall_report.still >= DELEGATED_CYCLE,
+            _ => seen[at].stall_report.still >= CYCLE,
         })
     };
     // The native plane sees two kinds of call in one place by itself. NCCL and Gloo only hang.
@@ -122,15 +126,17 @@ fn disagreement(seen: &[Seen<'_>], waits: &Waits<'_>) -> Option<String> {
 }
 
 /// One that is only seen to be blocked may wait for any that is not.
-fn blocked<'a>(seen: &[Seen<'a>]) -> impl Iterator<Item = &'a Sighting> {
-    seen.iter().map(|seen| seen.sighting).filter(|sighting| sighting.pulse.doing == Doing::Blocked)
+fn blocked<'a>(seen: &[Seen<'a>]) -> impl Iterator<Item = &'a StallReport> {
+    seen.iter()
+        .map(|seen| seen.stall_report)
+        .filter(|stall_report| stall_report.progress_page.doing == Doing::Blocked)
 }
 
 fn waiters(seen: &[Seen<'_>], waits: &Waits<'_>, at: usize) -> u32 {
     waits.count_waiters(at) + blocked(seen).count() as u32
 }
 
-/// Charges those who have kept others waiting for too long.
+/// Hang verdicts those who have kept others waiting for too long.
 fn awaited(seen: &[Seen<'_>], waits: &Waits<'_>) -> Vec<Finding> {
     let mut longest_first: Vec<usize> = (0..waits.waits.len()).collect();
     longest_first.sort_by_key(|&index| Reverse(waits.waits[index].waited));
@@ -142,56 +148,70 @@ fn awaited(seen: &[Seen<'_>], waits: &Waits<'_>) -> Vec<Finding> {
     let held = waits.held_up_by(longest_first.iter().copied());
     let expiring =
         waits.held_up_by(longest_first.iter().copied().filter(|&i| timeout_of(i).is_some()));
-    let blocked_for = blocked(seen).map(|sighting| sighting.idle).max();
-    let mut waiting = seen.iter().map(|s| &s.sighting.pulse).filter(|p| p.doing != Doing::Working);
+    let blocked_for = blocked(seen).map(|stall_report| stall_report.idle).max();
+    let mut waiting =
+        seen.iter().map(|s| &s.stall_report.progress_page).filter(|p| p.doing != Doing::Working);
     let in_barriers =
         waiting.all(|p| p.last_call.as_ref().is_some_and(|call| call.kind == "barrier"));
 
-    let working = seen.iter().enumerate().filter(|(_, s)| s.sighting.pulse.doing == Doing::Working);
+    let working = seen
+        .iter()
+        .enumerate()
+        .filter(|(_, s)| s.stall_report.progress_page.doing == Doing::Working);
     let judged = working.filter_map(|(at, worker)| {
-        let Sighting { still, idle, limits, ref pulse, .. } = *worker.sighting;
+        let StallReport { still, idle, limits, ref progress_page, .. } = *worker.stall_report;
         let waited = held[at].map(|index| waits.waits[index].waited).max(blocked_for)?;
-        let is_chore = in_barriers && pulse.part == Part::Heartbeat && !limits.are_given;
+        let is_chore = in_barriers && progress_page.part == Part::Heartbeat && !limits.are_given;
         let most = if is_chore { limits.at_least(CHORE) } else { limits };
         let is_late = idle.min(waited) >= most.idle || still.min(waited) >= most.busy;
         // Before the loop there are no survivors to save, and the group's own error says more.
-        let has_survivors = !matches!(pulse.part, Part::SetUp | Part::AfterLoop | Part::Heartbeat);
+        let has_survivors =
+            !matches!(progress_page.part, Part::SetUp | Part::AfterLoop | Part::Heartbeat);
         let beats_timeout = expiring[at].and_then(timeout_of).filter(|_| has_survivors && !is_late);
         let is_fatal = is_late || beats_timeout.is_some();
         (is_fatal || idle.min(waited) >= limits.warn).then_some((at, beats_timeout, is_fatal))
     });
     let mut judged: Vec<_> = judged.collect();
-    judged.sort_by_key(|&(at, _, is_fatal)| (!is_fatal, Reverse(seen[at].sighting.idle)));
+    judged.sort_by_key(|&(at, _, is_fatal)| (!is_fatal, Reverse(seen[at].stall_report.idle)));
     // Where waits are only guessed, the others that work may be waiting too, on a device.
     let first = judged.first().map(|&(at, ..)| at);
     judged.retain(|&(at, ..)| held[at].is_some() || Some(at) == first);
     let accuse = |(at, beats_timeout, is_fatal): (usize, _, _)| {
         let waiters = waiters(seen, waits, at);
-        charge(&seen[at], Hang { waiters, beats_timeout, ..hang_of(seen[at].sighting) }, is_fatal)
+        hang_verdict(
+            &seen[at],
+            Hang { waiters, beats_timeout, ..hang_of(seen[at].stall_report) },
+            is_fatal,
+        )
     };
     judged.into_iter().take(MAX_NAMED).map(accuse).collect()
 }
 
 /// For a job in which all stand still, and nobody is known to wait for a rank that works.
 fn standstill(seen: &[Seen<'_>], waits: &Waits<'_>) -> Vec<Finding> {
-    let Some(still) = seen.iter().map(|seen| seen.sighting.still).min() else { return Vec::new() };
-    let working = seen.iter().enumerate().filter(|(_, s)| s.sighting.pulse.doing == Doing::Working);
+    let Some(still) = seen.iter().map(|seen| seen.stall_report.still).min() else {
+        return Vec::new();
+    };
+    let working = seen
+        .iter()
+        .enumerate()
+        .filter(|(_, s)| s.stall_report.progress_page.doing == Doing::Working);
     // The one that is furthest behind, and of those the one that does least.
-    let Some((at, suspect)) =
-        working.min_by_key(|(_, s)| (s.sighting.pulse.step, Reverse(s.sighting.idle)))
+    let Some((at, suspect)) = working
+        .min_by_key(|(_, s)| (s.stall_report.progress_page.step, Reverse(s.stall_report.idle)))
     else {
-        let is_late = seen.iter().all(|seen| still >= seen.sighting.limits.idle);
+        let is_late = seen.iter().all(|seen| still >= seen.stall_report.limits.idle);
         let whole = waits.waits.iter().find(|wait| is_late && wait.blockers.is_empty());
         return whole.map(|wait| Finding::Unexplained(wait.call.clone())).into_iter().collect();
     };
-    let Sighting { idle, limits, .. } = *suspect.sighting;
+    let StallReport { idle, limits, .. } = *suspect.stall_report;
     let is_idle = |limit| idle.min(still) >= limit;
     let Some(alone) = limits.alone else { return Vec::new() };
     let is_fatal = still >= alone && (limits.are_given || is_idle(limits.idle));
     if is_fatal || is_idle(limits.warn) {
-        vec![charge(
+        vec![hang_verdict(
             suspect,
-            Hang { waiters: waiters(seen, waits, at), ..hang_of(suspect.sighting) },
+            Hang { waiters: waiters(seen, waits, at), ..hang_of(suspect.stall_report) },
             is_fatal,
         )]
     } else {

@@ -49,7 +49,7 @@ tags! { cause:
     Unhealthy "unhealthy" "Anything that a source of health reports" => matches!(cause, Cause::Unhealthy(_)),
     Probe "probe" "One of the operator's probes has failed" => matches!(cause, Cause::Unhealthy(a) if a.source == Source::Probe),
     Xid "xid" "A GPU has reported an Xid" => matches!(cause, Cause::Unhealthy(a) if a.xid.is_some()),
-    NeedsLook "needs_look" "An ailment that training can live with" => needs(cause, Need::Look),
+    NeedsLook "needs_look" "A health issue that training can live with" => needs(cause, Need::Look),
     NeedsNewProcess "needs_new_process" "One that a new worker mends" => needs(cause, Need::NewProcess),
     NeedsQuarantine "needs_quarantine" "One that makes the node unfit while it lasts" => needs(cause, Need::Quarantine),
     NeedsReset "needs_reset" "One that a reset of the GPU mends" => needs(cause, Need::Reset),
@@ -61,5 +61,5 @@ fn hangs(cause: &Cause, kind: HangKind) -> bool {
 }
 
 fn needs(cause: &Cause, need: Need) -> bool {
-    matches!(cause, Cause::Unhealthy(ailment) if ailment.need == need)
+    matches!(cause, Cause::Unhealthy(health_issue) if health_issue.need == need)
 }

@@ -1,15 +1,15 @@
 //! Chooses the answer to a fault: what the rule wants, and the next best where that cannot be.
 
 use reknit_protocol::{
-    Action, Cause, Decision, Estimate, Fault, Holder, Loss, Measure, Obstacle, Plan, Planner,
+    Action, Cause, Decision, Estimate, Fault, Holder, Loss, Obstacle, Plan, Planner, Remediation,
     Situation, Stage,
 };
 
 use crate::PolicyPlanner;
 use crate::layout::Layout;
 use crate::matching::{self, Case, Match, Reading};
-use crate::measures::elsewhere;
 use crate::planner::{has_replica, ranks_among};
+use crate::remediations::elsewhere;
 
 /// Without `--max-restarts`, a job with checkpoints stops after this many that lead to no newer one.
 const MAX_RESTARTS_IN_VAIN: u32 = 3;
@@ -34,14 +34,14 @@ impl PolicyPlanner {
             return Reading::default();
         };
         let (remaining, seats) = (ranks_among(plan, copies), plan.start.seats);
-        let on_failure = self.terms.on_failure;
+        let on_failure = self.job_config.on_failure;
         let case = Case { fault, now, spares, remaining, seats, on_failure, can_report };
         matching::read(&self.book.rules, &case, &self.history)
     }
 
     pub(crate) fn answer(&mut self, situation: &Situation<'_>, can_report: bool) -> Decision {
         let matched = self.read_rules(situation, can_report).matched;
-        let on_failure = [self.terms.on_failure];
+        let on_failure = [self.job_config.on_failure];
         let mut actions = matched.as_ref().map_or(&on_failure[..], |matched| &matched.actions);
         let wanted = actions[0];
         let mut decision =
@@ -62,9 +62,10 @@ impl PolicyPlanner {
             && !decision.is_planned
         {
             let is_built_in = matched.as_ref().is_some_and(|matched| matched.rule.is_built_in);
-            let (measure, obstacles) =
-                self.first_measure(situation, root, (actions, is_built_in), decision.action);
-            decision.measure = measure.map(|measure| (root.holder.node.clone(), measure));
+            let (remediation, obstacles) =
+                self.first_remediation(situation, root, (actions, is_built_in), decision.action);
+            decision.remediation =
+                remediation.map(|remediation| (root.holder.node.clone(), remediation));
             decision.obstacles.splice(..0, obstacles);
         }
         if matches!(decision.action, Action::Auto | Action::ScaleIn) {
@@ -72,7 +73,8 @@ impl PolicyPlanner {
         }
         let starts_workers =
             matches!(decision.action, Action::Auto | Action::Repair | Action::Restart);
-        if let Some(matched) = matched.filter(|_| starts_workers && decision.measure.is_none()) {
+        if let Some(matched) = matched.filter(|_| starts_workers && decision.remediation.is_none())
+        {
             decision.delay = matched.delay;
         }
         decision
@@ -101,9 +103,9 @@ impl PolicyPlanner {
         let is_straggler =
             matches!(situation.faults.first(), Some(Fault { cause: Cause::Slow { .. }, .. }));
         // A new worker is no cure for what the rule has put down to its node.
-        let is_useless = decision.measure.is_none()
+        let is_useless = decision.remediation.is_none()
             && !is_for_the_job
-            && (!is_culprit || is_straggler && decision.wanted.measure().is_some());
+            && (!is_culprit || is_straggler && decision.wanted.remediation().is_some());
         if is_symptom && decision.action != Action::Report && (is_too_dear || is_useless) {
             if decision.obstacles.is_empty() {
                 decision.obstacles.push(Obstacle::NoCulprit);
@@ -168,9 +170,9 @@ impl PolicyPlanner {
         // A restart with the nodes that are left would change the result too.
         if let Obstacle::NotElastic(_) = obstacle {
             let obstacles = vec![obstacle, Obstacle::NoRepair];
-            return Decision::new(Action::Stop, self.terms.on_failure, obstacles);
+            return Decision::new(Action::Stop, self.job_config.on_failure, obstacles);
         }
-        let restart = Decision::new(Action::Restart, self.terms.on_failure, vec![obstacle]);
+        let restart = Decision::new(Action::Restart, self.job_config.on_failure, vec![obstacle]);
         let mut decision = Decision { is_planned, ..restart };
         if !is_planned {
             self.restart(plan, None, &mut decision);
@@ -181,10 +183,10 @@ impl PolicyPlanner {
     /// What the job itself does, where `wanted` may be something that is done to a node.
     fn meanwhile(&self, wanted: Action, matched: Option<&Match>) -> Action {
         let is_the_users = matched.is_some_and(|matched| !matched.rule.is_built_in);
-        match (wanted.measure(), self.usual_action()) {
+        match (wanted.remediation(), self.usual_action()) {
             (None, _) => wanted,
-            (Some(Measure::Reboot), Action::Auto) => self.terms.during_reboot,
-            (Some(_), Action::Stop) if is_the_users => self.terms.during_reboot,
+            (Some(Remediation::Reboot), Action::Auto) => self.job_config.during_reboot,
+            (Some(_), Action::Stop) if is_the_users => self.job_config.during_reboot,
             (Some(_), usual) => usual,
         }
     }
@@ -204,7 +206,7 @@ impl PolicyPlanner {
         }
         decision.obstacles.push(Obstacle::BudgetSpent { times, window: rule.within });
         decision.action = match decision.wanted {
-            wanted if wanted.measure().is_some() => decision.action,
+            wanted if wanted.remediation().is_some() => decision.action,
             Action::Restart | Action::Stop => Action::Stop,
             _ => Action::Restart,
         };
@@ -251,7 +253,7 @@ impl PolicyPlanner {
 
     /// Why no further restart is allowed, if none is.
     fn limit_on_restarts(&self, plan: &Plan) -> Option<Obstacle> {
-        match (self.terms.max_restarts, self.history.on_disk) {
+        match (self.job_config.max_restarts, self.history.on_disk) {
             (None, Some((_, spent))) => {
                 (spent >= MAX_RESTARTS_IN_VAIN).then_some(Obstacle::RestartsInVain(spent))
             }
@@ -309,7 +311,7 @@ impl PolicyPlanner {
     fn scale_in_or_wait(&mut self, situation: &Situation<'_>, decision: &mut Decision) {
         let (plan, root) = (situation.plan, situation.faults.first());
         let without_node =
-            root.filter(|_| decision.measure.is_some()).map(|root| elsewhere(situation, root));
+            root.filter(|_| decision.remediation.is_some()).map(|root| elsewhere(situation, root));
         let copies = without_node.as_deref().unwrap_or(situation.copies);
         let (left, least) = (ranks_among(plan, copies), self.least_size(plan));
         let shrinks = left < plan.members.len() as u32;
@@ -339,10 +341,11 @@ impl PolicyPlanner {
         decision: &Decision,
     ) -> Option<Estimate> {
         let Situation { plan, spares, absent_nodes, .. } = *situation;
-        let measure = decision.measure.as_ref().map(|(_, measure)| *measure);
-        let reboot = match (absent_nodes + u32::from(measure.is_some())).saturating_sub(spares) {
+        let remediation = decision.remediation.as_ref().map(|(_, remediation)| *remediation);
+        let reboot = match (absent_nodes + u32::from(remediation.is_some())).saturating_sub(spares)
+        {
             0 => None,
-            1 if measure == Some(Measure::Reboot) => Some(self.history.reboot_time?),
+            1 if remediation == Some(Remediation::Reboot) => Some(self.history.reboot_time?),
             _ => return None,
         };
         let repair = self.history.repair_time.or(self.set_up_time)?;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use reknit_protocol::{
-    Action, Bar, Cause, Constraints, Decision, Event, Fault, HangKind, Measure, NodeChange, NodeId,
-    NodeRecord, Phase, Progress, Seat, Time,
+    Action, Bar, Cause, Constraints, Decision, Event, Fault, HangKind, NodeChange, NodeId,
+    NodeRecord, Phase, Progress, Remediation, Seat, Time,
 };
 
 /// The most faults, and the most uses of rules, that are remembered.
@@ -110,7 +110,7 @@ impl History {
         if let (Some(rule), Some(_)) = (&decision.rule, decision.budget) {
             remember(&mut self.uses, (now, rule.clone()));
         }
-        if let Some((node, Measure::Reboot)) = &decision.measure
+        if let Some((node, Remediation::Reboot)) = &decision.remediation
             && decision.action != Action::Stop
         {
             remember(&mut self.reboots, (now, node.clone()));

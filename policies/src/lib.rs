@@ -13,10 +13,10 @@ mod history;
 mod layout;
 mod limits;
 mod matching;
-mod measures;
 mod paces;
 mod parking;
 mod planner;
+mod remediations;
 mod rules;
 mod waits;
 

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use reknit_protocol::{
-    Action, Begin, Block, Cause, Commit, Decision, Epoch, Event, Fault, Finding, Holder, MeshError,
-    NodeId, NodeRecord, Obstacle, Pace, Plan, Planner, Seat, Seen, Situation, Start, Terms, Time,
-    Transfer, WorkerId,
+    Action, Begin, Block, Cause, Commit, Decision, Epoch, Event, Fault, Finding, Holder, JobConfig,
+    MeshError, NodeId, NodeRecord, Obstacle, Pace, Plan, Planner, Seat, Seen, Situation, Start,
+    Time, Transfer, WorkerId,
 };
 
 use crate::Rulebook;
@@ -19,7 +19,7 @@ use crate::paces::Paces;
 
 #[derive(Clone, Debug)]
 pub struct PolicyPlanner {
-    pub(crate) terms: Terms,
+    pub(crate) job_config: JobConfig,
     pub(crate) book: Rulebook,
     pub(crate) budgets: Budgets,
     pub(crate) history: History,
@@ -31,10 +31,10 @@ pub struct PolicyPlanner {
 }
 
 impl PolicyPlanner {
-    pub fn new(terms: Terms, book: Rulebook) -> Self {
+    pub fn new(job_config: JobConfig, book: Rulebook) -> Self {
         let (budgets, history, paces, blame) = Default::default();
         Self {
-            terms,
+            job_config,
             book,
             budgets,
             history,
@@ -47,7 +47,7 @@ impl PolicyPlanner {
 
     /// What the job itself does where no rule says otherwise.
     pub(crate) fn usual_action(&self) -> Action {
-        let Terms { on_failure, during_reboot, .. } = self.terms;
+        let JobConfig { on_failure, during_reboot, .. } = self.job_config;
         if on_failure == Action::Reboot { during_reboot } else { on_failure }
     }
 
@@ -57,7 +57,7 @@ impl PolicyPlanner {
     }
 
     fn least_of(&self, seats: u32) -> u32 {
-        let Terms { min_nodes, max_nodes, .. } = self.terms;
+        let JobConfig { min_nodes, max_nodes, .. } = self.job_config;
         let to_start = u64::from(seats) * u64::from(min_nodes) / u64::from(max_nodes.max(1));
         let floor = if self.book.may_scale_in { 1 } else { to_start as u32 };
         self.book.min_ranks.of(seats).max(floor).min(seats)
@@ -93,7 +93,7 @@ impl Planner for PolicyPlanner {
     }
 
     fn adopt_policy(&mut self, other: &Self) {
-        (self.terms, self.book) = (other.terms, other.book.clone());
+        (self.job_config, self.book) = (other.job_config, other.book.clone());
     }
 
     fn set_up_took(&mut self, time: Duration) {
@@ -179,7 +179,7 @@ impl Planner for PolicyPlanner {
 
     fn can_found(&self, seats: u32, founders: u32) -> Result<bool, MeshError> {
         let layout =
-            Layout::of(Start { seats, mesh: self.terms.mesh.fit(seats)?, ..Start::default() });
+            Layout::of(Start { seats, mesh: self.job_config.mesh.fit(seats)?, ..Start::default() });
         let is_enough = founders >= self.book.min_ranks.of(seats).min(seats);
         let founders = || (0..founders).map(Seat);
         Ok(is_enough && founders().all(layout.is_whole_among(founders())))
@@ -193,7 +193,8 @@ impl Planner for PolicyPlanner {
         members: Vec<Holder>,
     ) -> Plan {
         let seats = blocks.iter().map(|block| block.size).sum();
-        let (mesh, max_restarts) = (self.terms.mesh, self.terms.max_restarts.unwrap_or(0));
+        let (mesh, max_restarts) =
+            (self.job_config.mesh, self.job_config.max_restarts.unwrap_or(0));
         let start = Start { seats, mesh: mesh.fit(seats).unwrap_or(mesh), max_restarts, ..start };
         let epoch = parent.map_or(Epoch(0), |parent| parent.epoch.next());
         Plan { blocks, ..plan_of(epoch, start, &members, Begin::Afresh) }

@@ -164,7 +164,7 @@ impl Rule {
         let (code, signal, xid) = match cause {
             Cause::Exited { code, .. } => (Some(*code), None, None),
             Cause::Killed { signal } => (None, Some(*signal), None),
-            Cause::Unhealthy(ailment) => (None, None, ailment.xid),
+            Cause::Unhealthy(health_issue) => (None, None, health_issue.xid),
             _ => (None, None, None),
         };
         let is_logged = |log: &Pattern| log.is_in(output) || log.is_in(&cause.to_string());
@@ -181,7 +181,7 @@ impl Rule {
         }
     }
 
-    /// Whether it asks for a straggler or an ailment, and not merely for any fault.
+    /// Whether it asks for a straggler or a health issue, and not merely for any fault.
     pub(crate) fn is_about_symptoms(&self) -> bool {
         !self.causes.is_empty() || !self.xids.is_empty() || self.log.is_some()
     }

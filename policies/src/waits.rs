@@ -25,40 +25,44 @@ pub(crate) struct Waits<'a> {
 impl<'a> Waits<'a> {
     pub(crate) fn of(seen: &[Seen<'a>]) -> Self {
         let mut groups: BTreeMap<u64, Vec<(usize, Epoch, u64)>> = BTreeMap::new();
-        for (at, Seen { sighting, .. }) in seen.iter().enumerate() {
-            for &(key, calls) in sighting.pulse.calls.iter().flatten() {
-                groups.entry(key).or_default().push((at, sighting.pulse.epoch, calls));
+        for (at, Seen { stall_report, .. }) in seen.iter().enumerate() {
+            for &(key, calls) in stall_report.progress_page.calls.iter().flatten() {
+                groups.entry(key).or_default().push((at, stall_report.progress_page.epoch, calls));
             }
         }
         let by_seat: BTreeMap<_, _> =
             seen.iter().enumerate().map(|(at, s)| (s.holder.seat, at)).collect();
         let (mut waits, mut wait_of) = (Vec::<Wait<'a>>::new(), vec![None; seen.len()]);
         let mut known = BTreeMap::new();
-        for (at, Seen { sighting, holder, .. }) in seen.iter().enumerate() {
-            let pulse = &sighting.pulse;
-            let Some(call) = pulse.last_call.as_ref().filter(|_| pulse.doing == Doing::Calling)
+        for (at, Seen { stall_report, holder, .. }) in seen.iter().enumerate() {
+            let progress_page = &stall_report.progress_page;
+            let Some(call) =
+                progress_page.last_call.as_ref().filter(|_| progress_page.doing == Doing::Calling)
             else {
                 continue;
             };
             let group = groups.get(&call.key).map_or(&[][..], Vec::as_slice);
             let has_called = |&(_, epoch, calls): &(usize, Epoch, u64)| {
-                (epoch, calls) >= (pulse.epoch, call.number)
+                (epoch, calls) >= (progress_page.epoch, call.number)
             };
             let blockers = || match call.awaits {
                 Awaits::All => group.iter().filter(|m| !has_called(m)).map(|m| m.0).collect(),
                 Awaits::Any => group.iter().map(|m| m.0).filter(|&other| other != at).collect(),
                 Awaits::Peer(seat) => {
                     let peer = by_seat.get(&seat).copied().filter(|&peer| peer != at);
-                    let is_known = |&peer: &usize| seen[peer].sighting.pulse.calls.is_some();
+                    let is_known =
+                        |&peer: &usize| seen[peer].stall_report.progress_page.calls.is_some();
                     let is_behind = |&peer: &usize| {
-                        pulse.takes_from_any || !group.iter().any(|m| m.0 == peer && has_called(m))
+                        progress_page.takes_from_any
+                            || !group.iter().any(|m| m.0 == peer && has_called(m))
                     };
                     peer.filter(is_known).filter(is_behind).into_iter().collect()
                 }
             };
             let alone = (call.awaits != Awaits::All).then_some(holder.seat);
-            let index =
-                *known.entry((pulse.epoch, call.key, call.number, alone)).or_insert_with(|| {
+            let index = *known
+                .entry((progress_page.epoch, call.key, call.number, alone))
+                .or_insert_with(|| {
                     waits.push(Wait {
                         call,
                         waiters: Vec::new(),
@@ -68,7 +72,7 @@ impl<'a> Waits<'a> {
                     waits.len() - 1
                 });
             waits[index].waiters.push(at);
-            waits[index].waited = waits[index].waited.max(sighting.still);
+            waits[index].waited = waits[index].waited.max(stall_report.still);
             wait_of[at] = Some(index);
         }
         Self { waits, wait_of }

@@ -8,18 +8,19 @@ use reknit_policies::Patience;
 use reknit_protocol::HangKind::{Busy, Deadlocked, Frozen};
 use reknit_protocol::{
     Action, Awaits, Call, Cause, Doing, Event, Fault, Finding, Hang, HangKind, Part, Planner,
-    Pulse, Seat, Seen, Sighting, Stage,
+    ProgressPage, Seat, Seen, Stage, StallReport,
 };
 
 const SECOND: Duration = Duration::from_secs(1);
 
 /// It has made these calls in each of its groups, and been idle in a short step for so long.
-fn working(calls: &[(u64, u64)], seconds: u32) -> Sighting {
+fn working(calls: &[(u64, u64)], seconds: u32) -> StallReport {
     let mut patience = Patience::default();
     patience.learn_step(SECOND / 10);
-    let pulse = Pulse { part: Part::Step, calls: Some(calls.to_vec()), ..Pulse::default() };
-    Sighting {
-        pulse,
+    let progress_page =
+        ProgressPage { part: Part::Step, calls: Some(calls.to_vec()), ..ProgressPage::default() };
+    StallReport {
+        progress_page,
         still: SECOND * seconds,
         idle: SECOND * seconds,
         stopped: None,
@@ -28,38 +29,38 @@ fn working(calls: &[(u64, u64)], seconds: u32) -> Sighting {
 }
 
 /// It waits in the last call of the first of its groups.
-fn waiting(calls: &[(u64, u64)], seconds: u32) -> Sighting {
-    let (mut sighting, (key, number)) = (working(calls, seconds), calls[0]);
-    sighting.pulse.doing = Doing::Calling;
-    sighting.pulse.last_call = Some(Call {
+fn waiting(calls: &[(u64, u64)], seconds: u32) -> StallReport {
+    let (mut stall_report, (key, number)) = (working(calls, seconds), calls[0]);
+    stall_report.progress_page.doing = Doing::Calling;
+    stall_report.progress_page.last_call = Some(Call {
         kind: "all_reduce".into(),
         group: key.to_string(),
         key,
         number,
         ..Call::default()
     });
-    sighting
+    stall_report
 }
 
-fn findings(sightings: &[Sighting], members: usize) -> Vec<Finding> {
+fn findings(stall_reports: &[StallReport], members: usize) -> Vec<Finding> {
     let (mut planner, plan) = job::job(Action::Auto, 1);
-    let seen = plan.members.iter().zip(sightings).map(|(holder, sighting)| Seen {
+    let seen = plan.members.iter().zip(stall_reports).map(|(holder, stall_report)| Seen {
         holder,
-        sighting,
+        stall_report,
         is_member: true,
     });
     planner.blame(&seen.collect::<Vec<_>>(), members, SECOND)
 }
 
 /// Each as its seat, what it is called, and how many wait for it.
-fn blamed(sightings: &[Sighting]) -> Vec<(u64, HangKind, u32)> {
+fn blamed(stall_reports: &[StallReport]) -> Vec<(u64, HangKind, u32)> {
     let fatal = |finding| match finding {
-        Finding::Charge(charge) if charge.is_fatal => {
-            Some((charge.worker.0, charge.hang.kind, charge.hang.waiters))
+        Finding::HangVerdict(hang_verdict) if hang_verdict.is_fatal => {
+            Some((hang_verdict.worker.0, hang_verdict.hang.kind, hang_verdict.hang.waiters))
         }
         _ => None,
     };
-    findings(sightings, sightings.len()).into_iter().filter_map(fatal).collect()
+    findings(stall_reports, stall_reports.len()).into_iter().filter_map(fatal).collect()
 }
 
 #[test]
@@ -90,17 +91,17 @@ fn a_rank_that_nobody_waits_for_is_not_blamed_beside_the_one_that_is() {
 
 #[test]
 fn a_busy_rank_gets_ten_times_as_long_unless_a_group_would_time_out_first() {
-    let busy = |seconds| Sighting { idle: Duration::ZERO, ..working(&[(1, 4)], seconds) };
+    let busy = |seconds| StallReport { idle: Duration::ZERO, ..working(&[(1, 4)], seconds) };
     assert_eq!(blamed(&[waiting(&[(1, 5)], 299), busy(299)]), []);
     assert_eq!(blamed(&[waiting(&[(1, 5)], 300), busy(300)]), [(1, Busy, 1)]);
     let mut impatient = waiting(&[(1, 5)], 54);
-    impatient.pulse.last_call.as_mut().unwrap().timeout = Some(SECOND * 60);
+    impatient.progress_page.last_call.as_mut().unwrap().timeout = Some(SECOND * 60);
     assert_eq!(blamed(&[impatient, busy(54)]), [(1, Busy, 1)]);
 }
 
 #[test]
 fn a_stopped_rank_is_blamed_at_once_unless_all_are() {
-    let stopped = Sighting { stopped: Some(SECOND / 2), ..waiting(&[(1, 5)], 0) };
+    let stopped = StallReport { stopped: Some(SECOND / 2), ..waiting(&[(1, 5)], 0) };
     assert_eq!(blamed(&[working(&[(1, 4)], 1), stopped.clone()]), [(1, Frozen, 0)]);
     assert_eq!(blamed(&[stopped.clone(), stopped]), []);
 }
@@ -127,8 +128,8 @@ fn a_call_that_all_have_made_blames_nobody() {
 fn a_barrier_waits_ten_minutes_for_a_script_that_has_only_heartbeats() {
     let pair = |kind: &str, seconds| {
         let (mut waiter, mut late) = (waiting(&[(1, 5)], seconds), working(&[(1, 4)], seconds));
-        waiter.pulse.last_call.as_mut().unwrap().kind = kind.into();
-        late.pulse.part = Part::Heartbeat;
+        waiter.progress_page.last_call.as_mut().unwrap().kind = kind.into();
+        late.progress_page.part = Part::Heartbeat;
         blamed(&[waiter, late])
     };
     assert_eq!(pair("all_reduce", 30), [(1, Deadlocked, 1)]);
@@ -139,17 +140,17 @@ fn a_barrier_waits_ten_minutes_for_a_script_that_has_only_heartbeats() {
 #[test]
 fn a_send_that_a_receive_from_any_rank_may_have_taken_closes_no_cycle() {
     let (mut receiver, mut sender) = (waiting(&[(1, 5)], 9), waiting(&[(2, 1), (1, 4)], 9));
-    sender.pulse.last_call.as_mut().unwrap().awaits = Awaits::Peer(Seat(0));
+    sender.progress_page.last_call.as_mut().unwrap().awaits = Awaits::Peer(Seat(0));
     assert_eq!(findings(&[receiver.clone(), sender.clone()], 2).len(), 1);
-    receiver.pulse.takes_from_any = true;
+    receiver.progress_page.takes_from_any = true;
     assert_eq!(findings(&[receiver, sender], 2), []);
 }
 
 #[test]
 fn where_waits_are_only_guessed_the_idlest_rank_alone_is_blamed() {
     let mut blocked = working(&[], 300);
-    blocked.pulse.doing = Doing::Blocked;
-    let on_a_device = Sighting { idle: Duration::ZERO, ..working(&[], 300) };
+    blocked.progress_page.doing = Doing::Blocked;
+    let on_a_device = StallReport { idle: Duration::ZERO, ..working(&[], 300) };
     assert_eq!(blamed(&[blocked, on_a_device, working(&[], 300)]), [(2, Deadlocked, 1)]);
 }
 
@@ -161,13 +162,14 @@ fn a_step_that_hangs_again_gets_four_times_as_long() {
     let fault = Fault { holder, rank: None, pid: None, cause, output: String::new() };
     planner.witness(&Event::Fault { fault, stage: Stage::Training { step: Some(7) } }, SECOND);
     for (step, seconds, is_fatal) in [(7, 40, false), (7, 120, true), (8, 40, true)] {
-        let mut sightings = [working(&[(1, 4)], seconds), waiting(&[(1, 5)], seconds)];
-        sightings[0].pulse.step = Some(step);
-        let seen = plan.members.iter().zip(&sightings);
-        let seen = seen.map(|(holder, sighting)| Seen { holder, sighting, is_member: true });
+        let mut stall_reports = [working(&[(1, 4)], seconds), waiting(&[(1, 5)], seconds)];
+        stall_reports[0].progress_page.step = Some(step);
+        let seen = plan.members.iter().zip(&stall_reports);
+        let seen =
+            seen.map(|(holder, stall_report)| Seen { holder, stall_report, is_member: true });
         let found = planner.blame(&seen.collect::<Vec<_>>(), 2, SECOND);
         assert!(
-            matches!(&found[..], [Finding::Charge(it)] if it.is_fatal == is_fatal),
+            matches!(&found[..], [Finding::HangVerdict(it)] if it.is_fatal == is_fatal),
             "{found:?}"
         );
     }

@@ -8,7 +8,7 @@ use job::{EXITED, KILLED, answer, decide, decision, fault, holder, job, job_with
 use reknit_policies::{Amount, Pattern, PolicyPlanner, Rule, Rulebook, Tag};
 use reknit_protocol::Action::{Auto, GiveUp, Quarantine, Reboot, Repair, Report, ScaleIn, Stop};
 use reknit_protocol::{
-    Action, Ailment, Cause, Event, Fault, Hang, HangKind, Loss, Need, Obstacle, Pace, Plan,
+    Action, Cause, Event, Fault, Hang, HangKind, HealthIssue, Loss, Need, Obstacle, Pace, Plan,
     Planner, Signal, Situation, Source,
 };
 
@@ -59,7 +59,7 @@ fn repeats_are_counted_on_one_node_and_within_the_window() {
 fn no_rule_reboots_a_node_for_a_bug_of_the_script() {
     let deadlock = Cause::Hung(Box::new(Hang::of(HangKind::Deadlocked, SECOND)));
     let page_fault =
-        Ailment { xid: Some(31), ..Ailment::new(Source::KernelLog, Need::NewProcess, "") };
+        HealthIssue { xid: Some(31), ..HealthIssue::new(Source::KernelLog, Need::NewProcess, "") };
     for bug in [EXITED, deadlock, Cause::Unhealthy(page_fault)] {
         let (mut planner, plan) =
             ruled(vec![Rule { log: Pattern::new("").ok(), ..Rule::new("always", vec![Reboot]) }]);
@@ -175,7 +175,7 @@ fn only_so_many_nodes_are_rebooted_at_once() {
 #[test]
 fn a_symptom_is_only_reported_unless_a_rule_or_its_need_asks_for_more() {
     let slow = Cause::Slow { computing: SECOND * 2, usual: SECOND };
-    let ails = |need| Cause::Unhealthy(Ailment::new(Source::Probe, need, "it ails"));
+    let ails = |need| Cause::Unhealthy(HealthIssue::new(Source::Probe, need, "it ails"));
     let foreseen = |rules, cause, is_culprit| {
         let (planner, plan) = ruled(rules);
         with_situation(&plan, &[0], fault(0, cause), 0, |situation| {

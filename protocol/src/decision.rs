@@ -14,7 +14,7 @@ pub enum Action {
     Auto,
     ScaleIn,
     Repair,
-    /// Reboot the worker's node. Only wishes name it: a decision says what is done meanwhile.
+    /// Reboot the worker's node. Only overrides name it: a decision says what is done meanwhile.
     Reboot,
     Restart,
     Stop,
@@ -28,13 +28,13 @@ pub enum Action {
 
 /// What is done to a node, beside what the job does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Measure {
+pub enum Remediation {
     Reboot,
     Quarantine,
     GiveUp,
 }
 
-impl Measure {
+impl Remediation {
     pub fn action(self) -> Action {
         match self {
             Self::Reboot => Action::Reboot,
@@ -61,8 +61,8 @@ impl Action {
         Self::Report,
     ];
 
-    pub fn measure(self) -> Option<Measure> {
-        [Measure::Reboot, Measure::Quarantine, Measure::GiveUp]
+    pub fn remediation(self) -> Option<Remediation> {
+        [Remediation::Reboot, Remediation::Quarantine, Remediation::GiveUp]
             .into_iter()
             .find(|m| m.action() == self)
     }
@@ -181,7 +181,7 @@ pub struct Decision {
     /// It follows from a drain, and counts against nothing.
     pub is_planned: bool,
     /// What is done to a node while `action` is taken.
-    pub measure: Option<(NodeId, Measure)>,
+    pub remediation: Option<(NodeId, Remediation)>,
     /// How much of the rule's budget is spent with this, and of how much.
     pub budget: Option<(u32, u32)>,
     /// How long new workers wait before they start.
@@ -200,7 +200,7 @@ impl Decision {
             obstacles,
             spends_restart: false,
             is_planned: false,
-            measure: None,
+            remediation: None,
             budget: None,
             delay: Duration::ZERO,
             estimate: None,
@@ -210,7 +210,7 @@ impl Decision {
 
     /// The strongest thing that is done.
     pub fn headline(&self) -> Action {
-        self.measure.as_ref().map_or(self.action, |(_, measure)| measure.action())
+        self.remediation.as_ref().map_or(self.action, |(_, remediation)| remediation.action())
     }
 
     pub fn reason(&self) -> String {

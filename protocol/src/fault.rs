@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Ailment, Hang, HangKind, Holder, Loss, Rank, Span};
+use crate::{Hang, HangKind, HealthIssue, Holder, Loss, Rank, Span};
 
 /// What CUDA and NCCL say when the hardware is at fault. Not an illegal address or a lack of memory.
 const DEVICE_ERRORS: [&str; 7] = [
@@ -126,7 +126,7 @@ pub enum Cause {
         usual: Duration,
     },
     /// Its node or its device is unwell.
-    Unhealthy(Ailment),
+    Unhealthy(HealthIssue),
     /// Its state differed from that of a majority, and was repaired from there.
     Corrupt {
         tensor: String,
@@ -164,7 +164,7 @@ impl Cause {
             }
             Self::Slow { .. } | Self::Corrupt { .. } => false,
             // A GPU's words for a kernel with an illegal instruction or address.
-            Self::Unhealthy(ailment) => matches!(ailment.xid, Some(13 | 31)),
+            Self::Unhealthy(health_issue) => matches!(health_issue.xid, Some(13 | 31)),
             Self::Hung(hang) => hang.kind != HangKind::Frozen,
             _ => !self.is_a_device_error(),
         }
@@ -236,7 +236,7 @@ impl fmt::Display for Cause {
                 Span(*computing),
                 Span(*usual)
             ),
-            Self::Unhealthy(ailment) => write!(f, "is on an unhealthy node: {ailment}"),
+            Self::Unhealthy(health_issue) => write!(f, "is on an unhealthy node: {health_issue}"),
             Self::Corrupt { tensor, tainted: (first, last) } => write!(
                 f,
                 "has corrupt memory: {tensor} differed from the majority's, and was repaired from \

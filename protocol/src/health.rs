@@ -45,7 +45,7 @@ impl Source {
     }
 }
 
-/// What would mend an ailment.
+/// What would mend a health issue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Need {
@@ -79,7 +79,7 @@ impl Need {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ailment {
+pub struct HealthIssue {
     pub source: Source,
     pub need: Need,
     pub message: String,
@@ -88,7 +88,7 @@ pub struct Ailment {
     pub pid: Option<u32>,
 }
 
-impl Ailment {
+impl HealthIssue {
     /// The most characters of a message.
     const MAX_MESSAGE: usize = 400;
 
@@ -98,7 +98,7 @@ impl Ailment {
     }
 }
 
-impl fmt::Display for Ailment {
+impl fmt::Display for HealthIssue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }

@@ -16,40 +16,43 @@ mod ledger;
 mod mesh;
 mod messages;
 mod node;
+mod node_test;
 mod operator;
 mod plan;
 mod planner;
 mod progress;
-mod pulse;
+mod progress_page;
 pub mod runner;
 mod timeouts;
-mod trial;
 mod vote;
 pub mod wire;
 mod words;
 pub mod worker;
 
 pub use constraints::{Constraints, Forecast};
-pub use decision::{Action, Decision, Estimate, Measure, Obstacle};
+pub use decision::{Action, Decision, Estimate, Obstacle, Remediation};
 pub use event::{Event, NodeChange, Phase, Phases, Warning, total_of};
 pub use fault::{Cause, Exit, Fault, LOST_PEER, Raised, Signal};
-pub use health::{Ailment, Need, Source};
+pub use health::{HealthIssue, Need, Source};
 pub use ledger::{Ledger, LedgerError, MAX_SEATS, Revision};
 pub use mesh::{Axis, Dimension, Mesh, MeshError};
 pub use messages::{
-    Alert, FromAgent, Hello, Introduction, News, Notice, Order, Outcome, PairTest, Patience,
-    PeerMessage, Query, Register, Remark, Section, Standing, ToAgent, ToRunner, ToWorker, Tunnel,
-    Welcome, Wishes,
+    Alert, FromAgent, Hello, Introduction, News, NodeSnapshot, Notice, Order, Outcome, Overrides,
+    PairTest, Patience, PeerMessage, Query, Register, Remark, Section, ToAgent, ToRunner, ToWorker,
+    Tunnel, Welcome,
 };
-pub use node::{Address, Backend, Block, Contact, Loss, Meeting, Profile, Terms, Venue};
+pub use node::{
+    Address, Backend, Block, Contact, JobConfig, Loss, Profile, Rendezvous, StoreAddress,
+};
 pub use operator::{
-    Activity, Census, NodeReport, NodeState, Reply, Request, SeatReport, SeatState, Strike,
+    Activity, ClusterStatus, NodeReport, NodeState, Reply, Request, SeatReport, SeatState, Strike,
 };
 pub use plan::{Begin, Holder, Place, Plan, Start, Transfer};
 pub use planner::{Bar, NodeRecord, Planner, Seen, Situation, Stage};
 pub use progress::Progress;
-pub use pulse::{
-    Awaits, Call, Charge, Doing, Finding, Hang, HangKind, Limits, Pace, Part, Pulse, Sighting,
+pub use progress_page::{
+    Awaits, Call, Doing, Finding, Hang, HangKind, HangVerdict, Limits, Pace, Part, ProgressPage,
+    StallReport,
 };
 pub use timeouts::Timeouts;
 pub use vote::{Ballot, Commit, Round, Sums, Tally};

@@ -9,9 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Ailment, Cause, Charge, Commit, Constraints, Contact, Epoch, Event, Exit, Holder,
-    Meeting, Mesh, NodeId, Pace, Place, Plan, Profile, Progress, Reply, Request, Seat, Sighting,
-    Signal, Start, Strike, Terms, Venue, WorkerId,
+    Action, Cause, Commit, Constraints, Contact, Epoch, Event, Exit, HangVerdict, HealthIssue,
+    Holder, JobConfig, Mesh, NodeId, Pace, Place, Plan, Profile, Progress, Rendezvous, Reply,
+    Request, Seat, Signal, StallReport, Start, StoreAddress, Strike, WorkerId,
 };
 
 /// News of one worker, on its way to the leader.
@@ -28,7 +28,7 @@ pub enum Notice {
     /// It keeps checkpoints, and can save when it is told to.
     Saves,
     /// It holds seat 0, and its node is ready for the workers of the others.
-    Hosting(Venue),
+    Hosting(StoreAddress),
     /// It is a joiner, and its node has no record of the seat's set-up.
     NeedsRecord,
     /// The answer to `Order::Lend`.
@@ -55,8 +55,8 @@ pub enum Notice {
     Closed,
     Pace(Pace),
     /// It stands still, or with none has moved again.
-    Sighted(Option<Box<Sighting>>),
-    /// The answer to a charge that is not fatal.
+    Sighted(Option<Box<StallReport>>),
+    /// The answer to a hang verdict that is not fatal.
     Stalled(Cause),
     /// The end of its output. It comes just before `Failed` or `Exited`.
     LastWords(String),
@@ -97,7 +97,7 @@ pub enum Order {
     },
     /// The answer to `Notice::NeedsRecord`.
     Record(WorkerId, Option<Vec<u8>>),
-    Meet(Venue),
+    Meet(StoreAddress),
     Kill(WorkerId),
     /// The holder of this seat has ended with success, and will join no more collectives.
     Departed(Seat),
@@ -119,7 +119,7 @@ pub enum Order {
     /// For the agent, as for its peer.
     Pair(PairTest),
     /// Take the worker's stack, and answer with `Failed` or `Stalled`, unless it has moved by now.
-    Examine(Box<Charge>),
+    Examine(Box<HangVerdict>),
     End(Outcome),
     /// This worker is to ask, in its next ballot, for a checkpoint.
     Checkpoint(WorkerId),
@@ -141,8 +141,8 @@ pub struct PairTest {
 pub enum Query {
     /// The stacks of this job's workers, or of any job's.
     Stacks(Option<String>),
-    /// The memory in which this worker publishes its pulse. Answered by `ToWorker::Memory`.
-    Pulse(WorkerId),
+    /// The memory in which this worker publishes its progress page. Answered by `ToWorker::Memory`.
+    ProgressPage(WorkerId),
 }
 
 /// How a job ended.
@@ -308,7 +308,7 @@ pub enum ToWorker {
 
 /// Where a running job stands, as one runner knows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct NodeSnapshot {
     /// These two are of the newest plan that it has.
     pub start: Start,
     pub epoch: Epoch,
@@ -326,7 +326,7 @@ pub struct Standing {
 
 /// The settings of recovery that someone has chosen. A runner's outrank its agent's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Wishes {
+pub struct Overrides {
     pub on_failure: Option<Action>,
     pub during_reboot: Option<Action>,
     pub max_restarts: Option<u32>,
@@ -334,7 +334,7 @@ pub struct Wishes {
     pub mesh: Option<Mesh>,
 }
 
-impl Wishes {
+impl Overrides {
     /// These, and where they are silent, those.
     pub fn or(self, weaker: Self) -> Self {
         Self {
@@ -347,8 +347,8 @@ impl Wishes {
     }
 
     /// For a job of one node.
-    pub fn terms(self) -> Terms {
-        Terms {
+    pub fn job_config(self) -> JobConfig {
+        JobConfig {
             min_nodes: 1,
             max_nodes: 1,
             on_failure: self.on_failure.unwrap_or(Action::Auto),
@@ -372,12 +372,12 @@ pub struct Register {
     pub node: NodeId,
     pub is_named: bool,
     pub seats: u32,
-    pub wishes: Wishes,
-    /// Its config file, and its wishes without those of the file. An agent that reads the same file
+    pub overrides: Overrides,
+    /// Its config file, and its overrides without those of the file. An agent that reads the same file
     /// takes the latter, so that a reload counts.
-    pub file: Option<(String, Wishes)>,
+    pub file: Option<(String, Overrides)>,
     /// None where the runner was given no other nodes to meet.
-    pub meeting: Option<Meeting>,
+    pub rendezvous: Option<Rendezvous>,
     /// The newest that it has.
     pub plan: Option<Plan>,
 }
@@ -407,7 +407,7 @@ pub enum News {
     Checked(Result<(), String>),
     /// The answer to `Order::Pair`, with its round.
     Paired(u64, Result<(), String>),
-    Unwell(Ailment),
+    Unwell(HealthIssue),
     /// What barred the node from training has passed by itself.
     Well,
     /// The runner has been killed for lack of memory, and its workers with it.
@@ -429,7 +429,7 @@ pub enum ToAgent {
     /// The only message on a connection of its own. A byte with the socket to serve follows it.
     Tunnel(Tunnel),
     /// The answer to `FromAgent::Report`; none before the first plan.
-    Standing(Option<Standing>),
+    NodeSnapshot(Option<NodeSnapshot>),
     News(News),
     /// It may come before `Register`. A byte follows, with the file in which the kernel counts the
     /// kills for memory in the runner's control group.
@@ -441,7 +441,7 @@ pub enum ToAgent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FromAgent {
     Introduction(Introduction),
-    /// There is a new link to a leader, which needs the runner's standing.
+    /// There is a new link to a leader, which needs the runner's snapshot.
     Report,
     Plan(Arc<Plan>),
     Order(Order),
@@ -465,7 +465,7 @@ pub struct Hello {
     /// The leader that it means, by term and instance.
     pub leader: (u32, u32),
     pub profile: Profile,
-    pub standing: Option<Standing>,
+    pub node_snapshot: Option<NodeSnapshot>,
     /// What it has told earlier leaders, and still holds.
     pub news: Vec<News>,
     /// The nodes that it has heard are being drained. One may have led, and be gone.

@@ -58,7 +58,7 @@ impl Block {
 
 /// The settings that must be equal on all nodes, since any of them may come to lead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct JobConfig {
     pub min_nodes: u32,
     pub max_nodes: u32,
     pub on_failure: Action,
@@ -71,11 +71,12 @@ pub struct Terms {
     pub only_checks: bool,
 }
 
-impl Terms {
+impl JobConfig {
     /// Whether they differ at most in what a reload of the policy may change.
     pub fn is_same_layout(self, other: Self) -> bool {
-        let layout =
-            |terms: Self| (terms.min_nodes, terms.max_nodes, terms.mesh, terms.only_checks);
+        let layout = |job_config: Self| {
+            (job_config.min_nodes, job_config.max_nodes, job_config.mesh, job_config.only_checks)
+        };
         layout(self) == layout(other)
     }
 
@@ -107,7 +108,7 @@ pub struct Profile {
     pub seats: u32,
     /// The block that it asks for: its `--node-rank`, or the one it had before a reboot.
     pub wants: Option<u32>,
-    pub terms: Terms,
+    pub job_config: JobConfig,
     pub can_reboot: bool,
     /// A checksum of the rest of its policy, which counts only while it leads.
     pub policy: u64,
@@ -124,7 +125,7 @@ pub enum Backend {
 
 /// Where and how the nodes of a job meet. It holds no secret, so a runner may tell its agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Meeting {
+pub struct Rendezvous {
     pub job: String,
     pub min_nodes: u32,
     pub max_nodes: u32,
@@ -146,7 +147,7 @@ pub struct Meeting {
 
 /// Where the workers of one attempt find PyTorch's own store: `MASTER_ADDR` and `MASTER_PORT`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Venue {
+pub struct StoreAddress {
     pub start: Start,
     pub address: Address,
     /// The runner there serves it, so rank 0 need not.

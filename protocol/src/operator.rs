@@ -9,7 +9,7 @@ use crate::{Cause, Decision, Epoch, Forecast, NodeId, Pace, Rank, Seat, Start, W
 /// Each may be asked again, of the same leader or of the next.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    Census,
+    ClusterStatus,
     /// Go on without this node. It stays linked, and gets no seats until it is resumed.
     Drain(NodeId),
     Resume(NodeId),
@@ -23,7 +23,7 @@ pub enum Request {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
-    Census(Box<Census>),
+    ClusterStatus(Box<ClusterStatus>),
     /// A decision, as in `Event::Decision`.
     Foreseen {
         decision: Box<Decision>,
@@ -59,7 +59,7 @@ macro_rules! named {
 named! {
     /// What the job as a whole is doing.
     Activity {
-        Meeting "meeting",
+        Rendezvous "meeting",
         Starting "starting",
         Training "training",
         /// The script has no `reknit.Job`, so nothing is known of its steps.
@@ -104,7 +104,7 @@ named! {
 
 /// The job as its leader knows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Census {
+pub struct ClusterStatus {
     pub leader: NodeId,
     pub activity: Activity,
     pub epoch: Epoch,
@@ -134,10 +134,10 @@ pub struct NodeReport {
     pub node: NodeId,
     pub state: NodeState,
     pub seats: Vec<Seat>,
-    pub ailment: Option<String>,
+    pub health_issue: Option<String>,
 }
 
-impl Census {
+impl ClusterStatus {
     pub fn members(&self) -> impl Iterator<Item = &SeatReport> {
         self.seats.iter().filter(|seat| seat.rank.is_some())
     }

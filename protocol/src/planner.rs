@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::{
     Block, Cause, Commit, Decision, Event, Fault, Finding, Holder, MeshError, NodeId, Obstacle,
-    Pace, Plan, Seat, Sighting, Start, Time, WorkerId,
+    Pace, Plan, Seat, StallReport, Start, Time, WorkerId,
 };
 
 /// How far the workers have come since they started.
@@ -47,7 +47,7 @@ pub struct Situation<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Seen<'a> {
     pub holder: &'a Holder,
-    pub sighting: &'a Sighting,
+    pub stall_report: &'a StallReport,
     /// The plan names it.
     pub is_member: bool,
 }

@@ -21,7 +21,7 @@ pub struct Timeouts {
     /// How long a change that is needed may wait for the store, or for a leader.
     pub store: Duration,
     /// How long the least number of nodes may take to come.
-    pub meeting: Duration,
+    pub rendezvous: Duration,
     /// How long more of them are waited for after that.
     pub last_call: Duration,
 }
@@ -38,7 +38,7 @@ impl Default for Timeouts {
             cool_down: seconds(60),
             check: seconds(30),
             store: seconds(300),
-            meeting: seconds(600),
+            rendezvous: seconds(600),
             last_call: seconds(30),
         }
     }

@@ -1,4 +1,4 @@
-//! `reknit._native`: a worker's link to its runner, its pulse, and its communicators.
+//! `reknit._native`: a worker's link to its runner, its progress page, and its communicators.
 //!
 //! Nothing here knows of tensors. Every wait releases the GIL.
 
@@ -9,7 +9,7 @@ mod link;
 mod mesh;
 mod plan;
 mod post;
-mod pulse;
+mod progress_page;
 mod socket;
 
 use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyValueError};
@@ -50,8 +50,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<communicator::Pending>()?;
     module.add_class::<express::Express>()?;
     module.add_class::<post::Post>()?;
-    module.add_class::<pulse::Pulse>()?;
-    module.add_class::<pulse::Ticket>()?;
+    module.add_class::<progress_page::ProgressPage>()?;
+    module.add_class::<progress_page::Ticket>()?;
     module.add_class::<mesh::MeshView>()?;
     module.add_function(wrap_pyfunction!(communicator::checksum, module)?)
 }

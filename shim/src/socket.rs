@@ -29,10 +29,10 @@ pub fn send(stream: &UnixStream, message: &ToRunner) -> io::Result<()> {
     send_all(stream, &wire::frame(message).map_err(io::Error::other)?)
 }
 
-/// It has a connection of its own, since a script may have a pulse and no link.
-pub fn ask_for_pulse(name: &str, worker: WorkerId) -> io::Result<Option<OwnedFd>> {
+/// It has a connection of its own, since a script may have a progress page and no link.
+pub fn ask_for_progress_page(name: &str, worker: WorkerId) -> io::Result<Option<OwnedFd>> {
     let stream = connect(name, WorkerId(0))?;
-    send_all(&stream, &wire::frame(&Query::Pulse(worker)).map_err(io::Error::other)?)?;
+    send_all(&stream, &wire::frame(&Query::ProgressPage(worker)).map_err(io::Error::other)?)?;
     Ok(receive(&stream)?.1)
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Ailment, Cause, Hang, HangKind, Loss, Need, Raised, Signal, Source};
+use reknit_protocol::{Cause, Hang, HangKind, HealthIssue, Loss, Need, Raised, Signal, Source};
 use serde::{Deserialize, Serialize};
 
 use super::milliseconds;
@@ -68,7 +68,7 @@ impl From<&Cause> for CauseFields {
                 let (computing_ms, usual_ms) = (milliseconds(computing), milliseconds(usual));
                 fields.details = Some(Details::Slow { computing_ms, usual_ms });
             }
-            Cause::Unhealthy(Ailment { source, need, xid, .. }) => {
+            Cause::Unhealthy(HealthIssue { source, need, xid, .. }) => {
                 fields.details = Some(Details::Unhealthy { source, needs: need, xid })
             }
             Cause::Corrupt { tensor, tainted } => {
@@ -103,7 +103,7 @@ impl CauseFields {
                 Cause::Slow { computing: time(computing_ms), usual: time(usual_ms) }
             }
             Details::Unhealthy { source, needs, xid } => {
-                Cause::Unhealthy(Ailment { xid, ..Ailment::new(source, needs, &reason()) })
+                Cause::Unhealthy(HealthIssue { xid, ..HealthIssue::new(source, needs, &reason()) })
             }
             Details::Corrupt { tensor, tainted } => Cause::Corrupt { tensor, tainted },
         });
@@ -153,7 +153,7 @@ mod tests {
             Cause::BadInput { message: text() },
             Cause::Hung(Box::new(Hang::of(HangKind::Busy, second))),
             Cause::Slow { computing: second * 2, usual: second },
-            Cause::Unhealthy(Ailment::new(Source::InfiniBand, Need::NewProcess, &text())),
+            Cause::Unhealthy(HealthIssue::new(Source::InfiniBand, Need::NewProcess, &text())),
             Cause::Corrupt { tensor: text(), tainted: (3, 4) },
         ];
         assert_eq!(causes.each_ref().map(Cause::name), Cause::NAMES);

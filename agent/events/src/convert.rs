@@ -193,7 +193,7 @@ impl From<&Fault> for Culprit {
 
 impl From<&Decision> for DecisionFields {
     fn from(decision: &Decision) -> Self {
-        let node = decision.measure.as_ref().map(|(node, _)| node.clone());
+        let node = decision.remediation.as_ref().map(|(node, _)| node.clone());
         let estimate = |it: Estimate| EstimateFields {
             wait: milliseconds(it.wait),
             scale_in: milliseconds(it.scale_in),

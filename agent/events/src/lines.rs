@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use reknit_protocol::{
-    Action, Cause, Event, Fault, HangKind, Measure, NodeChange, NodeId, Phase, Remark, Seat, Span,
-    Stage, Warning, total_of,
+    Action, Cause, Event, Fault, HangKind, NodeChange, NodeId, Phase, Remark, Remediation, Seat,
+    Span, Stage, Warning, total_of,
 };
 
 /// How much of a hung worker's stack is shown. The event has more.
@@ -49,12 +49,13 @@ pub fn line(event: &Event) -> Option<String> {
                 Action::Stop => "stopping".into(),
                 _ => format!("scaling in to {size}"),
             };
-            let measure = decision.measure.as_ref().map(|(node, measure)| match measure {
-                Measure::Reboot => format!("rebooting node {node}, and "),
-                Measure::Quarantine => format!("setting node {node} aside, and "),
-                Measure::GiveUp => format!("giving node {node} up, and "),
-            });
-            format!("{}{what} ({})", measure.unwrap_or_default(), decision.reason())
+            let remediation =
+                decision.remediation.as_ref().map(|(node, remediation)| match remediation {
+                    Remediation::Reboot => format!("rebooting node {node}, and "),
+                    Remediation::Quarantine => format!("setting node {node} aside, and "),
+                    Remediation::GiveUp => format!("giving node {node} up, and "),
+                });
+            format!("{}{what} ({})", remediation.unwrap_or_default(), decision.reason())
         }
         Event::Recovered { step, phases, .. } => {
             format!("step {step} committed after a stall of {}", Span(total_of(phases)))
@@ -100,7 +101,7 @@ pub fn line(event: &Event) -> Option<String> {
 fn warning_line(Warning { node, seat, pid, cause, decision }: &Warning) -> String {
     let pid = pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
     let what = match (seat, cause) {
-        (None, Cause::Unhealthy(ailment)) => format!("node {node}: {ailment}"),
+        (None, Cause::Unhealthy(health_issue)) => format!("node {node}: {health_issue}"),
         (None, _) => format!("a worker on node {node} {cause}"),
         (Some(seat), _) => format!("seat {seat} ({node}{pid}) {cause}"),
     };

@@ -5,11 +5,11 @@ use std::time::Duration;
 use reknit_config::FaultKind;
 use reknit_network::link;
 use reknit_network::peers::Pipe;
-use reknit_protocol::{Ailment, FromAgent, Need, News, Source, Strike, WorkerId};
+use reknit_protocol::{FromAgent, HealthIssue, Need, News, Source, Strike, WorkerId};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 
-use crate::board::{Board, Petition, Reach};
+use crate::status_cache::{Petition, Reach, StatusCache};
 
 /// It is answered by an `Outlook`. A `true` after that brings it about, which a `true` confirms.
 /// It then lasts until its time is up or the connection closes, however the command has ended.
@@ -33,9 +33,9 @@ pub enum Outlook {
 pub async fn undergo(
     mut pipe: Pipe,
     injection: Injection,
-    board: &Board,
+    status_cache: &StatusCache,
 ) -> Result<(), link::Error> {
-    let Some(reach) = board.reach() else { return Ok(()) };
+    let Some(reach) = status_cache.reach() else { return Ok(()) };
     let outlook = outlook(&injection, &reach);
     link::write(&mut pipe, &outlook).await?;
     let is_wanted = tokio::time::timeout(link::PATIENCE, link::read(&mut pipe)).await;
@@ -65,7 +65,7 @@ pub async fn undergo(
         }
         (FaultKind::Partition, None) => {}
         (FaultKind::Reboot, _) => {
-            report(News::Unwell(ailment()));
+            report(News::Unwell(health_issue()));
             let _ = hold.await;
             let _ = reach.petitions.send(Petition::Reexamine);
         }
@@ -80,8 +80,8 @@ pub async fn undergo(
 }
 
 /// A reboot goes through the policy, with all of its guards.
-pub fn ailment() -> Ailment {
-    Ailment::new(Source::Drill, Need::Reboot, "a drill says that it needs a reboot")
+pub fn health_issue() -> HealthIssue {
+    HealthIssue::new(Source::Drill, Need::Reboot, "a drill says that it needs a reboot")
 }
 
 fn outlook(&Injection { kind, factor, .. }: &Injection, reach: &Reach) -> Outlook {

@@ -2,12 +2,12 @@
 
 pub mod agent;
 pub mod bench;
-pub mod board;
+pub mod exporters;
 pub mod health;
 pub mod injection;
 pub mod kubernetes;
 pub mod operator;
-pub mod outlets;
 pub mod reboot;
 pub mod runner;
+pub mod status_cache;
 pub mod systemd;

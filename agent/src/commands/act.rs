@@ -34,7 +34,7 @@ pub fn commands() -> [Command; 5] {
     [
         command(
             "drain",
-            "Take a node out at a step's edge. Its runner stays, with no workers",
+            "Take a node out at a step boundary. Its runner stays, with no workers",
             "gpu-07/6",
         )
         .arg(node.clone()),
@@ -44,11 +44,11 @@ pub fn commands() -> [Command; 5] {
             "gpu-07/6",
         )
         .arg(node),
-        command("scale", "Go on with this many ranks, from a step's edge", "48")
+        command("scale", "Go on with this many ranks, from a step boundary", "48")
             .arg(ranks.help("Whole replicas, up to the full size")),
         command(
             "checkpoint",
-            "Save a checkpoint at the next step's edge, and print its path",
+            "Save a checkpoint at the next step boundary, and print its path",
             "--json",
         ),
         command(
@@ -120,15 +120,15 @@ async fn drain(operator: &Operator, node: NodeId) -> Done {
 async fn resume(operator: &Operator, node: NodeId) -> Done {
     ask(operator, Request::Resume(node.clone()), false).await?;
     loop {
-        if let Some(census) = operator.status().await?.census {
-            let is_joining = census
+        if let Some(cluster_status) = operator.status().await?.cluster_status {
+            let is_joining = cluster_status
                 .seats
                 .iter()
                 .any(|it| it.node.as_ref() == Some(&node) && it.state == SeatState::Joining);
-            let is_calm =
-                matches!(census.activity, Activity::Training | Activity::Running) && !is_joining;
+            let is_calm = matches!(cluster_status.activity, Activity::Training | Activity::Running)
+                && !is_joining;
             let gone = || Error::Failed(format!("node {node} has left the job"));
-            let report = census.nodes.iter().find(|it| it.node == node).ok_or_else(gone)?;
+            let report = cluster_status.nodes.iter().find(|it| it.node == node).ok_or_else(gone)?;
             let fields = json!({ "node": node, "seats": report.seats });
             let seats =
                 numbers("seat", &report.seats.iter().map(|seat| seat.0).collect::<Vec<_>>());

@@ -6,7 +6,7 @@ use clap::ArgMatches;
 use reknit_base::error::{Doing, Error};
 use reknit_config::{BenchConfig, Host};
 use reknit_network::peers::Trust;
-use reknit_node::bench::meeting::Meeting;
+use reknit_node::bench::rendezvous::Rendezvous;
 use reknit_node::bench::{Bench, Row, agents, table};
 use reknit_node::operator::Operator;
 use reknit_protocol::{Address, NodeId};
@@ -50,7 +50,7 @@ async fn measure(mut config: BenchConfig) -> Result<u8, Error> {
     } else {
         bench.check().map_err(Error::WrongCall)?;
         let ran = match meets {
-            true => meeting(&config, node).await?.run(&bench, &mut on_row).await,
+            true => rendezvous(&config, node).await?.run(&bench, &mut on_row).await,
             false => bench.run(BTreeMap::new(), &mut on_row).await,
         };
         ran.map_err(Error::Failed)?;
@@ -68,11 +68,15 @@ async fn measure(mut config: BenchConfig) -> Result<u8, Error> {
 
 /// The job's nodes that `hosts` name, or with none, all that have seats.
 async fn nodes_of(operator: &Operator, hosts: &[Host]) -> Result<Vec<NodeId>, Error> {
-    let census = operator.status().await?.census;
-    let census = census
+    let cluster_status = operator.status().await?.cluster_status;
+    let cluster_status = cluster_status
         .ok_or_else(|| Error::Failed("the job has no leader at present; try again".into()))?;
-    let seated: Vec<_> =
-        census.nodes.into_iter().filter(|it| !it.seats.is_empty()).map(|it| it.node).collect();
+    let seated: Vec<_> = cluster_status
+        .nodes
+        .into_iter()
+        .filter(|it| !it.seats.is_empty())
+        .map(|it| it.node)
+        .collect();
     let find = |host: &Host| {
         let found = seated.iter().find(|node| node.as_str().to_lowercase() == host.name);
         let unknown =
@@ -100,7 +104,7 @@ async fn own_place(config: &BenchConfig) -> Result<usize, Error> {
     Ok(at)
 }
 
-async fn meeting(config: &BenchConfig, node: usize) -> Result<Meeting, Error> {
+async fn rendezvous(config: &BenchConfig, node: usize) -> Result<Rendezvous, Error> {
     let address = |host: &Host| Address { host: host.name.clone(), port: config.port };
     let addresses: Vec<_> = config.hosts.iter().map(address).collect();
     let Address { host, port } = &addresses[node];
@@ -114,7 +118,7 @@ async fn meeting(config: &BenchConfig, node: usize) -> Result<Meeting, Error> {
             "warning: here {host} means loopback, which no other machine reaches; put its address in --file"
         ));
     }
-    Ok(Meeting {
+    Ok(Rendezvous {
         listener,
         addresses,
         trust: Trust::new(&config.secret, |line| reknit_base::console::write_now(&line))?,

@@ -11,14 +11,14 @@ use reknit_network::peers;
 use reknit_node::agent::{self, Defaults, Host};
 use reknit_node::health::{Depth, Health, Verdict};
 use reknit_protocol::{
-    Event, FromAgent, Meeting, NodeId, Order, Outcome, Register, ToAgent, Wishes,
+    Event, FromAgent, NodeId, Order, Outcome, Overrides, Register, Rendezvous, ToAgent,
 };
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
-    let CheckConfig { meeting, node, json } = CheckConfig::load(flags, &super::variable)?;
+    let CheckConfig { rendezvous, node, json } = CheckConfig::load(flags, &super::variable)?;
     let show = |text: String| {
         if !json {
             super::print(&plain(&text))
@@ -41,8 +41,8 @@ pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
         show(format!("this node has {} its check\n", if has_failed { "failed" } else { "passed" }));
 
         let name = node.name.clone().unwrap_or_else(peers::host_name);
-        let (outcome, tested) = match meeting {
-            Some(meeting) => among_nodes(meeting, node, health).await?,
+        let (outcome, tested) = match rendezvous {
+            Some(rendezvous) => among_nodes(rendezvous, node, health).await?,
             None => (if has_failed { Outcome::Failed } else { Outcome::Succeeded }, None),
         };
         tested.iter().flat_map(reknit_events::line).for_each(|line| show(line + "\n"));
@@ -71,28 +71,30 @@ fn row(verdict: Verdict) -> (&'static str, Option<String>) {
     match verdict {
         Verdict::Passed => ("passed", None),
         Verdict::Skipped(why) => ("skipped", Some(why)),
-        Verdict::Ails(ailment) if ailment.need.bars_the_node() => ("failed", Some(ailment.message)),
-        Verdict::Ails(ailment) => ("warning", Some(ailment.message)),
+        Verdict::Ails(health_issue) if health_issue.need.bars_the_node() => {
+            ("failed", Some(health_issue.message))
+        }
+        Verdict::Ails(health_issue) => ("warning", Some(health_issue.message)),
     }
 }
 
 /// The nodes meet as those of a job do, each with an agent whose runner has no workers.
 async fn among_nodes(
-    meeting: Meeting,
+    rendezvous: Rendezvous,
     node: NodeConfig,
     health: Rc<Health>,
 ) -> Result<(Outcome, Option<Event>), Error> {
     let console = &Console::start().doing("start a thread")?;
-    let job = format!("{} (check)", meeting.job);
+    let job = format!("{} (check)", rendezvous.job);
     let register = Register {
-        meeting: Some(Meeting { job: job.clone(), ..meeting }),
+        rendezvous: Some(Rendezvous { job: job.clone(), ..rendezvous }),
         job,
         has_id: false,
         is_supervised: false,
         node: NodeId::new(&peers::host_name()),
         is_named: false,
         seats: 1,
-        wishes: Wishes::default(),
+        overrides: Overrides::default(),
         file: None,
         plan: None,
     };
@@ -102,17 +104,17 @@ async fn among_nodes(
         defaults,
         health,
         console,
-        board: Rc::default(),
+        status_cache: Rc::default(),
         is_standalone: false,
         stays: false,
-        vigil: None,
+        oom_watcher: None,
         tell: &mut |_| {},
     };
     let runner = async move {
         let mut tested = None;
         loop {
             match link::read(&mut ours).await? {
-                FromAgent::Report => link::write(&mut ours, &ToAgent::Standing(None)).await?,
+                FromAgent::Report => link::write(&mut ours, &ToAgent::NodeSnapshot(None)).await?,
                 FromAgent::Event(event @ Event::Tested { .. }) => tested = Some(event),
                 FromAgent::Event(event @ Event::Waiting { .. }) => {
                     reknit_events::line(&event).into_iter().for_each(|line| console.say(line))

@@ -45,7 +45,7 @@ fn to_text(Explanation { fault, reading, decision, past }: &Explanation) -> Stri
         None => writeln!(text, "  no rule matches"),
     };
     let meanwhile =
-        decision.measure.as_ref().map(|_| format!(", and meanwhile {}", decision.action));
+        decision.remediation.as_ref().map(|_| format!(", and meanwhile {}", decision.action));
     let _ = writeln!(
         text,
         "  action: {}{} ({})",

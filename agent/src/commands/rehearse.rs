@@ -14,7 +14,7 @@ pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
             serde_json::from_str(&orders).doing("read a trial's orders")?;
         return super::run::launch(config.for_a_trial(&folder, action));
     }
-    if config.meeting.is_some() {
+    if config.rendezvous.is_some() {
         let line = "a rehearsal runs on this node alone, with --nproc-per-node workers\n";
         super::print(line);
     }

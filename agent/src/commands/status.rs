@@ -5,8 +5,8 @@ use reknit_base::console::one_line;
 use reknit_base::error::Error;
 use reknit_config::{job_flag, json_flag, switch};
 use reknit_events::Entry;
-use reknit_node::board::Told;
 use reknit_node::operator::Operator;
+use reknit_node::status_cache::Told;
 use reknit_protocol::{SeatReport, SeatState};
 use reknit_tools::view::{self, rows};
 
@@ -39,23 +39,26 @@ pub(super) async fn operator(flags: &ArgMatches) -> Result<Operator, Error> {
 
 pub fn status(flags: &ArgMatches) -> Result<u8, Error> {
     let status = super::block_on(async { operator(flags).await?.status().await })?;
-    let code = u8::from(status.census.is_none());
+    let code = u8::from(status.cluster_status.is_none());
     if flags.get_flag("json") {
         super::print(&format!("{}\n", status.to_json()));
         return Ok(code);
     }
     let mut parts = vec![rows::heading(&status).join("\n")];
-    if let Some(census) = &status.census {
-        let forecast = census.forecast.iter().map(reknit_events::forecast_line);
+    if let Some(cluster_status) = &status.cluster_status {
+        let forecast = cluster_status.forecast.iter().map(reknit_events::forecast_line);
         parts[0].extend(forecast.map(|line| format!("\n{}", one_line(&line))));
-        let shows_all = flags.get_flag("all") || census.seats.len() <= MAX_SEATS;
+        let shows_all = flags.get_flag("all") || cluster_status.seats.len() <= MAX_SEATS;
         let is_shown =
             |it: &&SeatReport| shows_all || it.state != SeatState::Member || it.is_straggler;
         parts.push(view::table(
             rows::NODE,
-            census.nodes.iter().map(|node| rows::node(node, census)),
+            cluster_status.nodes.iter().map(|node| rows::node(node, cluster_status)),
         ));
-        parts.push(view::table(rows::SEAT, census.seats.iter().filter(is_shown).map(rows::seat)));
+        parts.push(view::table(
+            rows::SEAT,
+            cluster_status.seats.iter().filter(is_shown).map(rows::seat),
+        ));
     }
     let latest = status.recent[status.recent.len().saturating_sub(LINES)..].iter();
     let latest = latest.filter(|told| !matches!(told.entry(), Entry::Forecast(_)));

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use reknit_policies::{PolicyPlanner, Rulebook};
 use reknit_protocol::{
-    Action, Address, Block, Cause, Commit, Contact, Decision, Event, Fault, Holder, NodeChange,
-    NodeId, Obstacle, Plan, Planner, Rank, Round, Seat, Signal, Situation, Stage, Start, Tally,
-    Terms, Wishes, WorkerId,
+    Action, Address, Block, Cause, Commit, Contact, Decision, Event, Fault, Holder, JobConfig,
+    NodeChange, NodeId, Obstacle, Overrides, Plan, Planner, Rank, Round, Seat, Signal, Situation,
+    Stage, Start, Tally, WorkerId,
 };
 
 pub const KILLED: Cause = Cause::Killed { signal: Signal::KILL };
@@ -30,8 +30,14 @@ pub fn job_with(on_failure: Action, replica_size: u32, book: Rulebook) -> (Polic
         Block { first: Seat(first), size: 4, node: Some(node) }
     };
     let mesh = format!("dp=auto,tp={replica_size}").parse().unwrap();
-    let terms = Terms { on_failure, mesh, min_nodes: 2, max_nodes: 2, ..Wishes::default().terms() };
-    let planner = PolicyPlanner::new(terms, book);
+    let job_config = JobConfig {
+        on_failure,
+        mesh,
+        min_nodes: 2,
+        max_nodes: 2,
+        ..Overrides::default().job_config()
+    };
+    let planner = PolicyPlanner::new(job_config, book);
     let members = (0..8).map(|seat| holder(seat, seat)).collect();
     let plan = planner.afresh(None, Start::default(), vec![block(0), block(4)], members);
     (planner, plan)

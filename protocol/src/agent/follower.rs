@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Desk, Input, Output};
+use super::{AgentState, Input, Output};
 use crate::{FromAgent, Patience, PeerMessage, Span, Time};
 
 const FIRST_REDIAL: Duration = Duration::from_millis(5);
@@ -41,7 +41,7 @@ pub(super) struct Follower {
 }
 
 impl Follower {
-    pub(super) fn new(out_of_touch: Time, desk: &mut Desk, now: Time) -> Self {
+    pub(super) fn new(out_of_touch: Time, agent_state: &mut AgentState, now: Time) -> Self {
         let mut follower = Self {
             heard: now,
             link_alive: now,
@@ -49,10 +49,10 @@ impl Follower {
             redial: None,
             backoff: FIRST_REDIAL,
             suspicion: Suspicion::None,
-            turn: turn(desk),
+            turn: turn(agent_state),
             patience: Patience::default(),
         };
-        follower.dial(desk, now);
+        follower.dial(agent_state, now);
         follower
     }
 
@@ -74,30 +74,34 @@ impl Follower {
     }
 
     /// The leader has written the ledger, so it lives and any bid has failed.
-    pub(super) fn on_answered(&mut self, desk: &mut Desk, now: Time) {
-        (self.heard, self.suspicion, self.turn) = (now, Suspicion::None, turn(desk));
-        desk.store_answers = true;
+    pub(super) fn on_answered(&mut self, agent_state: &mut AgentState, now: Time) {
+        (self.heard, self.suspicion, self.turn) = (now, Suspicion::None, turn(agent_state));
+        agent_state.store_answers = true;
     }
 
-    pub(super) fn handle(&mut self, input: Input, desk: &mut Desk, now: Time) {
+    pub(super) fn handle(&mut self, input: Input, agent_state: &mut AgentState, now: Time) {
         match input {
-            Input::Connected(link) if desk.is_uplink(link) => desk.ask_standing(),
-            Input::Message(link, message) if desk.is_uplink(link) => {
+            Input::Connected(link) if agent_state.is_uplink(link) => {
+                agent_state.ask_node_snapshot()
+            }
+            Input::Message(link, message) if agent_state.is_uplink(link) => {
                 (self.heard, self.link_alive, self.out_of_touch) = (now, now, None);
                 (self.backoff, self.suspicion) = (FIRST_REDIAL, Suspicion::None);
-                desk.store_answers = false;
+                agent_state.store_answers = false;
                 match message {
-                    PeerMessage::Beat(_) => desk.outputs.push_back(Output::Send(link, message)),
+                    PeerMessage::Beat(_) => {
+                        agent_state.outputs.push_back(Output::Send(link, message))
+                    }
                     PeerMessage::Patience(patience) => self.patience = patience,
-                    PeerMessage::ToNode(message) => desk.on_leader(message),
+                    PeerMessage::ToNode(message) => agent_state.on_leader(message),
                     PeerMessage::Hello(_) | PeerMessage::ToLeader(_) => {}
                 }
             }
-            Input::Closed { link, refused } if desk.is_uplink(link) => {
-                self.lose_link(desk, now);
+            Input::Closed { link, refused } if agent_state.is_uplink(link) => {
+                self.lose_link(agent_state, now);
                 // A firewall refuses too, so one that has been deposed no longer trusts this sign.
                 let is_new = !matches!(self.suspicion, Suspicion::Gone(_) | Suspicion::Bid);
-                if refused && is_new && desk.deposed == 0 {
+                if refused && is_new && agent_state.deposed == 0 {
                     self.suspicion = Suspicion::Gone(now);
                 }
             }
@@ -106,80 +110,89 @@ impl Follower {
             }
             _ => {}
         }
-        let is_suspicious = self.suspicion_deadline(desk).is_some_and(|deadline| deadline <= now);
-        if let Some(outcome) = desk.ledger.as_ref().and_then(|(_, ledger)| ledger.ended.clone())
-            && desk.outcome.is_none()
+        let is_suspicious =
+            self.suspicion_deadline(agent_state).is_some_and(|deadline| deadline <= now);
+        if let Some(outcome) =
+            agent_state.ledger.as_ref().and_then(|(_, ledger)| ledger.ended.clone())
+            && agent_state.outcome.is_none()
             && (is_suspicious || !self.is_in_touch())
         {
-            desk.end(outcome);
+            agent_state.end(outcome);
         }
-        if desk.outcome.is_some() {
+        if agent_state.outcome.is_some() {
             return;
         }
-        if self.link_deadline(desk) <= now {
-            if self.redial.is_some() { self.dial(desk, now) } else { self.lose_link(desk, now) }
+        if self.link_deadline(agent_state) <= now {
+            if self.redial.is_some() {
+                self.dial(agent_state, now)
+            } else {
+                self.lose_link(agent_state, now)
+            }
         }
         if is_suspicious {
             if self.suspicion == Suspicion::None && self.patience.with_the_leader {
                 self.suspicion = Suspicion::Waiting;
-                desk.outputs.push_back(Output::ToRunner(FromAgent::Remark(format!(
+                agent_state.outputs.push_back(Output::ToRunner(FromAgent::Remark(format!(
                     "warning: the leader's node is silent; the job cannot go on without it, so it has {} (see --pause-timeout)",
-                    Span(desk.timeouts.pause)
+                    Span(agent_state.timeouts.pause)
                 ))));
             } else if matches!(self.suspicion, Suspicion::None | Suspicion::Waiting) {
                 self.suspicion = Suspicion::Raised;
-                desk.outputs.push_back(Output::Doubt);
+                agent_state.outputs.push_back(Output::Doubt);
             } else {
                 self.suspicion = Suspicion::Bid;
-                desk.bid();
+                agent_state.bid();
             }
         }
     }
 
-    pub(super) fn deadline(&self, desk: &Desk) -> Option<Time> {
-        self.suspicion_deadline(desk).into_iter().chain([self.link_deadline(desk)]).min()
+    pub(super) fn deadline(&self, agent_state: &AgentState) -> Option<Time> {
+        self.suspicion_deadline(agent_state)
+            .into_iter()
+            .chain([self.link_deadline(agent_state)])
+            .min()
     }
 
-    fn link_deadline(&self, desk: &Desk) -> Time {
+    fn link_deadline(&self, agent_state: &AgentState) -> Time {
         // Longer than the leader waits, so that a pause of this process alone closes no link.
-        let pause = desk.timeouts.pause * u32::from(self.is_patient());
-        self.redial.unwrap_or(self.link_alive + desk.timeouts.node * 2 + pause)
+        let pause = agent_state.timeouts.pause * u32::from(self.is_patient());
+        self.redial.unwrap_or(self.link_alive + agent_state.timeouts.node * 2 + pause)
     }
 
-    fn suspicion_deadline(&self, desk: &Desk) -> Option<Time> {
-        let half = desk.timeouts.node / 2;
+    fn suspicion_deadline(&self, agent_state: &AgentState) -> Option<Time> {
+        let half = agent_state.timeouts.node / 2;
         match self.suspicion {
             Suspicion::None if self.patience.with_the_leader => Some(self.heard + half * 2),
             Suspicion::None => Some(self.heard + half + self.turn),
             Suspicion::Waiting if !self.is_in_touch() => Some(self.heard),
             Suspicion::Waiting => {
-                Some(self.heard + desk.timeouts.pause.saturating_sub(half) + self.turn)
+                Some(self.heard + agent_state.timeouts.pause.saturating_sub(half) + self.turn)
             }
-            Suspicion::Stands(since) => Some(since + half * (1 << desk.deposed.min(4))),
+            Suspicion::Stands(since) => Some(since + half * (1 << agent_state.deposed.min(4))),
             Suspicion::Gone(since) => Some(since + self.turn),
             Suspicion::Raised | Suspicion::Bid => None,
         }
     }
 
-    fn lose_link(&mut self, desk: &mut Desk, now: Time) {
-        desk.hang_up();
+    fn lose_link(&mut self, agent_state: &mut AgentState, now: Time) {
+        agent_state.hang_up();
         self.patience = Patience::default();
         self.redial = Some(if self.is_in_touch() { now } else { now + self.backoff });
         self.backoff = (self.backoff * 2).min(SLOWEST_REDIAL);
         self.out_of_touch.get_or_insert(now);
     }
 
-    fn dial(&mut self, desk: &mut Desk, now: Time) {
+    fn dial(&mut self, agent_state: &mut AgentState, now: Time) {
         (self.redial, self.link_alive) = (None, now);
-        let link = desk.new_uplink();
-        let leader = desk.ledger.as_ref().map(|(_, ledger)| ledger.leader.address.clone());
-        desk.outputs.extend(leader.map(|address| Output::Dial(link, address)));
+        let link = agent_state.new_uplink();
+        let leader = agent_state.ledger.as_ref().map(|(_, ledger)| ledger.leader.address.clone());
+        agent_state.outputs.extend(leader.map(|address| Output::Dial(link, address)));
     }
 }
 
-fn turn(desk: &Desk) -> Duration {
-    let Some((_, ledger)) = &desk.ledger else { return Duration::ZERO };
-    let me = &desk.me.contact;
+fn turn(agent_state: &AgentState) -> Duration {
+    let Some((_, ledger)) = &agent_state.ledger else { return Duration::ZERO };
+    let me = &agent_state.me.contact;
     let holders = ledger.plan().into_iter().flat_map(|plan| &plan.members);
     let mut last = None;
     let nodes = holders.map(|holder| &holder.node).filter(|&node| last.replace(node) != Some(node));

@@ -5,19 +5,19 @@
 //! hears nothing writes a doubt there. A leader that lives answers by writing the ledger again,
 //! which makes the doubter's compare-and-swap fail.
 
-mod chair;
-mod desk;
+mod agent_state;
 mod follower;
+mod leader_role;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use self::chair::Chair;
-use self::desk::Desk;
+use self::agent_state::AgentState;
 use self::follower::Follower;
+use self::leader_role::LeaderRole;
 use crate::{
-    Address, FromAgent, Ledger, LinkId, News, Outcome, PairTest, PeerMessage, Plan, Planner,
-    Profile, Revision, RunId, Standing, Terms, Time, Timeouts,
+    Address, FromAgent, JobConfig, Ledger, LinkId, News, NodeSnapshot, Outcome, PairTest,
+    PeerMessage, Plan, Planner, Profile, Revision, RunId, Time, Timeouts,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +37,7 @@ pub enum Input {
         refused: bool,
     },
     /// The runner's answer to `FromAgent::Report`.
-    Standing(Option<Standing>),
+    NodeSnapshot(Option<NodeSnapshot>),
     News(News),
     /// The runner has gone, and the agent stays until the job ends.
     RunnerLeft,
@@ -98,12 +98,12 @@ enum Role<P> {
         has_bid: bool,
     },
     Following(Follower),
-    Leading(Box<Chair<P>>),
+    Leading(Box<LeaderRole<P>>),
     Over,
 }
 
 pub struct Agent<P> {
-    desk: Desk,
+    agent_state: AgentState,
     role: Role<P>,
     planner: P,
     new_run: RunId,
@@ -116,7 +116,7 @@ impl<P: Planner + Clone> Agent<P> {
     pub fn new(planner: P, settings: Settings, now: Time) -> Self {
         let Settings { profile, timeouts, new_run, run, plan, store_advice, if_finished } =
             settings;
-        let desk = Desk {
+        let agent_state = AgentState {
             me: profile,
             timeouts,
             store_advice,
@@ -141,64 +141,66 @@ impl<P: Planner + Clone> Agent<P> {
             outputs: VecDeque::new(),
         };
         let role = Role::Seeking { since: now, has_bid: false };
-        Self { desk, role, planner, new_run, if_finished, now }
+        Self { agent_state, role, planner, new_run, if_finished, now }
     }
 
     pub fn handle(&mut self, input: Input, now: Time) {
         self.now = now;
-        let desk = &mut self.desk;
+        let agent_state = &mut self.agent_state;
         match (input, &mut self.role) {
-            (Input::Accepted(link), Role::Over) => desk.outputs.push_back(Output::HangUp(link)),
+            (Input::Accepted(link), Role::Over) => {
+                agent_state.outputs.push_back(Output::HangUp(link))
+            }
             (_, Role::Over) => {}
             (Input::Ledger(ledger), _) => self.on_ledger(ledger, now),
-            (Input::Standing(standing), _) => {
-                desk.unanswered_reports = desk.unanswered_reports.saturating_sub(1);
-                if desk.unanswered_reports == 0 {
-                    desk.say_hello(standing);
+            (Input::NodeSnapshot(node_snapshot), _) => {
+                agent_state.unanswered_reports = agent_state.unanswered_reports.saturating_sub(1);
+                if agent_state.unanswered_reports == 0 {
+                    agent_state.say_hello(node_snapshot);
                 }
             }
-            (Input::News(news), _) => desk.on_news(news, now),
+            (Input::News(news), _) => agent_state.on_news(news, now),
             (Input::RunnerLeft, _) => {
-                (desk.has_runner, desk.unanswered_reports) = (false, 0);
-                desk.say_hello(None);
+                (agent_state.has_runner, agent_state.unanswered_reports) = (false, 0);
+                agent_state.say_hello(None);
             }
-            (input, Role::Leading(chair)) => chair.handle(input, desk, now),
-            (Input::Accepted(link), _) => desk.outputs.push_back(Output::HangUp(link)),
-            (input, Role::Following(follower)) => follower.handle(input, desk, now),
+            (input, Role::Leading(leader_role)) => leader_role.handle(input, agent_state, now),
+            (Input::Accepted(link), _) => agent_state.outputs.push_back(Output::HangUp(link)),
+            (input, Role::Following(follower)) => follower.handle(input, agent_state, now),
             (_, Role::Seeking { .. }) => {}
         }
-        if let Role::Leading(chair) = &mut self.role {
-            chair.settle(&mut self.desk, now);
+        if let Role::Leading(leader_role) = &mut self.role {
+            leader_role.settle(&mut self.agent_state, now);
         } else if self.patience().is_some_and(|deadline| deadline <= now) {
-            self.desk.give_up();
+            self.agent_state.give_up();
         }
-        if self.desk.outcome.is_some() {
+        if self.agent_state.outcome.is_some() {
             self.role = Role::Over;
         }
     }
 
     pub fn poll(&mut self) -> Option<Output> {
-        let output = self.desk.outputs.pop_front();
+        let output = self.agent_state.outputs.pop_front();
         if let Some(Output::ToRunner(FromAgent::Event(event))) = &output {
             self.planner.witness(event, self.now);
         }
         output
     }
 
-    /// Takes up a policy that was read again. `terms` have the same layout as before.
-    pub fn adopt_policy(&mut self, planner: &P, terms: Terms, checksum: u64) {
+    /// Takes up a policy that was read again. `job_config` have the same layout as before.
+    pub fn adopt_policy(&mut self, planner: &P, job_config: JobConfig, checksum: u64) {
         self.planner.adopt_policy(planner);
-        (self.desk.me.terms, self.desk.me.policy) = (terms, checksum);
-        if let Role::Leading(chair) = &mut self.role {
-            chair.adopt_policy(planner, terms);
+        (self.agent_state.me.job_config, self.agent_state.me.policy) = (job_config, checksum);
+        if let Role::Leading(leader_role) = &mut self.role {
+            leader_role.adopt_policy(planner, job_config);
         }
     }
 
     pub fn deadline(&self) -> Option<Time> {
         match &self.role {
-            Role::Leading(chair) => chair.deadline(&self.desk),
+            Role::Leading(leader_role) => leader_role.deadline(&self.agent_state),
             Role::Following(follower) => {
-                follower.deadline(&self.desk).into_iter().chain(self.patience()).min()
+                follower.deadline(&self.agent_state).into_iter().chain(self.patience()).min()
             }
             Role::Seeking { .. } | Role::Over => self.patience(),
         }
@@ -206,7 +208,7 @@ impl<P: Planner + Clone> Agent<P> {
 
     /// How the job has ended, once there is nothing left for this agent to do.
     pub fn outcome(&self) -> Option<&Outcome> {
-        self.desk.outcome.as_ref()
+        self.agent_state.outcome.as_ref()
     }
 
     pub fn is_leading(&self) -> bool {
@@ -220,7 +222,7 @@ impl<P: Planner + Clone> Agent<P> {
     /// Whether the job has a node that may pause for longer than `Timeouts::node`.
     pub fn is_patient(&self) -> bool {
         match &self.role {
-            Role::Leading(chair) => chair.is_patient(),
+            Role::Leading(leader_role) => leader_role.is_patient(),
             Role::Following(follower) => follower.is_patient(),
             Role::Seeking { .. } | Role::Over => false,
         }
@@ -233,9 +235,9 @@ impl<P: Planner + Clone> Agent<P> {
             Role::Following(follower) => follower.out_of_touch_since()?,
             Role::Leading(_) | Role::Over => return None,
         };
-        let Desk { plan, me, timeouts, in_need, ledger, has_runner, .. } = &self.desk;
-        let Some(plan) = plan else { return Some(since + timeouts.meeting) };
-        let trains = |node| self.desk.trains_with(node);
+        let AgentState { plan, me, timeouts, in_need, ledger, has_runner, .. } = &self.agent_state;
+        let Some(plan) = plan else { return Some(since + timeouts.rendezvous) };
+        let trains = |node| self.agent_state.trains_with(node);
         let leader = ledger.as_ref().map(|(_, ledger)| &ledger.leader.node);
         let needs_none = *has_runner && trains(&me.contact.node) && !leader.is_some_and(trains);
         match in_need {
@@ -247,41 +249,48 @@ impl<P: Planner + Clone> Agent<P> {
     }
 
     fn on_ledger(&mut self, seen: Option<(Revision, Ledger)>, now: Time) {
-        let desk = &mut self.desk;
+        let agent_state = &mut self.agent_state;
         let Some((revision, ledger)) = seen else {
             if let (Role::Seeking { has_bid: has_bid @ false, .. }, None) =
-                (&mut self.role, &desk.ledger)
+                (&mut self.role, &agent_state.ledger)
             {
                 *has_bid = true;
-                desk.bid();
+                agent_state.bid();
             }
             return;
         };
-        if desk.ledger.as_ref().is_some_and(|(known, _)| *known >= revision) {
+        if agent_state.ledger.as_ref().is_some_and(|(known, _)| *known >= revision) {
             return;
         }
-        let before = desk.ledger.replace((revision, ledger.clone())).map(|(_, before)| before);
+        let before =
+            agent_state.ledger.replace((revision, ledger.clone())).map(|(_, before)| before);
         let is_same_term =
             before.as_ref().is_some_and(|b| (b.term, &b.leader) == (ledger.term, &ledger.leader));
-        let is_mine = ledger.leader == desk.me.contact;
-        let is_my_run = ledger.plan().is_some_and(|plan| Some(plan.start.run) == desk.run);
+        let is_mine = ledger.leader == agent_state.me.contact;
+        let is_my_run = ledger.plan().is_some_and(|plan| Some(plan.start.run) == agent_state.run);
         match (&mut self.role, ledger.ended.clone()) {
-            (Role::Leading(chair), _) if is_same_term => chair.on_written(desk, now),
+            (Role::Leading(leader_role), _) if is_same_term => {
+                leader_role.on_written(agent_state, now)
+            }
             // The leader tells those that it is linked to, after its last events.
             (Role::Following(follower), Some(_)) if is_same_term && follower.is_in_touch() => {}
-            (_, Some(outcome)) if is_my_run || is_same_term => desk.end(outcome),
-            (Role::Following(follower), _) if is_same_term => follower.on_answered(desk, now),
+            (_, Some(outcome)) if is_my_run || is_same_term => agent_state.end(outcome),
+            (Role::Following(follower), _) if is_same_term => {
+                follower.on_answered(agent_state, now)
+            }
             (_, Some(outcome)) => match (outcome, &self.if_finished) {
                 (Outcome::Succeeded, IfFinished::Succeed(line)) => {
-                    desk.outputs.push_back(Output::ToRunner(FromAgent::Remark(line.clone())));
-                    desk.end(Outcome::Succeeded);
+                    agent_state
+                        .outputs
+                        .push_back(Output::ToRunner(FromAgent::Remark(line.clone())));
+                    agent_state.end(Outcome::Succeeded);
                 }
                 (Outcome::Succeeded, IfFinished::Refuse(why)) => {
-                    desk.end(Outcome::BadInput(why.clone()));
+                    agent_state.end(Outcome::BadInput(why.clone()));
                 }
                 _ => {
                     self.change_role(|_| Role::Seeking { since: now, has_bid: true });
-                    self.desk.bid();
+                    self.agent_state.bid();
                 }
             },
             (role, None) if is_mine => {
@@ -293,35 +302,35 @@ impl<P: Planner + Clone> Agent<P> {
                 let predecessor = (before.map(|before| before.leader.node), since);
                 let (planner, run) = (self.planner.clone(), self.new_run);
                 self.new_run.0 = run.0.wrapping_add(1);
-                self.change_role(|desk| {
-                    Role::Leading(Box::new(Chair::new(
+                self.change_role(|agent_state| {
+                    Role::Leading(Box::new(LeaderRole::new(
                         planner,
                         ledger,
                         predecessor,
                         run,
-                        desk,
+                        agent_state,
                         now,
                     )))
                 });
             }
             (role, None) => {
-                desk.deposed += u32::from(matches!(role, Role::Leading(_)));
+                agent_state.deposed += u32::from(matches!(role, Role::Leading(_)));
                 let since =
                     if let Role::Following(f) = role { f.out_of_touch_since() } else { None };
-                self.change_role(|desk| {
-                    Role::Following(Follower::new(since.unwrap_or(now), desk, now))
+                self.change_role(|agent_state| {
+                    Role::Following(Follower::new(since.unwrap_or(now), agent_state, now))
                 });
             }
         }
     }
 
-    fn change_role(&mut self, next: impl FnOnce(&mut Desk) -> Role<P>) {
-        if let Role::Leading(chair) = &self.role {
-            self.desk.outputs.extend(chair.guests().map(Output::HangUp));
+    fn change_role(&mut self, next: impl FnOnce(&mut AgentState) -> Role<P>) {
+        if let Role::Leading(leader_role) = &self.role {
+            self.agent_state.outputs.extend(leader_role.guests().map(Output::HangUp));
         }
-        self.desk.hang_up();
-        self.desk.leads = false;
-        self.desk.own_messages.clear();
-        self.role = next(&mut self.desk);
+        self.agent_state.hang_up();
+        self.agent_state.leads = false;
+        self.agent_state.own_messages.clear();
+        self.role = next(&mut self.agent_state);
     }
 }

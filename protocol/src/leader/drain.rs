@@ -10,7 +10,7 @@ impl<P: Planner> Leader<P> {
             self.end(Outcome::Stopped(signal));
         } else if !self.is_leaving(id) {
             self.roster.set_status(id, Status::Draining(signal));
-            if self.office.terms.max_nodes > 1 {
+            if self.config.job_config.max_nodes > 1 {
                 self.emit_node(id, NodeChange::Draining);
             }
         }
@@ -23,7 +23,7 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn on_runner_ended(&mut self, id: &NodeId, outcome: Outcome, now: Time) {
         let its: Vec<_> = self.needed().filter(|h| h.node == *id).cloned().collect();
-        if self.office.terms.max_nodes == 1 {
+        if self.config.job_config.max_nodes == 1 {
             // Its workers may still be saving, so only the runner can say what is lost.
             return self.record_end(outcome);
         } else if !self.is_leaving(id) && !its.is_empty() {
@@ -41,7 +41,7 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn drain(&mut self, now: Time) {
-        if !matches!(self.state, State::Running | State::Meeting(_)) {
+        if !matches!(self.state, State::Running | State::Rendezvous(_)) {
             return;
         }
         let draining = self.roster.draining.clone().into_iter();

@@ -49,7 +49,7 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn await_joiner(&mut self, holder: Holder, now: Time) {
-        let (seat, deadline) = (holder.seat, Some(now + self.office.timeouts.join));
+        let (seat, deadline) = (holder.seat, Some(now + self.config.timeouts.join));
         let joiner = Joiner { holder, deadline, needs_record: false, watch: Stopwatch::start(now) };
         self.attempt.joiners.insert(seat, joiner);
     }

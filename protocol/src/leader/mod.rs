@@ -1,52 +1,52 @@
 //! The leader: it turns news of nodes and workers into plans and orders.
 //!
-//! This file routes news. `meeting` starts all workers, `progress` follows them, `recovery` answers
+//! This file routes news. `rendezvous` starts all workers, `progress` follows them, `recovery` answers
 //! faults, `growth` brings joiners in, `nodes` follows nodes that come and go, `drain` lets them
 //! leave, and `takeover` goes on from an earlier leader. `watch` looks for workers that hang, `triage`
-//! answers symptoms, `measures` deals with bad nodes, and `trials` finds them. `requests` and
-//! `census` answer an operator, and `forecast` says what a fault would cost. `patience` says who may
+//! answers symptoms, `remediations` deals with bad nodes, and `node_tests` finds them. `requests` and
+//! `cluster_status` answer an operator, and `forecast` says what a fault would cost. `patience` says who may
 //! pause, and `saving` has the workers save before they are given up.
 //!
 //! One recovery brings a notice from every worker, so no notice may cost a walk of the plan.
 
-mod census;
+mod cluster_status;
 mod drain;
 mod forecast;
 mod growth;
-mod measures;
-mod meeting;
+mod node_tests;
 mod nodes;
 mod patience;
 mod progress;
 mod recovery;
+mod remediations;
+mod rendezvous;
 mod requests;
 mod roster;
 mod saving;
 mod stopwatch;
 mod takeover;
 mod triage;
-mod trials;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use self::growth::Joiner;
-use self::meeting::Wait;
+use self::node_tests::NodeTests;
 use self::nodes::{Arrival, Cuts};
 pub use self::patience::Footing;
 use self::recovery::Halt;
+use self::rendezvous::Wait;
 use self::roster::Roster;
 use self::saving::{Saving, Sequel};
 use self::stopwatch::Stopwatch;
 use self::takeover::Gathering;
 use self::triage::Symptom;
-use self::trials::Trials;
 use self::watch::Watch;
 use crate::{
-    Begin, Commit, Constraints, Epoch, Event, Forecast, FromAgent, Hello, Holder, LinkId, Loss,
-    News, NodeChange, NodeId, Order, Outcome, Phase, Plan, Planner, Progress, RunId, Seat, Terms,
-    Time, Timeouts, WorkerId,
+    Begin, Commit, Constraints, Epoch, Event, Forecast, FromAgent, Hello, Holder, JobConfig,
+    LinkId, Loss, News, NodeChange, NodeId, Order, Outcome, Phase, Plan, Planner, Progress, RunId,
+    Seat, Time, Timeouts, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -76,10 +76,10 @@ pub enum Output {
 
 /// What a leader starts from.
 #[derive(Clone, Debug)]
-pub struct Office {
+pub struct LeaderConfig {
     pub node: NodeId,
     pub term: u32,
-    pub terms: Terms,
+    pub job_config: JobConfig,
     pub timeouts: Timeouts,
     /// The name of the run, should this leader begin one.
     pub run: RunId,
@@ -143,7 +143,7 @@ struct Attempt {
 enum State {
     Gathering(Gathering),
     /// All workers are to start, once enough nodes are there.
-    Meeting(Wait),
+    Rendezvous(Wait),
     Running,
     Halting(Halt),
     Saving(Saving),
@@ -161,7 +161,7 @@ struct Stall {
 
 pub struct Leader<P> {
     planner: P,
-    office: Office,
+    config: LeaderConfig,
     /// Has no blocks before the first plan.
     plan: Arc<Plan>,
     /// The plan's holders, and its leavers while they train, with their places in that order.
@@ -174,7 +174,7 @@ pub struct Leader<P> {
     /// The node to reboot, once the plan that does without it is stored.
     reboot: Option<(NodeId, u32)>,
     symptoms: VecDeque<Symptom>,
-    trials: Trials,
+    node_tests: NodeTests,
     /// Nodes that an operator is draining.
     withdrawing: BTreeSet<NodeId>,
     progress: Option<Progress>,
@@ -194,10 +194,10 @@ pub struct Leader<P> {
 }
 
 impl<P: Planner> Leader<P> {
-    pub fn new(planner: P, office: Office, now: Time) -> Self {
-        let state = match office.plans.last() {
-            Some(plan) => State::Gathering(Gathering::new(plan, &office, now)),
-            None => State::Meeting(Wait::first(now + office.timeouts.meeting)),
+    pub fn new(planner: P, config: LeaderConfig, now: Time) -> Self {
+        let state = match config.plans.last() {
+            Some(plan) => State::Gathering(Gathering::new(plan, &config, now)),
+            None => State::Rendezvous(Wait::first(now + config.timeouts.rendezvous)),
         };
         Self {
             planner,
@@ -209,7 +209,7 @@ impl<P: Planner> Leader<P> {
             cuts: None,
             reboot: None,
             symptoms: VecDeque::new(),
-            trials: Trials::default(),
+            node_tests: NodeTests::default(),
             withdrawing: BTreeSet::new(),
             progress: None,
             attempt: Attempt::default(),
@@ -219,10 +219,10 @@ impl<P: Planner> Leader<P> {
             stall: None,
             trouble_since: None,
             // An earlier leader may have started joiners on nodes that this one never hears from.
-            next_worker: u64::from(office.term) << 32,
+            next_worker: u64::from(config.term) << 32,
             now,
             outputs: VecDeque::new(),
-            office,
+            config,
         }
     }
 
@@ -237,7 +237,7 @@ impl<P: Planner> Leader<P> {
         match (&mut self.state, input) {
             (State::Ended, _) => {}
             (_, Input::Silent(node)) => {
-                self.emit_node(&node, NodeChange::Silent(self.office.timeouts.pause));
+                self.emit_node(&node, NodeChange::Silent(self.config.timeouts.pause));
             }
             (State::Saving(_), input) => self.while_saving(input, now),
             (State::Storing(backlog), Input::Stored) => {
@@ -258,7 +258,7 @@ impl<P: Planner> Leader<P> {
                 self.expire_halt(now);
                 self.expire_joiners(now);
                 self.expire_nodes(now);
-                self.judge_sightings(now);
+                self.judge_stall_reports(now);
             }
             (_, Input::Stored) => {}
         }
@@ -270,13 +270,13 @@ impl<P: Planner> Leader<P> {
 
     pub fn deadline(&self) -> Option<Time> {
         match &self.state {
-            State::Gathering(gathering) => Some(gathering.deadline(&self.office)),
-            State::Meeting(wait) => {
+            State::Gathering(gathering) => Some(gathering.deadline(&self.config)),
+            State::Rendezvous(wait) => {
                 let start = self
-                    .trials
+                    .node_tests
                     .deadline()
                     .or(wait.not_before)
-                    .unwrap_or(wait.deadline(&self.office));
+                    .unwrap_or(wait.deadline(&self.config));
                 self.roster.next_check().into_iter().chain([start]).min()
             }
             State::Running => {
@@ -284,7 +284,7 @@ impl<P: Planner> Leader<P> {
                 let cuts = self.cuts.as_ref().map(|cuts| cuts.deadline);
                 let (watch, end) =
                     (self.attempt.watch.due, self.attempt.doomed.as_ref().map(|it| it.1));
-                let others = [self.roster.deadline(), cuts, watch, end, self.trials.deadline()];
+                let others = [self.roster.deadline(), cuts, watch, end, self.node_tests.deadline()];
                 joiners
                     .chain(self.attempt.resting.values().copied())
                     .chain(others.into_iter().flatten())
@@ -295,9 +295,9 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub fn adopt_policy(&mut self, planner: &P, terms: Terms) {
+    pub fn adopt_policy(&mut self, planner: &P, job_config: JobConfig) {
         self.planner.adopt_policy(planner);
-        self.office.terms = terms;
+        self.config.job_config = job_config;
     }
 
     /// How many nodes it is waiting to hear from, while it takes over.
@@ -312,11 +312,11 @@ impl<P: Planner> Leader<P> {
         self.conclude_saving(now);
         self.release();
         self.finish(now);
-        while matches!(self.state, State::Running | State::Meeting(_))
+        while matches!(self.state, State::Running | State::Rendezvous(_))
             && std::mem::take(&mut self.changed)
         {
             self.admit_arrivals(now);
-            self.advance_trials(now);
+            self.advance_node_tests(now);
             self.triage(now);
             self.drain(now);
             self.follow_requests(now);
@@ -358,8 +358,8 @@ impl<P: Planner> Leader<P> {
             News::RebootFailed(reason) => self.on_reboot_failed(&node, reason, now),
             News::Checked(result) => self.on_checked(&node, result, now),
             News::Paired(round, result) => self.on_paired(node, round, result),
-            News::Unwell(ailment) => self.on_unwell(node, ailment),
-            News::Well => self.roster.set_ailment(&node, None),
+            News::Unwell(health_issue) => self.on_unwell(node, health_issue),
+            News::Well => self.roster.set_health_issue(&node, None),
             News::OutOfMemory => self.on_out_of_memory(&node, now),
             News::Request(..) | News::Saved => {}
         }
@@ -369,7 +369,7 @@ impl<P: Planner> Leader<P> {
     fn live(&self, worker: WorkerId) -> Option<&Holder> {
         let counts = match &self.state {
             State::Halting(halt) => !halt.has_lost(worker),
-            State::Meeting(_) | State::Gathering(_) | State::Saving(_) => false,
+            State::Rendezvous(_) | State::Gathering(_) | State::Saving(_) => false,
             _ => true,
         };
         if !counts || self.attempt.finished.contains(&worker) {
@@ -401,8 +401,8 @@ impl<P: Planner> Leader<P> {
         matches!(self.state, State::Running)
     }
 
-    fn is_meeting(&self) -> bool {
-        matches!(self.state, State::Meeting(_))
+    fn is_in_rendezvous(&self) -> bool {
+        matches!(self.state, State::Rendezvous(_))
     }
 
     fn store(&mut self, mut plan: Plan) {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::meeting::MAX_COUNTED;
+use super::rendezvous::MAX_COUNTED;
 use super::roster::Status;
 use super::{Leader, Output, State};
 use crate::{
-    Cause, Epoch, Event, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange, NodeId, Notice,
-    Obstacle, Order, Planner, Profile, Seat, Signal, Standing, Time,
+    Cause, Epoch, Event, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange, NodeId,
+    NodeSnapshot, Notice, Obstacle, Order, Planner, Profile, Seat, Signal, Time,
 };
 
 /// How much news of a node is kept while it waits to be taken in.
@@ -17,8 +17,8 @@ const MAX_WAITING_NEWS: usize = 16_384;
 pub(super) struct Arrival {
     pub(super) link: LinkId,
     pub(super) profile: Profile,
-    pub(super) standing: Option<Standing>,
-    /// What it has said since its standing.
+    pub(super) node_snapshot: Option<NodeSnapshot>,
+    /// What it has said since its snapshot.
     pub(super) news: Vec<News>,
 }
 
@@ -43,10 +43,10 @@ impl<P: Planner> Leader<P> {
             State::Gathering(gathering) => gathering.on_arrived(&hello, now),
             _ => None,
         };
-        let Hello { profile, standing, news, .. } = hello;
+        let Hello { profile, node_snapshot, news, .. } = hello;
         self.arrivals
-            .insert(profile.contact.node.clone(), Arrival { link, profile, standing, news });
-        let needed = self.office.terms.min_nodes;
+            .insert(profile.contact.node.clone(), Arrival { link, profile, node_snapshot, news });
+        let needed = self.config.job_config.min_nodes;
         if let Some(present) = waiting.filter(|&present| present < needed.min(MAX_COUNTED)) {
             self.emit(Event::Waiting { present, needed });
         }
@@ -65,7 +65,7 @@ impl<P: Planner> Leader<P> {
             }
         };
         self.lose_workers(id, &loss, now);
-        self.trials.on_lost(id);
+        self.node_tests.on_lost(id);
         self.roster.remove(id);
     }
 
@@ -78,7 +78,7 @@ impl<P: Planner> Leader<P> {
 
     /// Frees the node's seats, and counts the workers in them as failed.
     pub(super) fn lose_workers(&mut self, node: &NodeId, loss: &Loss, now: Time) {
-        self.roster.vacate(node, now + self.office.timeouts.join);
+        self.roster.vacate(node, now + self.config.timeouts.join);
         let cause = match loss {
             Loss::OutOfMemory => Cause::OutOfMemory,
             _ => Cause::NodeLost(loss.clone()),
@@ -96,7 +96,7 @@ impl<P: Planner> Leader<P> {
         for id in self.arrivals.keys().cloned().collect::<Vec<_>>() {
             let may = match self.state {
                 State::Running => self.needed().all(|holder| holder.node != id),
-                State::Meeting(_) => true,
+                State::Rendezvous(_) => true,
                 _ => false,
             };
             if let Some(arrival) = may.then(|| self.arrivals.remove(&id)).flatten() {
@@ -108,33 +108,33 @@ impl<P: Planner> Leader<P> {
     fn admit(
         &mut self,
         id: &NodeId,
-        Arrival { link, profile, standing, news }: Arrival,
+        Arrival { link, profile, node_snapshot, news }: Arrival,
         now: Time,
     ) {
         self.roster.insert(link, profile);
         for news in &news {
             match news {
-                News::Unwell(ailment) if ailment.need.bars_the_node() => {
-                    self.roster.set_ailment(id, Some(ailment.clone()))
+                News::Unwell(health_issue) if health_issue.need.bars_the_node() => {
+                    self.roster.set_health_issue(id, Some(health_issue.clone()))
                 }
-                News::Well => self.roster.set_ailment(id, None),
+                News::Well => self.roster.set_health_issue(id, None),
                 _ => {}
             }
         }
-        self.recall_measures(id, now);
+        self.recall_remediations(id, now);
         if let Some(&News::Drain(signal)) = news.iter().find(|news| matches!(news, News::Drain(_)))
         {
             self.roster.set_status(id, Status::Draining(signal));
         }
         let block = self.vacancy(id).filter(|_| self.takes_joiners());
         let (mut notices, mut left_empty) = (Vec::new(), Vec::new());
-        if let Some(standing) = standing {
-            let may_stay = standing.start.is_same_attempt(self.plan.start);
+        if let Some(node_snapshot) = node_snapshot {
+            let may_stay = node_snapshot.start.is_same_attempt(self.plan.start);
             let seats: Vec<_> =
                 block.iter().flat_map(|&at| self.roster.blocks[at].seats()).collect();
-            self.next_worker = self.next_worker.max(standing.newest_worker.0);
-            for holder in standing.live {
-                let has_closed = standing.notices.contains(&(holder.worker, Notice::Closed));
+            self.next_worker = self.next_worker.max(node_snapshot.newest_worker.0);
+            for holder in node_snapshot.live {
+                let has_closed = node_snapshot.notices.contains(&(holder.worker, Notice::Closed));
                 if may_stay && !has_closed && seats.contains(&holder.seat) {
                     self.order(id, Order::SetAside(holder.worker));
                     self.await_joiner(holder, now);
@@ -142,8 +142,8 @@ impl<P: Planner> Leader<P> {
                     self.order(id, Order::Kill(holder.worker));
                 }
             }
-            notices = standing.notices;
-            left_empty.extend(standing.left_empty.into_iter().filter(|_| may_stay));
+            notices = node_snapshot.notices;
+            left_empty.extend(node_snapshot.left_empty.into_iter().filter(|_| may_stay));
         }
         if let Some(progress) = self.progress.clone() {
             self.tell(id, FromAgent::Event(Event::Progress(progress)));
@@ -240,7 +240,7 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn on_cut(&mut self, epoch: Epoch, node: NodeId, peer: NodeId, now: Time) {
-        let deadline = now + self.office.timeouts.node;
+        let deadline = now + self.config.timeouts.node;
         let pairs = &mut self.cuts.get_or_insert(Cuts { deadline, pairs: Vec::new() }).pairs;
         if pairs.len() < MAX_WAITING_NEWS {
             pairs.push((epoch, node, peer));
@@ -259,7 +259,7 @@ impl<P: Planner> Leader<P> {
                 counts.entry(b).or_insert((0, a)).0 += 1;
             }
         }
-        let worst = counts.into_iter().max_by_key(|&(id, (n, _))| (n, *id != self.office.node));
+        let worst = counts.into_iter().max_by_key(|&(id, (n, _))| (n, *id != self.config.node));
         if let Some((id, (_, peer))) = worst {
             self.outputs.extend(self.roster.get(id).map(|node| Output::HangUp(node.link)));
             self.on_lost(id, Loss::CutOff(peer.clone()), now);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Leader, State};
-use crate::{Action, Cause, Charge, Epoch, Holder, Loss, NodeId, Planner, Time};
+use crate::{Action, Cause, Epoch, HangVerdict, Holder, Loss, NodeId, Planner, Time};
 
 /// All that decides which nodes are indispensable, but for the policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ impl<P: Planner> Leader<P> {
         let attempt = &self.attempt;
         let is_fixed = attempt.constraints.as_ref().is_some_and(|it| !it.allow_new_members());
         let facts = [self.has_job, attempt.opened, attempt.entering, attempt.released, is_fixed];
-        let is_idle = matches!(self.state, State::Meeting(_) | State::Gathering(_));
+        let is_idle = matches!(self.state, State::Rendezvous(_) | State::Gathering(_));
         (!is_idle).then_some(Footing(self.plan.epoch, facts))
     }
 
@@ -36,15 +36,18 @@ impl<P: Planner> Leader<P> {
         only.into_values().flatten().cloned().collect()
     }
 
-    /// Turns a charge into a warning for as long as the worker may only be pausing.
-    pub(super) fn weigh(&self, holder: &Holder, mut charge: Charge) -> Charge {
-        if charge.is_fatal && charge.can_wait && charge.hang.after < self.office.timeouts.pause {
+    /// Turns a hang verdict into a warning for as long as the worker may only be pausing.
+    pub(super) fn weigh(&self, holder: &Holder, mut hang_verdict: HangVerdict) -> HangVerdict {
+        if hang_verdict.is_fatal
+            && hang_verdict.can_wait
+            && hang_verdict.hang.after < self.config.timeouts.pause
+        {
             let copies = self.copies_without(|other| other.worker == holder.worker);
-            let cause = Cause::Hung(Box::new(charge.hang.clone()));
-            charge.is_fatal = !self.named.contains_key(&holder.worker)
+            let cause = Cause::Hung(Box::new(hang_verdict.hang.clone()));
+            hang_verdict.is_fatal = !self.named.contains_key(&holder.worker)
                 || !self.would_give_up(holder, cause, &copies);
         }
-        charge
+        hang_verdict
     }
 
     /// Whether a halt that began at `since` should wait on for those that have not answered.
@@ -52,7 +55,7 @@ impl<P: Planner> Leader<P> {
         let are_silent: BTreeSet<_> = silent.iter().map(|holder| holder.worker).collect();
         let survivors = self.copies_without(|_| false);
         let others = self.copies_without(|holder| are_silent.contains(&holder.worker));
-        self.now < since + self.office.timeouts.pause
+        self.now < since + self.config.timeouts.pause
             && self.attempt.opened
             && self.planner.has_all_state(&self.plan, &survivors)
             && !self.planner.has_all_state(&self.plan, &others)

@@ -26,7 +26,9 @@ impl<P: Planner> Leader<P> {
                 self.tell(&node, FromAgent::Event(event));
             }
             Notice::Pace(pace) => self.on_pace(holder, pace, now),
-            Notice::Sighted(sighting) => self.on_sighted(holder, sighting.map(|boxed| *boxed), now),
+            Notice::Sighted(stall_report) => {
+                self.on_sighted(holder, stall_report.map(|boxed| *boxed), now)
+            }
             Notice::Stalled(cause) => self.warn(holder.node.clone(), Some(holder), cause, None),
             Notice::Symptom(cause) => self.on_symptom(holder.node, Some(worker), cause),
             Notice::Failing(time) => {
@@ -41,7 +43,7 @@ impl<P: Planner> Leader<P> {
             Notice::HasJob => self.has_job = true,
             Notice::HasNoJob => self.has_job = self.attempt.opening,
             Notice::Saves => self.attempt.saves = true,
-            Notice::Hosting(venue) => self.order_all(Order::Meet(venue)),
+            Notice::Hosting(store_address) => self.order_all(Order::Meet(store_address)),
             Notice::NeedsRecord => self.on_needs_record(&holder),
             Notice::Lent { to, record } => self.on_lent(to, record),
             Notice::Ready if in_plan => self.attempt.opening = true,

@@ -58,8 +58,8 @@ impl<P: Planner> Leader<P> {
         self.attempt.last_words.remove(&worker);
         if !self.named.contains_key(&worker) {
             let ruled = self.foresee(&fault, true, now);
-            // A measure against its node takes the members there too, so they must halt.
-            if ruled.measure.is_none() || !self.attempt.closed.is_empty() {
+            // A remediation against its node takes the members there too, so they must halt.
+            if ruled.remediation.is_none() || !self.attempt.closed.is_empty() {
                 return self.on_joiner_lost(fault, ruled, now);
             }
         }
@@ -112,7 +112,7 @@ impl<P: Planner> Leader<P> {
         let workers = self.needed().map(|holder| holder.worker);
         self.state = State::Halting(Halt {
             began: now,
-            deadline: now + self.office.timeouts.halt,
+            deadline: now + self.config.timeouts.halt,
             faults: Vec::new(),
             lost: BTreeSet::new(),
             silent: workers.filter(|worker| !self.attempt.finished.contains(worker)).collect(),
@@ -160,7 +160,7 @@ impl<P: Planner> Leader<P> {
         if !self.is_worth_waiting_for(&silent, halt.began) {
             silent.into_iter().for_each(|holder| self.on_fault(holder, Cause::Unresponsive, now));
         } else if let State::Halting(halt) = &mut self.state {
-            halt.deadline = now + self.office.timeouts.node;
+            halt.deadline = now + self.config.timeouts.node;
         }
     }
 
@@ -204,7 +204,9 @@ impl<P: Planner> Leader<P> {
         let stage = self.stage_at(&halt, &copies);
         self.attempt.opened |= halt.newest.is_some();
         let decision = self.decide(&halt.faults, &copies, stage, now);
-        if let (Some((node, measure)), Some(root)) = (&decision.measure, halt.faults.first()) {
+        if let (Some((node, remediation)), Some(root)) =
+            (&decision.remediation, halt.faults.first())
+        {
             copies.retain(|holder| holder.node != *node);
             for holder in
                 self.plan.holders().chain(&self.plan.leavers).filter(|holder| holder.node == *node)
@@ -212,10 +214,10 @@ impl<P: Planner> Leader<P> {
                 halt.answers.remove(&holder.worker);
             }
             let why = match &root.cause {
-                Cause::Unhealthy(ailment) => ailment.to_string(),
+                Cause::Unhealthy(health_issue) => health_issue.to_string(),
                 cause => format!("seat {} {cause}", root.holder.seat),
             };
-            self.take_measure(node, *measure, why, now);
+            self.take_remediation(node, *remediation, why, now);
         } else if decision.action != Action::Stop
             && halt.faults.first().is_some_and(Fault::blames_the_network)
         {

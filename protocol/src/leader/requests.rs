@@ -15,8 +15,8 @@ impl<P: Planner> Leader<P> {
         let Some(link) = arriving.or(self.roster.get(from).map(|node| node.link)) else { return };
         let is_ending = self.attempt.released || !self.attempt.closed.is_empty();
         let answer = match request {
-            Request::Census => Ok(Reply::Census(Box::new(self.census()))),
-            _ if !matches!(self.state, State::Running | State::Meeting(_)) => Ok(Reply::Busy),
+            Request::ClusterStatus => Ok(Reply::ClusterStatus(Box::new(self.cluster_status()))),
+            _ if !matches!(self.state, State::Running | State::Rendezvous(_)) => Ok(Reply::Busy),
             Request::Stop => Ok(self.stop_on_request(from)),
             Request::Resume(node) => self.resume_node(&node, now),
             _ if is_ending => Err("the job is ending".into()),
@@ -75,9 +75,9 @@ impl<P: Planner> Leader<P> {
         let others = || self.roster.usable().filter(|other| other.id() != node);
         let size = self.roster.get(node).map(|node| node.profile.seats);
         let has_spare = others().any(|it| it.block.is_none() && Some(it.profile.seats) == size);
-        let most = self.office.terms.max_nodes as usize;
+        let most = self.config.job_config.max_nodes as usize;
         let founders: Vec<_> = others().take(most).map(|other| other.id().clone()).collect();
-        let can_restart = founders.len() >= self.office.terms.min_nodes as usize
+        let can_restart = founders.len() >= self.config.job_config.min_nodes as usize
             && self.founding_nodes(&founders).is_ok_and(|nodes| nodes > 0);
         let refuse =
             |why| Err(format!("without node {node} {why}; start a spare, or see `reknit stop`"));
@@ -191,7 +191,7 @@ impl<P: Planner> Leader<P> {
     /// A job that cannot train waits for a spare to take a drained node's seats. Any other gives them up.
     pub(super) fn free_seats_of(&mut self, node: &NodeId, now: Time) {
         if self.plan.hold || self.planner.is_too_small(&self.plan).is_some() {
-            self.roster.vacate(node, now + self.office.timeouts.join);
+            self.roster.vacate(node, now + self.config.timeouts.join);
         } else {
             self.roster.stop_keeping_for(node, now);
         }
@@ -235,7 +235,7 @@ impl<P: Planner> Leader<P> {
 
     /// Takes the next step of each drain and of a scaling, also after a fault has come between.
     pub(super) fn follow_requests(&mut self, now: Time) {
-        if !matches!(self.state, State::Running | State::Meeting(_))
+        if !matches!(self.state, State::Running | State::Rendezvous(_))
             || self.attempt.entering && self.is_running()
         {
             return;
@@ -287,7 +287,7 @@ impl<P: Planner> Leader<P> {
         }
         let is_culprit = !matches!(cause, Cause::Unhealthy(_));
         let decision = self.planner.foresee(&situation, is_culprit);
-        let measured = decision.measure.as_ref().map(|(node, _)| node);
+        let measured = decision.remediation.as_ref().map(|(node, _)| node);
         let left: Vec<_> = copies.iter().filter(|h| Some(&h.node) != measured).cloned().collect();
         let members =
             self.planner.shrink(&self.plan, &left).map(|it| it.members).unwrap_or_default();

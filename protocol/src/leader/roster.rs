@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{Ailment, Block, LinkId, NodeId, Profile, Seat, Signal, Time};
+use crate::{Block, HealthIssue, LinkId, NodeId, Profile, Seat, Signal, Time};
 
 /// A node that is lost this often within the window must cool down before it gets seats again.
 const MAX_LOSSES: usize = 3;
@@ -34,7 +34,7 @@ pub(super) struct Node {
     /// It has not yet been offered seats. Someone started it for a reason, whatever the policy.
     pub(super) is_new: bool,
     /// What keeps it from passing its check.
-    pub(super) ailment: Option<Ailment>,
+    pub(super) health_issue: Option<HealthIssue>,
 }
 
 impl Node {
@@ -75,7 +75,7 @@ impl Roster {
             status: Status::Usable,
             block: None,
             is_new: true,
-            ailment: None,
+            health_issue: None,
         };
         self.nodes.insert(node.id().clone(), node);
     }
@@ -110,9 +110,9 @@ impl Roster {
         self.losses.get(node).is_some_and(|times| times.len() >= MAX_LOSSES)
     }
 
-    pub(super) fn set_ailment(&mut self, id: &NodeId, ailment: Option<Ailment>) {
+    pub(super) fn set_health_issue(&mut self, id: &NodeId, health_issue: Option<HealthIssue>) {
         if let Some(node) = self.nodes.get_mut(id) {
-            node.ailment = ailment;
+            node.health_issue = health_issue;
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::meeting::Wait;
+use super::rendezvous::Wait;
 use super::roster::Status;
 use super::{Attempt, Input, Leader, Output, State};
 use crate::{
@@ -90,7 +90,7 @@ impl<P: Planner> Leader<P> {
             }
             Input::News(_, News::Notice(_, Notice::Remarked(it))) => self.emit(Event::Remarked(it)),
             Input::News(_, News::Notice(..)) | Input::Tick => {}
-            Input::News(node, News::Request(number, request @ Request::Census)) => {
+            Input::News(node, News::Request(number, request @ Request::ClusterStatus)) => {
                 self.on_request(&node, number, request, now);
             }
             Input::News(node, News::Saved) => drop(saving.nodes.remove(&node)),
@@ -115,7 +115,7 @@ impl<P: Planner> Leader<P> {
 
     fn go_on_to(&mut self, sequel: Sequel) {
         match sequel {
-            Sequel::Restart(wait) => (self.state, self.changed) = (State::Meeting(wait), true),
+            Sequel::Restart(wait) => (self.state, self.changed) = (State::Rendezvous(wait), true),
             Sequel::End(mut outcome) => {
                 if let Some(progress) = self.progress.clone() {
                     outcome = progress.judge(outcome);

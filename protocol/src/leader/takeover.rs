@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::meeting::Wait;
 use super::nodes::Arrival;
-use super::{Leader, Office, State};
+use super::rendezvous::Wait;
+use super::{Leader, LeaderConfig, State};
 use crate::{
-    Begin, Block, Cause, Exit, FromAgent, Hello, Holder, Loss, News, NodeChange, NodeId, Notice,
-    Order, Plan, Planner, RunId, Seat, Standing, Time, WorkerId,
+    Begin, Block, Cause, Exit, FromAgent, Hello, Holder, Loss, News, NodeChange, NodeId,
+    NodeSnapshot, Notice, Order, Plan, Planner, RunId, Seat, Time, WorkerId,
 };
 
 /// The wait for the nodes that the newest plan names.
@@ -26,14 +26,14 @@ pub(super) struct Gathering {
 }
 
 impl Gathering {
-    pub(super) fn new(plan: &Plan, office: &Office, now: Time) -> Self {
+    pub(super) fn new(plan: &Plan, config: &LeaderConfig, now: Time) -> Self {
         let named = plan.holders().chain(&plan.leavers);
         let mut missing: BTreeSet<NodeId> = named.map(|holder| holder.node.clone()).collect();
         // The old leader was seen to be gone, and is worth a wait only if it has the last copy.
         if missing.len() > 1 {
-            missing.retain(|node| Some(node) != office.predecessor.as_ref());
+            missing.retain(|node| Some(node) != config.predecessor.as_ref());
         }
-        missing.insert(office.node.clone());
+        missing.insert(config.node.clone());
         let (run, expected) = (plan.start.run, missing.len());
         Self {
             began: now,
@@ -51,19 +51,25 @@ impl Gathering {
         self.missing.remove(&hello.profile.contact.node);
         self.drained.extend(hello.draining.iter().cloned());
         self.arrived = self.arrived.saturating_add(1);
-        if hello.standing.as_ref().is_some_and(|standing| standing.start.run == self.run) {
+        if hello
+            .node_snapshot
+            .as_ref()
+            .is_some_and(|node_snapshot| node_snapshot.start.run == self.run)
+        {
             self.alive_since.get_or_insert(now);
         }
         self.alive_since.is_none().then_some(self.arrived)
     }
 
-    pub(super) fn deadline(&self, office: &Office) -> Time {
+    pub(super) fn deadline(&self, config: &LeaderConfig) -> Time {
         // If most nodes are missing, this one may be the one that is cut off. They get the time to
         // take over in their turn.
         let patience =
-            office.timeouts.node * if self.missing.len() * 2 > self.expected { 3 } else { 1 };
+            config.timeouts.node * if self.missing.len() * 2 > self.expected { 3 } else { 1 };
         match self.alive_since {
-            None if self.arrived < office.terms.min_nodes => self.began + office.timeouts.meeting,
+            None if self.arrived < config.job_config.min_nodes => {
+                self.began + config.timeouts.rendezvous
+            }
             _ if self.missing.is_empty() => self.began,
             since => since.unwrap_or(self.began) + patience,
         }
@@ -73,15 +79,15 @@ impl Gathering {
 impl<P: Planner> Leader<P> {
     pub(super) fn take_over(&mut self, now: Time) {
         let State::Gathering(gathering) = &self.state else { return };
-        if now < gathering.deadline(&self.office) {
+        if now < gathering.deadline(&self.config) {
             return;
         }
         self.changed = true;
-        let plans = std::mem::take(&mut self.office.plans);
+        let plans = std::mem::take(&mut self.config.plans);
         let Some(plan) = plans.last().filter(|_| gathering.alive_since.is_some()) else {
             // The ledger is what an earlier run left behind.
             self.state =
-                State::Meeting(Wait::first(gathering.began + self.office.timeouts.meeting));
+                State::Rendezvous(Wait::first(gathering.began + self.config.timeouts.rendezvous));
             return;
         };
         let drained = gathering.drained.clone();
@@ -98,31 +104,32 @@ impl<P: Planner> Leader<P> {
                     self.resume(block, &holders, missed, arrival, &mut found, now)
                 }
                 None if drained.contains(&id) => found.lost.insert(0, (id, Loss::Drained)),
-                None if self.office.predecessor.as_ref() == Some(&id) => {
+                None if self.config.predecessor.as_ref() == Some(&id) => {
                     found.lost.push((id, Loss::Deposed))
                 }
                 None => found.lost.push((id, Loss::Missing)),
             }
         }
-        self.trouble_since = Some(self.office.leaderless_since);
+        self.trouble_since = Some(self.config.leaderless_since);
         self.go_on(found, now);
         self.trouble_since = None;
     }
 
     /// Takes up the plan, and what any node knows of the attempt as a whole.
     fn inherit(&mut self, plan: &Plan, now: Time) {
-        let standings = self.arrivals.values().flat_map(|arrival| &arrival.standing);
+        let node_snapshots = self.arrivals.values().flat_map(|arrival| &arrival.node_snapshot);
         let (mut entered, mut departed) = (false, BTreeSet::<Seat>::new());
-        for standing in standings {
-            self.next_worker = self.next_worker.max(standing.newest_worker.0);
-            self.has_job |= standing.has_job;
-            if standing.start.is_same_attempt(plan.start) {
-                self.attempt.released |= standing.released;
-                entered |= standing.notices.iter().any(|(_, n)| *n == Notice::Entered(plan.epoch));
-                departed.extend(&standing.departed);
+        for node_snapshot in node_snapshots {
+            self.next_worker = self.next_worker.max(node_snapshot.newest_worker.0);
+            self.has_job |= node_snapshot.has_job;
+            if node_snapshot.start.is_same_attempt(plan.start) {
+                self.attempt.released |= node_snapshot.released;
+                entered |=
+                    node_snapshot.notices.iter().any(|(_, n)| *n == Notice::Entered(plan.epoch));
+                departed.extend(&node_snapshot.departed);
                 // A node that has missed the newest plan may have missed that a seat is wanted again.
-                if standing.epoch == plan.epoch || standing.epoch.next() == plan.epoch {
-                    self.attempt.given_up.extend(&standing.left_empty);
+                if node_snapshot.epoch == plan.epoch || node_snapshot.epoch.next() == plan.epoch {
+                    self.attempt.given_up.extend(&node_snapshot.left_empty);
                 }
             }
         }
@@ -136,7 +143,7 @@ impl<P: Planner> Leader<P> {
         self.state = State::Running;
         self.attempt.opened = entered || plan.begin != Begin::Afresh;
         self.attempt.opening = self.attempt.opened;
-        let wait = self.office.timeouts.join.max(self.office.timeouts.reboot);
+        let wait = self.config.timeouts.join.max(self.config.timeouts.reboot);
         self.roster.inherit(plan.blocks.clone(), now + wait);
         for holder in self.needed().cloned().collect::<Vec<_>>() {
             let is_joiner = self.is_entering(holder.seat);
@@ -155,7 +162,7 @@ impl<P: Planner> Leader<P> {
         block: usize,
         holders: &[Holder],
         missed: &[Arc<Plan>],
-        Arrival { link, profile, standing, news }: Arrival,
+        Arrival { link, profile, node_snapshot, news }: Arrival,
         found: &mut Findings,
         now: Time,
     ) {
@@ -165,20 +172,22 @@ impl<P: Planner> Leader<P> {
         self.roster.insert(link, profile);
         self.roster.seat(&id, Some(block));
         missed.iter().for_each(|plan| self.tell(&id, FromAgent::Plan(Arc::clone(plan))));
-        if let Some(standing) = standing.filter(|s| s.start.is_same_attempt(self.plan.start)) {
-            found.must_halt |= standing.halted && missed.is_empty();
+        if let Some(node_snapshot) =
+            node_snapshot.filter(|s| s.start.is_same_attempt(self.plan.start))
+        {
+            found.must_halt |= node_snapshot.halted && missed.is_empty();
             let mut ends = Vec::new();
-            for (worker, notice) in standing.notices {
+            for (worker, notice) in node_snapshot.notices {
                 match notice {
                     Notice::Failed(_) | Notice::Exited(_) => ends.push((worker, notice)),
                     Notice::Started { pid, .. } => drop(self.attempt.pids.insert(worker, pid)),
                     notice => found.notices.push((worker, notice)),
                 }
             }
-            let vanished = holders.iter().filter(|holder| !standing.live.contains(holder));
+            let vanished = holders.iter().filter(|holder| !node_snapshot.live.contains(holder));
             ends.extend(vanished.map(|h| (h.worker, Notice::Failed(Cause::Unresponsive))));
             found.ends.extend(ends);
-            let mut others = standing.live;
+            let mut others = node_snapshot.live;
             others.retain(|holder| !self.named.contains_key(&holder.worker));
             for holder in others {
                 if self.attempt.released || !self.attempt.opened {
@@ -198,8 +207,8 @@ impl<P: Planner> Leader<P> {
         Findings { notices, ends, mut news, lost, must_halt }: Findings,
         now: Time,
     ) {
-        if self.office.terms.max_nodes > 1 {
-            self.emit_node(&self.office.node.clone(), NodeChange::Leads);
+        if self.config.job_config.max_nodes > 1 {
+            self.emit_node(&self.config.node.clone(), NodeChange::Leads);
         }
         // A worker's end is judged by whether its node is leaving.
         for (node, news) in news.extract_if(.., |(_, news)| matches!(news, News::Drain(_))) {
@@ -249,8 +258,8 @@ struct Findings {
 fn missed<'a>(plans: &'a [Arc<Plan>], block: usize, arrival: &Arrival) -> Option<&'a [Arc<Plan>]> {
     let (oldest, newest) = (plans.first()?, plans.last()?);
     let contact = newest.blocks.get(block)?.node.as_ref();
-    match &arrival.standing {
-        Some(Standing { start, epoch, .. }) if start.is_same_attempt(newest.start) => {
+    match &arrival.node_snapshot {
+        Some(NodeSnapshot { start, epoch, .. }) if start.is_same_attempt(newest.start) => {
             plans.get(epoch.next().0.checked_sub(oldest.epoch.0)? as usize..)
         }
         // A node that has started again would take its dead founders' names.

@@ -3,8 +3,8 @@
 use super::Leader;
 use super::roster::Status;
 use crate::{
-    Action, Ailment, Cause, Decision, Event, Fault, Holder, Need, NodeId, Planner, Time, Warning,
-    WorkerId,
+    Action, Cause, Decision, Event, Fault, HealthIssue, Holder, Need, NodeId, Planner, Time,
+    Warning, WorkerId,
 };
 
 /// The most symptoms that wait for a recovery to end.
@@ -18,18 +18,18 @@ pub(super) struct Symptom {
 }
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn on_unwell(&mut self, node: NodeId, mut ailment: Ailment) {
-        if ailment.need.bars_the_node() {
-            self.roster.set_ailment(&node, Some(ailment.clone()));
+    pub(super) fn on_unwell(&mut self, node: NodeId, mut health_issue: HealthIssue) {
+        if health_issue.need.bars_the_node() {
+            self.roster.set_health_issue(&node, Some(health_issue.clone()));
         }
-        let mut hit = self.attempt.pids.iter().filter(|&(_, &pid)| Some(pid) == ailment.pid);
+        let mut hit = self.attempt.pids.iter().filter(|&(_, &pid)| Some(pid) == health_issue.pid);
         let worker = hit.find(|&(&w, _)| self.live(w).is_some_and(|holder| holder.node == node));
         let worker = worker.map(|(&worker, _)| worker);
         // The process is another job's, or has ended and is answered for that.
-        if worker.is_none() && ailment.need == Need::NewProcess {
-            ailment.need = Need::Look;
+        if worker.is_none() && health_issue.need == Need::NewProcess {
+            health_issue.need = Need::Look;
         }
-        self.on_symptom(node, worker, Cause::Unhealthy(ailment));
+        self.on_symptom(node, worker, Cause::Unhealthy(health_issue));
     }
 
     pub(super) fn on_symptom(&mut self, node: NodeId, worker: Option<WorkerId>, cause: Cause) {
@@ -42,10 +42,11 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn triage(&mut self, now: Time) {
         let mut for_later = Vec::new();
-        while (self.is_running() || self.is_meeting())
+        while (self.is_running() || self.is_in_rendezvous())
             && let Some(Symptom { node, worker, cause }) = self.symptoms.pop_front()
         {
-            let known = self.roster.get(&node).map(|node| (node.status, node.ailment.is_some()));
+            let known =
+                self.roster.get(&node).map(|node| (node.status, node.health_issue.is_some()));
             let Some((status, is_ill)) = known else { continue };
             let is_mine =
                 |holder: &&Holder| holder.node == node && self.live(holder.worker).is_some();
@@ -54,14 +55,17 @@ impl<P: Planner> Leader<P> {
             // For a symptom of the whole node, its first worker stands for all.
             let holder = culprit.clone().or(self.needed().chain(joiners).find(is_mine).cloned());
             match (holder, &cause) {
-                (_, Cause::Unhealthy(ailment)) if ailment.need.bars_the_node() && !is_ill => {}
-                (None, Cause::Unhealthy(ailment)) if ailment.need.bars_the_node() => match status {
-                    Status::Usable if self.restart_needs_every_node() => {
-                        for_later.push(Symptom { node, worker, cause })
+                (_, Cause::Unhealthy(health_issue))
+                    if health_issue.need.bars_the_node() && !is_ill => {}
+                (None, Cause::Unhealthy(health_issue)) if health_issue.need.bars_the_node() => {
+                    match status {
+                        Status::Usable if self.restart_needs_every_node() => {
+                            for_later.push(Symptom { node, worker, cause })
+                        }
+                        Status::Usable => self.quarantine(&node, health_issue.to_string(), now),
+                        _ => {}
                     }
-                    Status::Usable => self.quarantine(&node, ailment.to_string(), now),
-                    _ => {}
-                },
+                }
                 (Some(holder), _) if status == Status::Usable && self.can_evict() => {
                     let fault = self.fault_of(holder.clone(), cause.clone());
                     let decision = self.foresee(&fault, culprit.is_some(), now);
@@ -79,8 +83,10 @@ impl<P: Planner> Leader<P> {
 
     /// If so, the policy is asked about an ailing node once that has workers again.
     fn restart_needs_every_node(&self) -> bool {
-        let least = self.office.terms.min_nodes as usize;
-        self.is_meeting() && !self.plan.blocks.is_empty() && self.roster.usable().count() <= least
+        let least = self.config.job_config.min_nodes as usize;
+        self.is_in_rendezvous()
+            && !self.plan.blocks.is_empty()
+            && self.roster.usable().count() <= least
     }
 
     /// Once the loop is closing, any loss would fail the job.

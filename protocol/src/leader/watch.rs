@@ -1,24 +1,24 @@
-//! The leader's watch over live workers: it gathers sightings and paces, and has them judged.
+//! The leader's watch over live workers: it gathers stall reports and paces, and has them judged.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Leader, State};
 use crate::{
-    Ailment, Cause, Finding, HangKind, Holder, Need, Order, Outcome, Pace, Planner, Seat, Seen,
-    Sighting, Source, Time, WorkerId,
+    Cause, Finding, HangKind, HealthIssue, Holder, Need, Order, Outcome, Pace, Planner, Seat, Seen,
+    Source, StallReport, Time, WorkerId,
 };
 
-/// A runner repeats each sighting more often than this, for as long as it holds.
+/// A runner repeats each stall report more often than this, for as long as it holds.
 const FRESH: Duration = Duration::from_millis(2500);
-/// How long sightings are gathered before they are judged together.
+/// How long stall reports are gathered before they are judged together.
 const GATHER: Duration = Duration::from_millis(40);
 /// The same for each thousand of them, since a judgment walks them all.
 const GATHER_PER_THOUSAND: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Default)]
 pub(super) struct Watch {
-    sightings: BTreeMap<WorkerId, (Time, Holder, Sighting)>,
+    stall_reports: BTreeMap<WorkerId, (Time, Holder, StallReport)>,
     /// The newest of each seat's present or last holder.
     paces: BTreeMap<Seat, (WorkerId, Pace)>,
     pub(super) due: Option<Time>,
@@ -35,7 +35,7 @@ impl Watch {
     /// A worker's pace, and for how long it has stood still.
     pub(super) fn of(&self, holder: &Holder, now: Time) -> (Option<Pace>, Option<Duration>) {
         let pace = self.paces.get(&holder.seat).filter(|(worker, _)| *worker == holder.worker);
-        let seen = self.sightings.get(&holder.worker).filter(|(at, ..)| now < *at + FRESH);
+        let seen = self.stall_reports.get(&holder.worker).filter(|(at, ..)| now < *at + FRESH);
         (
             pace.map(|(_, pace)| *pace),
             seen.map(|(.., it)| it.still.max(it.stopped.unwrap_or_default())),
@@ -44,11 +44,18 @@ impl Watch {
 }
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn on_sighted(&mut self, holder: Holder, sighting: Option<Sighting>, now: Time) {
+    pub(super) fn on_sighted(
+        &mut self,
+        holder: Holder,
+        stall_report: Option<StallReport>,
+        now: Time,
+    ) {
         let watch = &mut self.attempt.watch;
-        let Some(sighting) = sighting else { return drop(watch.sightings.remove(&holder.worker)) };
-        watch.sightings.insert(holder.worker, (now, holder, sighting));
-        let thousands = (watch.sightings.len() / 1000) as u32;
+        let Some(stall_report) = stall_report else {
+            return drop(watch.stall_reports.remove(&holder.worker));
+        };
+        watch.stall_reports.insert(holder.worker, (now, holder, stall_report));
+        let thousands = (watch.stall_reports.len() / 1000) as u32;
         watch.due.get_or_insert(now + GATHER + GATHER_PER_THOUSAND * thousands);
     }
 
@@ -63,20 +70,20 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub(super) fn judge_sightings(&mut self, now: Time) {
+    pub(super) fn judge_stall_reports(&mut self, now: Time) {
         if self.attempt.watch.due.take_if(|due| *due <= now).is_none() {
             return;
         }
-        let mut sightings = std::mem::take(&mut self.attempt.watch.sightings);
-        sightings.retain(|&worker, (at, ..)| now < *at + FRESH && self.live(worker).is_some());
-        let seen = sightings.values().map(|(_, holder, sighting)| Seen {
+        let mut stall_reports = std::mem::take(&mut self.attempt.watch.stall_reports);
+        stall_reports.retain(|&worker, (at, ..)| now < *at + FRESH && self.live(worker).is_some());
+        let seen = stall_reports.values().map(|(_, holder, stall_report)| Seen {
             holder,
-            sighting,
+            stall_report,
             is_member: self.named.contains_key(&holder.worker),
         });
         let seen: Vec<Seen<'_>> = seen.collect();
         let findings = self.planner.blame(&seen, self.named.len(), now);
-        self.attempt.watch.sightings = sightings;
+        self.attempt.watch.stall_reports = stall_reports;
         for finding in findings {
             self.on_finding(finding, now);
         }
@@ -85,12 +92,12 @@ impl<P: Planner> Leader<P> {
     fn on_finding(&mut self, finding: Finding, now: Time) {
         match finding {
             // During a halt nobody moves, and only a worker that cannot answer it matters.
-            Finding::Charge(charge)
-                if self.is_running() || charge.hang.kind == HangKind::Frozen =>
+            Finding::HangVerdict(hang_verdict)
+                if self.is_running() || hang_verdict.hang.kind == HangKind::Frozen =>
             {
-                if let Some(holder) = self.live(charge.worker).cloned() {
-                    let charge = self.weigh(&holder, charge);
-                    self.order(&holder.node, Order::Examine(Box::new(charge)));
+                if let Some(holder) = self.live(hang_verdict.worker).cloned() {
+                    let hang_verdict = self.weigh(&holder, hang_verdict);
+                    self.order(&holder.node, Order::Examine(Box::new(hang_verdict)));
                 }
             }
             _ if !matches!(self.state, State::Running) => {}
@@ -99,12 +106,12 @@ impl<P: Planner> Leader<P> {
                 let id = (call.key, call.number);
                 if self.attempt.watch.unexplained.replace(id) != Some(id) {
                     let text = format!("every rank has called {call}, and it does not end");
-                    let ailment = Ailment::new(Source::Check, Need::Look, &text);
-                    self.warn(self.office.node.clone(), None, Cause::Unhealthy(ailment), None);
+                    let health_issue = HealthIssue::new(Source::Check, Need::Look, &text);
+                    self.warn(self.config.node.clone(), None, Cause::Unhealthy(health_issue), None);
                     self.test_nodes(now);
                 }
             }
-            Finding::Charge(_) => {}
+            Finding::HangVerdict(_) => {}
         }
     }
 }

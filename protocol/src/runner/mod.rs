@@ -14,9 +14,9 @@ use self::local::Local;
 pub use self::local::MAX_SECTION_DEPTH;
 use self::saving::LastSave;
 use crate::{
-    Begin, Cause, Charge, Epoch, Exit, Holder, NodeId, Notice, Order, Outcome, Place, Plan,
-    Progress, Remark, Seat, Signal, Standing, Start, Time, ToRunner, ToWorker, Tunnel, Venue,
-    WorkerId,
+    Begin, Cause, Epoch, Exit, HangVerdict, Holder, NodeId, NodeSnapshot, Notice, Order, Outcome,
+    Place, Plan, Progress, Remark, Seat, Signal, Start, StoreAddress, Time, ToRunner, ToWorker,
+    Tunnel, WorkerId,
 };
 
 /// How long a killed worker may take to end before the runner goes on without it.
@@ -81,12 +81,12 @@ pub enum Output {
     /// Answer a worker's request for a socket to another node.
     GiveTunnel(WorkerId, Tunnel),
     /// The workers of the attempt may start, and meet there.
-    Meet(Venue),
+    Meet(StoreAddress),
     Remark(Remark),
     /// Send `News::Saved`.
     Saved,
     /// Carry out `Order::Examine`.
-    Examine(Charge),
+    Examine(HangVerdict),
     /// Nobody will ask again for the memory of any epoch so far.
     DropMemory,
     /// The job is over, and its workers on this node have ended or are beyond reach.
@@ -205,7 +205,7 @@ impl Runner {
     }
 
     /// What a new leader must know to go on. The old one's waiting orders are void from here.
-    pub fn hand_over(&mut self) -> Option<Standing> {
+    pub fn hand_over(&mut self) -> Option<NodeSnapshot> {
         self.orders.clear();
         let plan = self.plan.as_ref()?;
         let live = || self.workers.iter().filter(|(_, local)| !local.ending);
@@ -216,7 +216,7 @@ impl Runner {
         // Founders that wait for the last attempt's workers to end count as live.
         let waiting =
             plan.members.iter().filter(|h| self.clearing.is_some() && h.node == self.node);
-        Some(Standing {
+        Some(NodeSnapshot {
             start: plan.start,
             epoch: plan.epoch,
             halted: self.halted == Some(plan.epoch),
@@ -295,7 +295,7 @@ impl Runner {
                     }
                 }
                 Order::Record(worker, record) => self.on_record(worker, record),
-                Order::Meet(venue) => self.outputs.push_back(Output::Meet(venue)),
+                Order::Meet(store_address) => self.outputs.push_back(Output::Meet(store_address)),
                 Order::Kill(worker) => {
                     if let Some(local) = self.workers.get_mut(&worker).filter(|l| !l.ending) {
                         local.ending = true;
@@ -319,7 +319,9 @@ impl Runner {
                 Order::Exit { worker, saves } => {
                     self.outputs.push_back(Output::ToWorker(worker, ToWorker::Exit { saves }));
                 }
-                Order::Examine(charge) => self.outputs.push_back(Output::Examine(*charge)),
+                Order::Examine(hang_verdict) => {
+                    self.outputs.push_back(Output::Examine(*hang_verdict))
+                }
                 Order::Checkpoint(worker) => {
                     let asked = self.workers.get(&worker).filter(|local| local.can_save());
                     self.outputs

@@ -75,7 +75,7 @@ class Post:
 
 class Express:
     def __init__(
-        self, communicator: Communicator, pulse: Pulse, group: str, timeout: timedelta
+        self, communicator: Communicator, progress_page: ProgressPage, group: str, timeout: timedelta
     ) -> None: ...
     def all_reduce(
         self, address: int, bytes: int, dtype: str, op: str, in_backward: bool
@@ -83,7 +83,7 @@ class Express:
 
 class Ticket: ...
 
-class Pulse:
+class ProgressPage:
     def __init__(self, runner: tuple[str, int] | None) -> None: ...
     def set_tripwire(self) -> None: ...
     def beat(self) -> None: ...

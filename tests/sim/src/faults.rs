@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use reknit_protocol::{
-    Action, Ailment, Cause, Event, Hang, HangKind, Need, News, Notice, Request, Signal, Source,
+    Action, Cause, Event, Hang, HangKind, HealthIssue, Need, News, Notice, Request, Signal, Source,
     ToRunner, agent, runner,
 };
 
@@ -45,7 +45,7 @@ impl World {
         let others = || (0..nodes).filter(move |&other| other != host);
         if self.scenario.gentle {
             return self.fail_gently(host);
-        } else if self.scenario.ailments && self.rng.bool() {
+        } else if self.scenario.health_issues && self.rng.bool() {
             return self.sicken(host);
         } else if self.scenario.requests && self.rng.bool() {
             let ranks = self.rng.u32(1..=self.full_size());
@@ -98,7 +98,7 @@ impl World {
     fn fail_scripts(&mut self, host: Host, hangs: bool) {
         for worker in self.nodes[host].processes.keys().copied().collect::<Vec<_>>() {
             let script = self.nodes[host].processes.get_mut(&worker).and_then(Option::as_mut);
-            if script.is_some_and(|script| script.fail(hangs, &mut self.board)) && hangs {
+            if script.is_some_and(|script| script.fail(hangs, &mut self.status_cache)) && hangs {
                 let hang = Cause::Hung(Box::new(Hang::of(HangKind::Deadlocked, Duration::ZERO)));
                 let notice = ToRunner::Notice(Notice::Failed(hang));
                 self.drive_runner(host, runner::Input::Message(worker, notice));
@@ -127,12 +127,12 @@ impl World {
             let victim = self.rng.choice(self.nodes[0].processes.keys().copied());
             return victim.into_iter().for_each(|victim| self.end(0, victim, killed(Signal(11))));
         };
-        let ailment = Ailment::new(Source::Probe, need, "it ails");
+        let health_issue = HealthIssue::new(Source::Probe, need, "it ails");
         if need.bars_the_node() {
-            self.nodes[host].ailment = Some(ailment.clone());
+            self.nodes[host].health_issue = Some(health_issue.clone());
             self.within(60, Later::Recover(host));
         }
-        self.tell_agent(host, agent::Input::News(News::Unwell(ailment)));
+        self.tell_agent(host, agent::Input::News(News::Unwell(health_issue)));
     }
 
     fn pause(&mut self, host: Host) {
@@ -209,7 +209,7 @@ impl World {
                 }
             }
             Later::Recover(host) => {
-                self.nodes[host].ailment = None;
+                self.nodes[host].health_issue = None;
                 self.tell_agent(host, agent::Input::News(News::Well));
             }
         }

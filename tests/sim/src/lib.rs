@@ -42,7 +42,7 @@ pub struct Scenario {
     /// signalled or stopped. Then no committed step may be lost.
     pub gentle: bool,
     /// Whether workers crash and nodes report ill health too.
-    pub ailments: bool,
+    pub health_issues: bool,
     /// Whether an operator drains, resumes and scales too.
     pub requests: bool,
     /// If not, each worker finds that out just before its first vote on a step.
@@ -91,7 +91,7 @@ impl Scenario {
             mesh: mesh.parse().expect("a mesh from the table"),
             saves: seed.is_multiple_of(2),
             gentle: false,
-            ailments: seed.is_multiple_of(3),
+            health_issues: seed.is_multiple_of(3),
             requests: seed.is_multiple_of(5),
             // Its script takes the full size for its usual one.
             is_elastic: seed % 13 > 3 || min_nodes < max_nodes,

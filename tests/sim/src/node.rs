@@ -7,8 +7,9 @@ use reknit_policies::{PolicyPlanner, Rulebook};
 use reknit_protocol::agent::{self, Agent, FIRST_GUEST};
 use reknit_protocol::runner::{self, Runner};
 use reknit_protocol::{
-    Address, Ailment, Cause, Contact, Exit, FromAgent, Holder, LinkId, News, NodeId, Notice, Order,
-    Outcome, Plan, Profile, RunId, Signal, Terms, Timeouts, ToRunner, ToWorker, Welcome, WorkerId,
+    Address, Cause, Contact, Exit, FromAgent, HealthIssue, Holder, JobConfig, LinkId, News, NodeId,
+    Notice, Order, Outcome, Plan, Profile, RunId, Signal, Timeouts, ToRunner, ToWorker, Welcome,
+    WorkerId,
 };
 
 use crate::faults::Later;
@@ -26,7 +27,7 @@ pub(crate) struct Node {
     pub(crate) runner: Option<Runner>,
     pub(crate) processes: BTreeMap<WorkerId, Option<Script>>,
     pub(crate) is_draining: bool,
-    pub(crate) ailment: Option<Ailment>,
+    pub(crate) health_issue: Option<HealthIssue>,
     /// What it has on disk from before a reboot.
     pub(crate) intent: Option<(RunId, u32)>,
 }
@@ -53,7 +54,7 @@ impl World {
         let (scenario, instance) = (self.scenario, self.rng.u32(1..));
         let node = &mut self.nodes[host];
         let (Some(runner), None) = (&node.runner, &node.agent) else { return };
-        let terms = Terms {
+        let job_config = JobConfig {
             min_nodes: scenario.min_nodes,
             max_nodes: scenario.max_nodes,
             on_failure: scenario.on_failure,
@@ -75,7 +76,7 @@ impl World {
                 contact,
                 seats: scenario.seats_per_node,
                 wants,
-                terms,
+                job_config,
                 can_reboot: true,
                 policy: 0,
             },
@@ -89,14 +90,14 @@ impl World {
         if is_alone {
             self.store = Store::anew(runner.plan());
         }
-        let planner = PolicyPlanner::new(terms, Rulebook::default());
+        let planner = PolicyPlanner::new(job_config, Rulebook::default());
         (node.agent, node.instance) = (Some(Agent::new(planner, settings, self.now)), instance);
         self.send(host, STORE, Lane::Store, Message::Read { instance });
         if self.nodes[host].is_draining {
             self.tell_agent(host, agent::Input::News(News::Drain(Signal::TERM)));
         }
-        if let Some(ailment) = self.nodes[host].ailment.clone() {
-            self.tell_agent(host, agent::Input::News(News::Unwell(ailment)));
+        if let Some(health_issue) = self.nodes[host].health_issue.clone() {
+            self.tell_agent(host, agent::Input::News(News::Unwell(health_issue)));
         }
     }
 
@@ -232,8 +233,10 @@ impl World {
                     self.within(3, Later::Crash(host));
                 }
                 agent::Output::Check => {
-                    let result =
-                        self.nodes[host].ailment.as_ref().map_or(Ok(()), |a| Err(a.to_string()));
+                    let result = self.nodes[host]
+                        .health_issue
+                        .as_ref()
+                        .map_or(Ok(()), |a| Err(a.to_string()));
                     self.tell_agent(host, agent::Input::News(News::Checked(result)));
                 }
                 agent::Output::Pair(test)
@@ -250,8 +253,8 @@ impl World {
         match message {
             FromAgent::Report => {
                 let Some(runner) = &mut self.nodes[host].runner else { return };
-                let standing = runner.hand_over();
-                self.tell_agent(host, agent::Input::Standing(standing));
+                let node_snapshot = runner.hand_over();
+                self.tell_agent(host, agent::Input::NodeSnapshot(node_snapshot));
             }
             FromAgent::Plan(plan) => {
                 self.store.assert_has(&plan);
@@ -341,11 +344,12 @@ impl World {
         else {
             return;
         };
-        let mut board = std::mem::take(&mut self.board);
-        let posts = board.posts();
-        let moved = script.advance(&mut board, &|plan, holder| self.reaches(plan, holder, host));
-        let has_posted = board.posts() != posts;
-        self.board = board;
+        let mut status_cache = std::mem::take(&mut self.status_cache);
+        let posts = status_cache.posts();
+        let moved =
+            script.advance(&mut status_cache, &|plan, holder| self.reaches(plan, holder, host));
+        let has_posted = status_cache.posts() != posts;
+        self.status_cache = status_cache;
         self.nodes[host].processes.insert(worker, Some(script));
         self.drain_worker(host, worker);
         if has_posted {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use reknit_policies::PolicyPlanner;
 use reknit_protocol::agent::{Agent, FIRST_GUEST, IfFinished, Input, Output, Settings};
 use reknit_protocol::{
-    Action, Address, Commit, Contact, FromAgent, Hello, Holder, Ledger, LinkId, News, NodeId,
-    Notice, Order, PeerMessage, Plan, Profile, Revision, Round, RunId, Tally, Terms, Time,
+    Action, Address, Commit, Contact, FromAgent, Hello, Holder, JobConfig, Ledger, LinkId, News,
+    NodeId, Notice, Order, PeerMessage, Plan, Profile, Revision, Round, RunId, Tally, Time,
     Timeouts,
 };
 
@@ -36,7 +36,7 @@ struct Cluster {
 }
 
 /// Names and addresses are as long as those of a Kubernetes job.
-fn profile(index: u32, seats: u32, terms: Terms) -> Profile {
+fn profile(index: u32, seats: u32, job_config: JobConfig) -> Profile {
     let contact = Contact {
         node: NodeId::new(&format!("pretraining-worker-{index:05}/9f3c")),
         address: Address {
@@ -46,12 +46,12 @@ fn profile(index: u32, seats: u32, terms: Terms) -> Profile {
         data_port: 40_001,
         instance: u32::MAX - index,
     };
-    Profile { contact, seats, wants: None, terms, can_reboot: false, policy: 0 }
+    Profile { contact, seats, wants: None, job_config, can_reboot: false, policy: 0 }
 }
 
 pub fn lose_a_node(nodes: u32, seats: u32) -> Cost {
     let (on_failure, during_reboot) = (Action::Auto, Action::Auto);
-    let terms = Terms {
+    let job_config = JobConfig {
         min_nodes: nodes,
         max_nodes: nodes,
         on_failure,
@@ -61,7 +61,7 @@ pub fn lose_a_node(nodes: u32, seats: u32) -> Cost {
         only_checks: false,
     };
     let settings = Settings {
-        profile: profile(0, seats, terms),
+        profile: profile(0, seats, job_config),
         timeouts: Timeouts::default(),
         new_run: RunId(u64::MAX),
         run: None,
@@ -69,7 +69,8 @@ pub fn lose_a_node(nodes: u32, seats: u32) -> Cost {
         store_advice: String::new(),
         if_finished: IfFinished::BeginAnew,
     };
-    let agent = Agent::new(PolicyPlanner::new(terms, Default::default()), settings, Time::ZERO);
+    let agent =
+        Agent::new(PolicyPlanner::new(job_config, Default::default()), settings, Time::ZERO);
     let (plan, cost) = (Plan::default(), Cost::default());
     let mut cluster = Cluster {
         agent,
@@ -82,12 +83,12 @@ pub fn lose_a_node(nodes: u32, seats: u32) -> Cost {
     };
     cluster.give(Input::Ledger(None));
     cluster.answer_the_write();
-    cluster.give(Input::Standing(None));
+    cluster.give(Input::NodeSnapshot(None));
     for index in 1..=nodes {
         let hello = Hello {
             leader: (0, u32::MAX),
-            profile: profile(index, seats, terms),
-            standing: None,
+            profile: profile(index, seats, job_config),
+            node_snapshot: None,
             news: Vec::new(),
             draining: Vec::new(),
         };

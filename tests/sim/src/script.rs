@@ -21,7 +21,7 @@ pub(crate) type Reach<'a> = &'a dyn Fn(&Plan, &Holder) -> bool;
 
 /// What workers can see of one another: the ballots of each vote, and state on its way.
 #[derive(Default)]
-pub(crate) struct Board {
+pub(crate) struct StatusCache {
     ballots: BTreeMap<Vote, BTreeMap<Seat, Ballot>>,
     offers: BTreeMap<(RunId, Epoch, Seat), (Commit, State)>,
     cast: usize,
@@ -31,7 +31,7 @@ pub(crate) struct Board {
     pub(crate) planted: Option<Planted>,
 }
 
-impl Board {
+impl StatusCache {
     /// For an attempt that is over, in which no fault has destroyed a worker's memory. The loop
     /// saves its `last` step by itself.
     pub(crate) fn assert_saved(&self, Start { attempt, seats, mesh, .. }: Start, last: u64) {
@@ -119,14 +119,14 @@ impl Script {
     }
 
     /// Has the script raise or hang, if it stands between two steps with state. Gives whether it does.
-    pub(crate) fn fail(&mut self, hangs: bool, board: &mut Board) -> bool {
+    pub(crate) fn fail(&mut self, hangs: bool, status_cache: &mut StatusCache) -> bool {
         let is_in_script = matches!(self.place, Place::AtEdge) && self.worker.is_member();
         let Some(commit) = self.worker.commit().filter(|_| is_in_script) else { return false };
         self.said.extend((!hangs).then(|| ToRunner::Notice(Notice::Exiting(commit.clone()))));
         if hangs {
             // It may be killed, having passed a vote that nobody else has.
             let key = (self.plan().start.attempt, self.id);
-            board.committed.entry(key).and_modify(|steps| *steps = steps.saturating_sub(1));
+            status_cache.committed.entry(key).and_modify(|steps| *steps = steps.saturating_sub(1));
         }
         self.place = if hangs { Place::Hung } else { Place::Exiting };
         true
@@ -136,16 +136,18 @@ impl Script {
         matches!(self.place, Place::Raised)
     }
 
-    fn write(&self, board: &mut Board) {
-        if self.worker.step_to_save().is_some() && board.planted != Some(Planted::SkipTheLastSave) {
+    fn write(&self, status_cache: &mut StatusCache) {
+        if self.worker.step_to_save().is_some()
+            && status_cache.planted != Some(Planted::SkipTheLastSave)
+        {
             let Start { attempt, mesh, .. } = self.plan().start;
-            let parts = board.disk.entry((attempt, self.state.len() as u64)).or_default();
+            let parts = status_cache.disk.entry((attempt, self.state.len() as u64)).or_default();
             parts.insert(mesh.replica_axis().group_number(self.seat()));
         }
     }
 
-    fn save(&mut self, board: &mut Board) -> Place {
-        self.write(board);
+    fn save(&mut self, status_cache: &mut StatusCache) -> Place {
+        self.write(status_cache);
         if let (Some(_), Some(step)) = (self.worker.step_to_save(), self.to_save) {
             assert_eq!(
                 self.state.len() as u64,
@@ -162,29 +164,29 @@ impl Script {
     }
 
     /// Makes one move. False if the script is waiting for something.
-    pub(crate) fn advance(&mut self, board: &mut Board, reach: Reach<'_>) -> bool {
+    pub(crate) fn advance(&mut self, status_cache: &mut StatusCache, reach: Reach<'_>) -> bool {
         let next = match &self.place {
             Place::SetUp => {
                 self.said.extend((!self.is_joiner).then(|| ToRunner::Record(vec![1])));
                 self.said.push(ToRunner::Notice(Notice::Ready));
                 Some(if self.is_joiner { Place::AtEdge } else { Place::Voting(Round::Open(0)) })
             }
-            Place::AtEdge => self.at_edge(board),
-            Place::Entering => self.enter(board, reach),
-            Place::Voting(round) => self.vote(round.clone(), board, reach),
+            Place::AtEdge => self.at_edge(status_cache),
+            Place::Entering => self.enter(status_cache, reach),
+            Place::Voting(round) => self.vote(round.clone(), status_cache, reach),
             Place::AwaitingVerdict(round) => {
                 let (round, vote) = (round.clone(), self.next_vote());
                 self.worker.verdict().map(|verdict| match verdict {
-                    Verdict::Committed(commit) => self.commit(&round, vote, &commit, board),
+                    Verdict::Committed(commit) => self.commit(&round, vote, &commit, status_cache),
                     Verdict::Failed => self.after(&round, false),
                 })
             }
             Place::Closed | Place::Hung | Place::Exiting if self.worker.is_parting() => {
-                Some(self.save(board))
+                Some(self.save(status_cache))
             }
             Place::Exiting => self.saves_at_exit.map(|saves| {
                 if saves {
-                    self.write(board);
+                    self.write(status_cache);
                 }
                 Place::Raised
             }),
@@ -207,7 +209,7 @@ impl Script {
         (self.plan().start.run, self.plan().epoch, number)
     }
 
-    fn at_edge(&mut self, board: &mut Board) -> Option<Place> {
+    fn at_edge(&mut self, status_cache: &mut StatusCache) -> Option<Place> {
         let step = self.state.len() as u64;
         if self.worker.is_member() && step == self.steps && !self.worker.is_parting() {
             return Some(Place::Voting(Round::Close { early: false }));
@@ -218,29 +220,36 @@ impl Script {
             Edge::Vote => Some(Place::Voting(Round::Edge)),
             Edge::Switched => Some(Place::AtEdge),
             Edge::Enter => Some(Place::Entering),
-            Edge::Save => Some(self.save(board)),
+            Edge::Save => Some(self.save(status_cache)),
         }
     }
 
-    fn enter(&mut self, board: &mut Board, reach: Reach<'_>) -> Option<Place> {
+    fn enter(&mut self, status_cache: &mut StatusCache, reach: Reach<'_>) -> Option<Place> {
         if self.worker.is_halted() {
             return Some(Place::AwaitingVerdict(Round::Enter));
         }
         let (plan, seat) = (self.plan(), self.seat());
         let Some(transfer) = plan.transfers().iter().find(|t| t.joiner == seat) else {
             let commit = self.worker.commit().expect("a copy has a commit").clone();
-            board.offers.insert((plan.start.run, plan.epoch, seat), (commit, self.state.clone()));
+            status_cache
+                .offers
+                .insert((plan.start.run, plan.epoch, seat), (commit, self.state.clone()));
             return Some(Place::Voting(Round::Enter));
         };
         let donor = plan.members.iter().find(|holder| holder.seat == transfer.donor);
-        let offer = board.offers.get(&(plan.start.run, plan.epoch, transfer.donor));
+        let offer = status_cache.offers.get(&(plan.start.run, plan.epoch, transfer.donor));
         let (commit, state) = offer.filter(|_| reach(plan, donor.expect("a donor is a member")))?;
         self.state.clone_from(state);
         self.worker.load(commit.clone()).expect("it is not halted");
         Some(Place::Voting(Round::Enter))
     }
 
-    fn vote(&mut self, round: Round, board: &mut Board, reach: Reach<'_>) -> Option<Place> {
+    fn vote(
+        &mut self,
+        round: Round,
+        status_cache: &mut StatusCache,
+        reach: Reach<'_>,
+    ) -> Option<Place> {
         if self.worker.is_halted() {
             return Some(Place::AwaitingVerdict(round));
         }
@@ -248,14 +257,15 @@ impl Script {
             return None;
         }
         let (vote, seat) = (self.next_vote(), self.seat());
-        if let Entry::Vacant(entry) = board.ballots.entry(vote).or_default().entry(seat) {
+        if let Entry::Vacant(entry) = status_cache.ballots.entry(vote).or_default().entry(seat) {
             let state = self.state.iter().flat_map(|(step, epoch)| [*step as u8, epoch.0 as u8]);
             entry.insert(self.worker.ballot(round.clone(), Sums::new(), state.collect()));
-            board.cast += 1;
+            status_cache.cast += 1;
             return Some(Place::Voting(round));
         }
-        let cast = |epoch: Epoch, seat| board.ballots.get(&(vote.0, epoch, vote.2))?.get(&seat);
-        let ballot = |holder: &Holder| match board.planted {
+        let cast =
+            |epoch: Epoch, seat| status_cache.ballots.get(&(vote.0, epoch, vote.2))?.get(&seat);
+        let ballot = |holder: &Holder| match status_cache.planted {
             Some(Planted::SkipTheVote) => cast(vote.1, seat),
             Some(Planted::DropTheEpochCheck) => {
                 (0..=vote.1.0).rev().find_map(|epoch| cast(Epoch(epoch), holder.seat))
@@ -264,7 +274,7 @@ impl Script {
         };
         let ballots = self.plan().members.iter().map(|holder| ballot(holder).cloned());
         match self.worker.pass(ballots.collect::<Option<_>>()?) {
-            Ok(commit) => Some(self.commit(&round, vote, &commit, board)),
+            Ok(commit) => Some(self.commit(&round, vote, &commit, status_cache)),
             Err(VoteError::Halted) => Some(Place::AwaitingVerdict(round)),
             Err(error) => panic!("invariant 2: {error}"),
         }
@@ -284,14 +294,20 @@ impl Script {
         holds
     }
 
-    fn commit(&mut self, round: &Round, vote: Vote, commit: &Commit, board: &mut Board) -> Place {
+    fn commit(
+        &mut self,
+        round: &Round,
+        vote: Vote,
+        commit: &Commit,
+        status_cache: &mut StatusCache,
+    ) -> Place {
         assert_eq!(commit.round, *round, "invariant 2: a worker acts on another round's commit");
         assert_eq!(
             commit.tally.facts.len(),
             1,
             "invariant 2: members differ in what they committed"
         );
-        let cast = board.ballots.get(&vote).map_or(0, BTreeMap::len);
+        let cast = status_cache.ballots.get(&vote).map_or(0, BTreeMap::len);
         assert_eq!(
             cast,
             self.plan().members.len(),
@@ -300,7 +316,7 @@ impl Script {
         if let Round::Step(step) = *round {
             assert_eq!(step, self.state.len() as u64, "invariant 4: a step is lost or repeated");
             self.state.push((step, vote.1));
-            board.committed.insert((self.plan().start.attempt, self.id), step + 1);
+            status_cache.committed.insert((self.plan().start.attempt, self.id), step + 1);
             self.sizes.push(self.plan().replicas.len());
         }
         self.after(round, true)

@@ -10,7 +10,7 @@ use reknit_protocol::{
 use crate::faults::Later;
 use crate::network::{Channel, Host, Lane, Message, Network, STORE};
 use crate::node::{Node, host_of};
-use crate::script::Board;
+use crate::script::StatusCache;
 use crate::store::Store;
 use crate::{Planted, Run, Scenario};
 
@@ -26,7 +26,7 @@ pub(crate) struct World {
     pub(crate) nodes: Vec<Node>,
     pub(crate) network: Network,
     pub(crate) store: Store,
-    pub(crate) board: Board,
+    pub(crate) status_cache: StatusCache,
     pub(crate) agenda: Vec<(Time, Later)>,
     /// Each as (epoch, from, to).
     pub(crate) cut_tunnels: BTreeSet<((RunId, Epoch), Host, Host)>,
@@ -56,7 +56,7 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
         nodes: (0..scenario.nodes).map(|_| Node::default()).collect(),
         network: Network::default(),
         store: Store::default(),
-        board: Board::default(),
+        status_cache: StatusCache::default(),
         agenda: Vec::new(),
         cut_tunnels: BTreeSet::new(),
         guests: 0,
@@ -67,7 +67,7 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
         fewest_replicas: usize::MAX,
         is_traced: std::env::var_os("REKNIT_SIM_TRACE").is_some(),
     };
-    world.board.planted = scenario.planted;
+    world.status_cache.planted = scenario.planted;
     world.store.skips_comparing = scenario.planted == Some(Planted::DropTheCompareAndSwap);
     (0..scenario.nodes).for_each(|host| world.within(1, Later::Boot(host)));
     // Some seeds have bursts of faults that land inside recoveries, and others leave time between.
@@ -88,7 +88,7 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
         }
     }
     if let Some(plan) = world.store.ledger().and_then(Ledger::plan).filter(|_| scenario.gentle) {
-        world.board.assert_saved(plan.start, scenario.steps);
+        world.status_cache.assert_saved(plan.start, scenario.steps);
     }
     let ended = world.store.ledger().and_then(|ledger| ledger.ended.clone());
     let outcome = ended.or(world.outcomes.first().cloned()).expect("it has ended");
@@ -191,7 +191,7 @@ impl World {
         if let Some((before, plan)) = before.zip(ledger.plan()).filter(|_| self.scenario.gentle)
             && !plan.start.is_same_attempt(before)
         {
-            self.board.assert_saved(before, self.scenario.steps);
+            self.status_cache.assert_saved(before, self.scenario.steps);
         }
         if let Some(plan) = ledger.plan().filter(|_| is_new && self.scenario.max_nodes > 1)
             && let Begin::AfterFault(commit) = &plan.begin

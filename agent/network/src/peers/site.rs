@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 use std::time::Duration;
 
 use reknit_base::error::Error;
-use reknit_protocol::{Address, Backend, Meeting};
+use reknit_protocol::{Address, Backend, Rendezvous};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
@@ -19,9 +19,9 @@ pub struct Site {
 }
 
 impl Site {
-    /// The address that reaches the store, whose addresses are in the order of the meeting's
+    /// The address that reaches the store, whose addresses are in the order of the rendezvous's
     /// endpoints. Fails for as long as none does.
-    pub async fn find(meeting: &Meeting, store: &[Address]) -> io::Result<Self> {
+    pub async fn find(rendezvous: &Rendezvous, store: &[Address]) -> io::Result<Self> {
         let has_several = store.len() > 1;
         let attempt = |(at, address): (usize, Address)| async move {
             let ip = connect(&address, false).await?.local_addr()?.ip().to_canonical();
@@ -31,8 +31,8 @@ impl Site {
         };
         let (at, ip) =
             first_success(&mut store.iter().cloned().enumerate().map(attempt).collect()).await?;
-        let endpoint = &meeting.endpoints[at].host;
-        let host = match local_addr(meeting).ok().flatten() {
+        let endpoint = &rendezvous.endpoints[at].host;
+        let host = match local_addr(rendezvous).ok().flatten() {
             Some(given) => given.to_string(),
             None if endpoint.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified()) => host_name(),
             // This is the store's host, and here its name stands for loopback.
@@ -59,8 +59,8 @@ pub fn host_name() -> String {
 }
 
 /// A name that stands only for loopback here is of no use to the others, and counts as not given.
-fn local_addr(meeting: &Meeting) -> Result<Option<IpAddr>, Error> {
-    let Some(given) = meeting.local_addr.as_deref() else { return Ok(None) };
+fn local_addr(rendezvous: &Rendezvous) -> Result<Option<IpAddr>, Error> {
+    let Some(given) = rendezvous.local_addr.as_deref() else { return Ok(None) };
     let problem =
         || format!("--local-addr: `{given}` is no address of this node; see `ip addr` for those");
     let ip = own_addresses(given).first().copied().ok_or_else(|| Error::WrongCall(problem()))?;
@@ -75,20 +75,23 @@ pub enum Hosting {
 }
 
 /// Whether the embedded store is this node's to start, and where this node finds the store.
-pub fn host_store(meeting: &Meeting) -> Result<(Hosting, Vec<Address>), Error> {
-    let local = local_addr(meeting)?;
-    let Address { host, port } = &meeting.endpoints[0];
-    let own =
-        if meeting.backend == Backend::Etcd { None } else { own_addresses(host).first().copied() };
-    let is_host = match meeting.backend {
+pub fn host_store(rendezvous: &Rendezvous) -> Result<(Hosting, Vec<Address>), Error> {
+    let local = local_addr(rendezvous)?;
+    let Address { host, port } = &rendezvous.endpoints[0];
+    let own = if rendezvous.backend == Backend::Etcd {
+        None
+    } else {
+        own_addresses(host).first().copied()
+    };
+    let is_host = match rendezvous.backend {
         Backend::Etcd => false,
-        Backend::Static => meeting.is_host.unwrap_or(meeting.node_rank == Some(0)),
+        Backend::Static => rendezvous.is_host.unwrap_or(rendezvous.node_rank == Some(0)),
         Backend::Dynamic => {
-            meeting.is_host.unwrap_or(own.is_some() || host.eq_ignore_ascii_case(&host_name()))
+            rendezvous.is_host.unwrap_or(own.is_some() || host.eq_ignore_ascii_case(&host_name()))
         }
     };
     if !is_host {
-        return Ok((Hosting::Elsewhere, meeting.endpoints.clone()));
+        return Ok((Hosting::Elsewhere, rendezvous.endpoints.clone()));
     }
     // The others dial the endpoint, so a `--local-addr` that is another address does not move it.
     let own = own.filter(|ip| !ip.is_unspecified());

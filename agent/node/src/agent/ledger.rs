@@ -32,7 +32,7 @@ pub struct LedgerClient {
     _task: JoinSet<()>,
 }
 
-struct Clerk<S> {
+struct StoreClient<S> {
     store: S,
     ledger_key: String,
     doubt_key: String,
@@ -45,7 +45,9 @@ impl LedgerClient {
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let (ledger_key, doubt_key) = (format!("{prefix}/ledger"), format!("{prefix}/doubt"));
         let mut _task = JoinSet::new();
-        _task.spawn_local(Rc::new(Clerk { store, ledger_key, doubt_key, news: sender }).run(queue));
+        _task.spawn_local(
+            Rc::new(StoreClient { store, ledger_key, doubt_key, news: sender }).run(queue),
+        );
         Self { requests, news, _task }
     }
 
@@ -58,19 +60,21 @@ impl LedgerClient {
     }
 }
 
-impl<S: Store + 'static> Clerk<S> {
+impl<S: Store + 'static> StoreClient<S> {
     async fn run(self: Rc<Self>, mut requests: UnboundedReceiver<Request>) {
         let serve = async {
             // A request replaces the one of its kind that is under way.
             let mut tasks = [JoinSet::new(), JoinSet::new()];
             while let Some(request) = requests.recv().await {
-                let (clerk, task) =
+                let (store_client, task) =
                     (Rc::clone(&self), &mut tasks[usize::from(matches!(request, Request::Doubt))]);
                 *task = JoinSet::new();
                 task.spawn_local(async move {
                     match request {
-                        Request::Write(expected, ledger) => clerk.write(expected, ledger).await,
-                        Request::Doubt => clerk.doubt().await,
+                        Request::Write(expected, ledger) => {
+                            store_client.write(expected, ledger).await
+                        }
+                        Request::Doubt => store_client.doubt().await,
                     }
                 });
             }

@@ -1,6 +1,6 @@
 //! The agent: it joins the protocol's agent to its runner, the store, other agents and the clock.
 
-mod errands;
+mod background;
 mod finished;
 mod ledger;
 mod operators;
@@ -15,8 +15,8 @@ use reknit_comm::Clock;
 use reknit_policies::PolicyPlanner;
 use reknit_protocol::agent::{Agent, Input, Output};
 use reknit_protocol::{
-    Event, FromAgent, Introduction, Ledger, News, NodeId, Order, Outcome, Plan, Register, Revision,
-    Terms, Timeouts, ToAgent, Tunnel, Wishes,
+    Event, FromAgent, Introduction, JobConfig, Ledger, News, NodeId, Order, Outcome, Overrides,
+    Plan, Register, Revision, Timeouts, ToAgent, Tunnel,
 };
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -29,9 +29,9 @@ use self::ledger::{LedgerClient, StoreNews};
 use self::operators::Operators;
 pub use self::setup::Defaults;
 use self::setup::{Cluster, Ready};
-use crate::board::{Board, Ties};
 use crate::health::Health;
-use crate::health::cgroup::Vigil;
+use crate::health::cgroup::OomWatcher;
+use crate::status_cache::{StatusCache, Ties};
 use reknit_base::console::Console;
 use reknit_base::error::Error;
 use reknit_base::runtime::sleep_until;
@@ -52,13 +52,13 @@ pub struct Host<'a> {
     pub defaults: watch::Receiver<Defaults>,
     pub health: Rc<Health>,
     pub console: &'a Console,
-    pub board: Rc<Board>,
+    pub status_cache: Rc<StatusCache>,
     /// The agent is a process of its own.
     pub is_standalone: bool,
     /// That process outlives the job, and so does a store in it.
     pub stays: bool,
     /// Over the runner's control group, where the runner is a process of its own.
-    pub vigil: Option<Vigil>,
+    pub oom_watcher: Option<OomWatcher>,
     /// Sees all that goes to the runner.
     pub tell: &'a mut dyn FnMut(&FromAgent),
 }
@@ -72,10 +72,10 @@ pub async fn serve(
 ) {
     let (to_runner, mut from_runner, mut link_tasks) = converse(stream);
     let (news, own_news) = mpsc::unbounded_channel();
-    let (defaults, wishes) = (host.defaults.borrow_and_update().clone(), register.wishes);
-    let meeting = register.meeting.as_ref().or(defaults.meeting.as_ref());
-    let job = meeting.map_or(&register.job, |meeting| &meeting.job).clone();
-    host.board.begin(job, register.node.clone(), register.plan.clone().map(Arc::new));
+    let (defaults, overrides) = (host.defaults.borrow_and_update().clone(), register.overrides);
+    let rendezvous = register.rendezvous.as_ref().or(defaults.rendezvous.as_ref());
+    let job = rendezvous.map_or(&register.job, |rendezvous| &rendezvous.job).clone();
+    host.status_cache.begin(job, register.node.clone(), register.plan.clone().map(Arc::new));
     register.is_supervised |= host.is_standalone;
     host.health.set_devices(None);
     let say = speaker(&host, &to_runner);
@@ -97,12 +97,12 @@ pub async fn serve(
     };
     match ready {
         Ok(ready) => {
-            Session::new(ready, (&defaults, wishes), host, to_runner, news, note)
+            Session::new(ready, (&defaults, overrides), host, to_runner, news, note)
                 .run(&mut from_runner, &mut tunnels, own_news)
                 .await
         }
         Err(end) => {
-            host.board.hear(&end);
+            host.status_cache.hear(&end);
             let _ = to_runner.send(end);
             drop(to_runner);
             while from_runner.recv().await.is_some() {}
@@ -159,8 +159,8 @@ struct Session<'a> {
     agent: Agent<PolicyPlanner>,
     clock: Clock,
     /// The runner's, which outrank any policy that is read again.
-    wishes: Wishes,
-    terms: Terms,
+    overrides: Overrides,
+    job_config: JobConfig,
     timeouts: Timeouts,
     /// Where a supervised node notes that the job has succeeded.
     note: Option<Note>,
@@ -169,7 +169,7 @@ struct Session<'a> {
     to_runner: UnboundedSender<FromAgent>,
     operators: Operators,
     /// Each ends with its news, if it has any.
-    errands: JoinSet<Option<News>>,
+    background: JoinSet<Option<News>>,
     /// The newest plan that the store is known to hold, by which the next is judged.
     stored: (Option<Revision>, Option<Arc<Plan>>),
     has_plan: bool,
@@ -186,7 +186,7 @@ struct Session<'a> {
 impl<'a> Session<'a> {
     fn new(
         Ready { settings, ledger, cluster }: Ready,
-        (defaults, wishes): (&Defaults, Wishes),
+        (defaults, overrides): (&Defaults, Overrides),
         host: Host<'a>,
         to_runner: UnboundedSender<FromAgent>,
         news: UnboundedSender<News>,
@@ -199,23 +199,23 @@ impl<'a> Session<'a> {
             node: contact.node.clone(),
             among_nodes,
         }));
-        let (terms, timeouts) = (settings.profile.terms, settings.timeouts);
-        let planner = PolicyPlanner::new(terms, defaults.node.rules.clone());
+        let (job_config, timeouts) = (settings.profile.job_config, settings.timeouts);
+        let planner = PolicyPlanner::new(job_config, defaults.node.rules.clone());
         host.health.tell(news);
         Self {
             host,
             node: contact.node,
             agent: Agent::new(planner, settings, Duration::ZERO),
             clock: Clock::default(),
-            wishes,
-            terms,
+            overrides,
+            job_config,
             timeouts,
             note,
             ledger,
             cluster,
             to_runner,
             operators: Operators::default(),
-            errands: JoinSet::new(),
+            background: JoinSet::new(),
             has_plan: plan.is_some(),
             stored: (None, plan.map(Arc::new)),
             has_ended: false,
@@ -273,7 +273,7 @@ impl<'a> Session<'a> {
                         cluster.plane.open(tunnel, socket);
                     }
                 }
-                Some(ended) = self.errands.join_next() => {
+                Some(ended) = self.background.join_next() => {
                     if let Ok(Some(news)) = ended {
                         self.is_rebooting &= !matches!(news, News::RebootFailed(_));
                         self.handle(Input::News(news));
@@ -322,11 +322,11 @@ impl<'a> Session<'a> {
 
     fn adopt_policy(&mut self) {
         let defaults = self.host.defaults.borrow_and_update().clone();
-        let Terms { on_failure, during_reboot, max_restarts, .. } =
-            self.wishes.or(defaults.wishes).terms();
-        self.terms = Terms { on_failure, during_reboot, max_restarts, ..self.terms };
-        let planner = PolicyPlanner::new(self.terms, defaults.node.rules.clone());
-        self.agent.adopt_policy(&planner, self.terms, defaults.checksum());
+        let JobConfig { on_failure, during_reboot, max_restarts, .. } =
+            self.overrides.or(defaults.overrides).job_config();
+        self.job_config = JobConfig { on_failure, during_reboot, max_restarts, ..self.job_config };
+        let planner = PolicyPlanner::new(self.job_config, defaults.node.rules.clone());
+        self.agent.adopt_policy(&planner, self.job_config, defaults.checksum());
         self.record(&Entry::PolicyReloaded {
             leads: self.agent.is_leading(),
             node: self.node.clone(),
@@ -335,9 +335,9 @@ impl<'a> Session<'a> {
 
     fn on_runner(&mut self, message: ToAgent) {
         match message {
-            ToAgent::Standing(standing) => self.handle(Input::Standing(standing)),
+            ToAgent::NodeSnapshot(node_snapshot) => self.handle(Input::NodeSnapshot(node_snapshot)),
             ToAgent::News(news) => {
-                self.host.board.hear_runner(&news);
+                self.host.status_cache.hear_runner(&news);
                 self.is_draining |= matches!(news, News::Drain(_));
                 self.runner_has_ended |= matches!(news, News::Ended(_));
                 self.handle(Input::News(news));
@@ -350,8 +350,8 @@ impl<'a> Session<'a> {
     /// When to leave even if the job has not ended.
     fn on_runner_left(&mut self) -> Option<Instant> {
         let is_unforeseen = !self.runner_has_ended && !self.is_over();
-        let is_out_of_memory =
-            is_unforeseen && self.host.vigil.as_ref().is_some_and(Vigil::has_just_killed);
+        let is_out_of_memory = is_unforeseen
+            && self.host.oom_watcher.as_ref().is_some_and(OomWatcher::has_just_killed);
         if is_out_of_memory {
             self.on_runner(ToAgent::News(News::OutOfMemory));
         }
@@ -414,7 +414,11 @@ impl<'a> Session<'a> {
                 self.agent.is_leading() && !self.has_quit,
                 self.agent.has_leader() && !self.has_quit,
             );
-            self.host.board.set_ties(Ties { leads, has_leader, store_is_away: self.store_is_away });
+            self.host.status_cache.set_ties(Ties {
+                leads,
+                has_leader,
+                store_is_away: self.store_is_away,
+            });
         }
     }
 
@@ -427,7 +431,7 @@ impl<'a> Session<'a> {
 
     fn quit(&mut self, error: &Error) {
         if !std::mem::replace(&mut self.has_quit, true) {
-            self.host.board.hear(&refusal(error));
+            self.host.status_cache.hear(&refusal(error));
             let _ = self.to_runner.send(refusal(error));
         }
     }
@@ -485,7 +489,7 @@ impl<'a> Session<'a> {
             self.say(format!("this node cannot note that the job has succeeded: {problem}"));
         }
         (self.host.tell)(&message);
-        self.host.board.hear(&message);
+        self.host.status_cache.hear(&message);
         if let FromAgent::Plan(plan) = &message {
             let is_first = !std::mem::replace(&mut self.has_plan, true);
             if let Some(Cluster { plane, rebooter, .. }) = &self.cluster {

@@ -10,8 +10,8 @@ use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::sync::{oneshot, watch};
 
 use super::Session;
-use crate::board::{Petition, Reach};
 use crate::operator;
+use crate::status_cache::{Petition, Reach};
 
 #[derive(Default)]
 pub(super) struct Operators {
@@ -56,12 +56,12 @@ impl Session<'_> {
             can_reboot: cluster.is_some_and(|cluster| cluster.rebooter.is_some()),
             refuses_drills: self.host.defaults.borrow().node.refuses_drills,
         };
-        self.host.board.attach(self.node.clone(), reach);
+        self.host.status_cache.attach(self.node.clone(), reach);
         (queue, cluster.map_or(watch::channel(0).1, |cluster| cluster.partitions.subscribe()))
     }
 
     pub(super) fn on_operator(&self, pipe: Pipe) {
-        tokio::task::spawn_local(operator::attend(pipe, Rc::clone(&self.host.board)));
+        tokio::task::spawn_local(operator::attend(pipe, Rc::clone(&self.host.status_cache)));
     }
 
     pub(super) fn on_petition(&mut self, petition: Petition) {

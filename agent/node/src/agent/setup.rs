@@ -8,8 +8,8 @@ use reknit_network::link;
 use reknit_network::peers::{self, Hosting, Links, Plane, Service, Site, Trust};
 use reknit_protocol::agent::Settings;
 use reknit_protocol::{
-    Action, Address, Backend, Contact, Meeting, News, NodeId, Profile, Register, RunId, Terms,
-    Timeouts, Wishes, wire,
+    Action, Address, Backend, Contact, JobConfig, News, NodeId, Overrides, Profile, Register,
+    Rendezvous, RunId, Timeouts, wire,
 };
 use reknit_store::server::Server;
 use reknit_store::{EmbeddedStore, EtcdStore, MemoryStore};
@@ -25,11 +25,11 @@ use crate::reboot::Rebooter;
 /// How long the store may be missing before the user is told of the wait.
 const QUIET_WAIT: Duration = Duration::from_secs(3);
 
-/// What an agent was started with. A runner's wishes and its meeting outrank these.
+/// What an agent was started with. A runner's overrides and its rendezvous outrank these.
 #[derive(Clone, Default)]
 pub struct Defaults {
-    pub wishes: Wishes,
-    pub meeting: Option<Meeting>,
+    pub overrides: Overrides,
+    pub rendezvous: Option<Rendezvous>,
     pub node: NodeConfig,
     /// The agent serves `reknit check`.
     pub only_checks: bool,
@@ -38,8 +38,8 @@ pub struct Defaults {
 impl Defaults {
     /// The job's `--rdzv-id`. `reknit check` may be run any number of times under one.
     pub(super) fn id_of<'a>(&'a self, register: &'a Register) -> Option<&'a str> {
-        let id = match register.meeting.as_ref().or(self.meeting.as_ref()) {
-            Some(meeting) => Some(&*meeting.job),
+        let id = match register.rendezvous.as_ref().or(self.rendezvous.as_ref()) {
+            Some(rendezvous) => Some(&*rendezvous.job),
             None => register.has_id.then_some(&*register.job),
         };
         id.filter(|id| *id != NO_ID && !self.only_checks)
@@ -79,12 +79,12 @@ pub async fn prepare(
     say: impl Fn(String) + Clone + Send + Sync + 'static,
 ) -> Result<Ready, Error> {
     let config = &defaults.node;
-    let meeting = register.meeting.as_ref().or(defaults.meeting.as_ref());
+    let rendezvous = register.rendezvous.as_ref().or(defaults.rendezvous.as_ref());
     let mut settings = alone(&register, defaults);
-    if settings.profile.terms.on_failure == Action::Reboot
-        && (config.reboot.is_none() || meeting.is_none())
+    if settings.profile.job_config.on_failure == Action::Reboot
+        && (config.reboot.is_none() || rendezvous.is_none())
     {
-        say(match meeting {
+        say(match rendezvous {
             Some(_) => "this node has no reboot action, so its workers are repaired in place; see --reboot-command",
             None => "the only node of a job is never rebooted, since its state would be lost",
         }.into());
@@ -94,7 +94,7 @@ pub async fn prepare(
         None if !defaults.only_checks => health.check(depth, config.timeouts.check).await,
         _ => Ok(()),
     };
-    let Some(meeting) = meeting else {
+    let Some(rendezvous) = rendezvous else {
         // No other node could stand in, so a bad device counts only once the workers use it.
         health.set_devices(Some(Vec::new()));
         check(Depth::Quick).await.map_err(|problem| {
@@ -108,15 +108,15 @@ pub async fn prepare(
             cluster: None,
         });
     };
-    if meeting.endpoints.is_empty()
-        || meeting.min_nodes == 0
-        || meeting.min_nodes > meeting.max_nodes
+    if rendezvous.endpoints.is_empty()
+        || rendezvous.min_nodes == 0
+        || rendezvous.min_nodes > rendezvous.max_nodes
     {
-        return Err(Error::WrongCall("the runner's settings for the meeting make no sense".into()));
+        return Err(Error::WrongCall("the runner's settings for the rendezvous make no sense".into()));
     }
     reknit_base::runtime::raise_file_limit();
 
-    let rebooter = Rebooter::new(config, meeting)?;
+    let rebooter = Rebooter::new(config, rendezvous)?;
     let intent = rebooter.as_ref().map(Rebooter::returned).transpose()?.flatten();
     match check(if intent.is_some() { Depth::Full } else { Depth::Quick }).await {
         Err(problem) => say(format!(
@@ -128,15 +128,16 @@ pub async fn prepare(
         Ok(()) => {}
     }
     let trust = Trust::new(&config.secret, say.clone())?;
-    let (server, store) = start_store(meeting, config, &trust, &say).await?;
+    let (server, store) = start_store(rendezvous, config, &trust, &say).await?;
 
-    let (store_name, store_advice) = describe_store(meeting);
-    let patience = if register.plan.is_some() { config.timeouts.store } else { meeting.timeout };
-    let site = find_site(meeting, &store, patience, &store_name, &say).await.map_err(|error| {
-        Error::Failed(format!(
-            "this node has waited {patience:?} for {store_name} ({error}); {store_advice}"
-        ))
-    })?;
+    let (store_name, store_advice) = describe_store(rendezvous);
+    let patience = if register.plan.is_some() { config.timeouts.store } else { rendezvous.timeout };
+    let site =
+        find_site(rendezvous, &store, patience, &store_name, &say).await.map_err(|error| {
+            Error::Failed(format!(
+                "this node has waited {patience:?} for {store_name} ({error}); {store_advice}"
+            ))
+        })?;
     if !trust.has_secret() && rebooter.is_some() && !site.is_loopback() {
         return Err(Error::WrongCall(
             "with no secret, anyone on the network could have this node rebooted; leave --insecure out".into(),
@@ -151,7 +152,7 @@ pub async fn prepare(
     let ((port, for_agents), (data_port, for_data)) =
         (listen().doing("listen")?, listen().doing("listen")?);
     let instance = random() as u32;
-    let suffix = meeting
+    let suffix = rendezvous
         .node_rank
         .map_or_else(|| format!("{:04x}", instance >> 16), |rank| rank.to_string());
     let node = match &intent {
@@ -166,17 +167,18 @@ pub async fn prepare(
         data_port,
         instance,
     };
-    profile.wants = intent.as_ref().map(|intent| intent.block).or(meeting.node_rank);
+    profile.wants = intent.as_ref().map(|intent| intent.block).or(rendezvous.node_rank);
     profile.can_reboot = rebooter.is_some();
-    (profile.terms.min_nodes, profile.terms.max_nodes) = (meeting.min_nodes, meeting.max_nodes);
-    (timeouts.meeting, timeouts.last_call) = (meeting.timeout, meeting.last_call);
+    (profile.job_config.min_nodes, profile.job_config.max_nodes) =
+        (rendezvous.min_nodes, rendezvous.max_nodes);
+    (timeouts.rendezvous, timeouts.last_call) = (rendezvous.timeout, rendezvous.last_call);
     settings.run = intent.map(|intent| intent.run);
     settings.store_advice = format!("{store_name}; {store_advice}");
 
-    let prefix = format!("{}/{}", meeting.prefix.trim_end_matches('/'), meeting.job);
-    let ledger = match meeting.backend {
+    let prefix = format!("{}/{}", rendezvous.prefix.trim_end_matches('/'), rendezvous.job);
+    let ledger = match rendezvous.backend {
         Backend::Etcd => {
-            let etcd = EtcdStore::new(&store, meeting.https, &config.etcd);
+            let etcd = EtcdStore::new(&store, rendezvous.https, &config.etcd);
             LedgerClient::start(
                 etcd.map_err(|problem| Error::WrongCall(format!("for etcd, {problem}")))?,
                 &prefix,
@@ -200,7 +202,7 @@ pub async fn prepare(
     let (plane, links) =
         (plane.doing("start a thread")?, Links::new(for_agents, trust.clone()).doing("listen")?);
     let cluster = Cluster {
-        job: meeting.job.clone(),
+        job: rendezvous.job.clone(),
         store_name,
         links,
         plane,
@@ -220,12 +222,12 @@ pub(super) fn tunnel_patience(timeouts: &Timeouts, is_patient: bool) -> Duration
 
 /// Starts the embedded store if that falls to this node, and gives the store's addresses.
 async fn start_store(
-    meeting: &Meeting,
+    rendezvous: &Rendezvous,
     config: &NodeConfig,
     trust: &Trust,
     say: &dyn Fn(String),
 ) -> Result<(Option<Server>, Vec<Address>), Error> {
-    let (hosting, store) = peers::host_store(meeting)?;
+    let (hosting, store) = peers::host_store(rendezvous)?;
     let server = match hosting {
         Hosting::Elsewhere => None,
         Hosting::Here(listener) => {
@@ -235,7 +237,7 @@ async fn start_store(
             say(format!("this node hosts the store, at {address}{reach}"));
             Some(Server::start(
                 listener,
-                &meeting.endpoints[0].host,
+                &rendezvous.endpoints[0].host,
                 config.state_dir.as_deref(),
                 trust.clone(),
             )?)
@@ -256,18 +258,18 @@ async fn start_store(
 
 /// The settings for the only node of a job.
 fn alone(register: &Register, defaults: &Defaults) -> Settings {
-    let (wishes, config) = (register.wishes.or(defaults.wishes), &defaults.node);
-    let terms = Terms { only_checks: defaults.only_checks, ..wishes.terms() };
+    let (overrides, config) = (register.overrides.or(defaults.overrides), &defaults.node);
+    let job_config = JobConfig { only_checks: defaults.only_checks, ..overrides.job_config() };
     let given = config.name.as_deref().filter(|_| !register.is_named);
     let node = given.map_or_else(|| register.node.clone(), NodeId::new);
     let contact = Contact { node, address: Address::default(), data_port: 0, instance: 0 };
-    let join = wishes.join_timeout.unwrap_or(config.timeouts.join);
+    let join = overrides.join_timeout.unwrap_or(config.timeouts.join);
     Settings {
         profile: Profile {
             contact,
             seats: register.seats,
             wants: None,
-            terms,
+            job_config,
             can_reboot: false,
             policy: defaults.checksum(),
         },
@@ -286,10 +288,10 @@ fn random() -> u64 {
 }
 
 /// The store's name, and what helps when it is away.
-fn describe_store(meeting: &Meeting) -> (String, &'static str) {
+fn describe_store(rendezvous: &Rendezvous) -> (String, &'static str) {
     let addresses =
-        meeting.endpoints.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    match meeting.backend {
+        rendezvous.endpoints.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match rendezvous.backend {
         Backend::Etcd => (
             format!("etcd at {addresses}"),
             "check that most of its members run, and can be reached",
@@ -303,7 +305,7 @@ fn describe_store(meeting: &Meeting) -> (String, &'static str) {
 }
 
 async fn find_site(
-    meeting: &Meeting,
+    rendezvous: &Rendezvous,
     store: &[Address],
     patience: Duration,
     name: &str,
@@ -311,7 +313,7 @@ async fn find_site(
 ) -> std::io::Result<Site> {
     let (began, mut has_told) = (Instant::now(), false);
     loop {
-        let found = tokio::time::timeout(QUIET_WAIT, Site::find(meeting, store)).await;
+        let found = tokio::time::timeout(QUIET_WAIT, Site::find(rendezvous, store)).await;
         match found.map_err(Into::into).flatten() {
             Err(error) if began.elapsed() < patience => {
                 if began.elapsed() >= QUIET_WAIT && !std::mem::replace(&mut has_told, true) {

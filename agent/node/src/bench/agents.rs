@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, UnixStream};
 
-use super::meeting::Meeting;
+use super::rendezvous::Rendezvous;
 use super::{Bench, Row};
-use crate::board::Board;
 use crate::operator::{Call, Operator};
+use crate::status_cache::StatusCache;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Errand {
@@ -61,14 +61,14 @@ pub async fn run(
 pub async fn serve(
     mut pipe: Pipe,
     Errand { bench, encrypt }: Errand,
-    board: &Board,
+    status_cache: &StatusCache,
 ) -> Result<(), link::Error> {
-    let listening = listen(&bench, encrypt, board).await;
+    let listening = listen(&bench, encrypt, status_cache).await;
     link::write(&mut pipe, &listening.as_ref().map(|(_, address)| address)).await?;
     let Ok((listener, _)) = listening else { return Ok(()) };
     let addresses = tokio::time::timeout(link::PATIENCE, link::read(&mut pipe)).await;
     let addresses = addresses.map_err(std::io::Error::from)??;
-    let trust = trust(board);
+    let trust = trust(status_cache);
     let (mut from_command, mut to_command) = tokio::io::split(pipe);
     let (hang_up, hung_up) = tokio::sync::oneshot::channel::<()>();
     let (sender, mut answers) = tokio::sync::mpsc::unbounded_channel::<Answer>();
@@ -78,7 +78,7 @@ pub async fn serve(
         let mut on_row = async |row| drop((bench.node == 0).then(|| sender.send(Ok(Some(row)))));
         let run = async {
             let listener = TcpListener::from_std(listener).map_err(|error| error.to_string())?;
-            Meeting { listener, addresses, trust, encrypt }.run(&bench, &mut on_row).await
+            Rendezvous { listener, addresses, trust, encrypt }.run(&bench, &mut on_row).await
         };
         let result = tokio::select! {
             result = run => result,
@@ -97,23 +97,27 @@ pub async fn serve(
     Ok(())
 }
 
-fn trust(board: &Board) -> Trust {
-    board.reach().and_then(|reach| reach.network).map_or_else(Trust::none, |(trust, _)| trust)
+fn trust(status_cache: &StatusCache) -> Trust {
+    status_cache
+        .reach()
+        .and_then(|reach| reach.network)
+        .map_or_else(Trust::none, |(trust, _)| trust)
 }
 
 async fn listen(
     bench: &Bench,
     encrypt: Option<bool>,
-    board: &Board,
+    status_cache: &StatusCache,
 ) -> Result<(TcpListener, Address), String> {
-    if board.reach().is_some_and(|reach| reach.refuses_drills) {
+    if status_cache.reach().is_some_and(|reach| reach.refuses_drills) {
         return Err("it runs with --no-drills, which also keeps benchmarks from its job".into());
     }
-    if encrypt == Some(true) && !trust(board).has_secret() {
+    if encrypt == Some(true) && !trust(status_cache).has_secret() {
         return Err("--encrypt-data needs a job with a secret".into());
     }
     bench.check()?;
-    let host = board.with(|job| Some(job.plan.as_ref()?.contact(&job.node)?.address.host.clone()));
+    let host =
+        status_cache.with(|job| Some(job.plan.as_ref()?.contact(&job.node)?.address.host.clone()));
     let host = host.flatten().filter(|host| !host.is_empty()).unwrap_or("127.0.0.1".into());
     let bind = async {
         let listener = TcpListener::bind((host.as_str(), 0)).await?;

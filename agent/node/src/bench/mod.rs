@@ -2,8 +2,8 @@
 
 pub mod agents;
 mod case;
-pub mod meeting;
 mod pattern;
+pub mod rendezvous;
 pub mod table;
 
 use std::collections::{BTreeMap, BTreeSet};

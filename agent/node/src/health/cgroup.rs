@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use reknit_protocol::{Ailment, Need, Source};
+use reknit_protocol::{HealthIssue, Need, Source};
 use tokio::task::JoinSet;
 
 use super::Shift;
@@ -80,20 +80,20 @@ fn count_in(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.trim().parse().ok())
 }
 
-/// The file for an agent's `Vigil`. An agent in another container could not find it by name.
+/// The file for an agent's `OomWatcher`. An agent in another container could not find it by name.
 pub fn oom_count() -> Option<File> {
     File::open(Counter::of_own_group()?.file).ok()
 }
 
 /// Watches another process's control group, to say why that process has gone.
-pub struct Vigil {
+pub struct OomWatcher {
     file: Rc<File>,
     /// The count at the look before the last.
     earlier: Rc<Cell<Option<u64>>>,
     _task: JoinSet<()>,
 }
 
-impl Vigil {
+impl OomWatcher {
     pub fn begin(oom_count: OwnedFd) -> Self {
         let file = Rc::new(File::from(oom_count));
         let (earlier, mut _task) = (Rc::new(Cell::new(Self::kills(&file))), JoinSet::new());
@@ -141,7 +141,7 @@ pub(super) fn watch(shift: &mut Shift) -> Result<(), String> {
             if counter.claim() {
                 counter.reset();
                 chart.happen(
-                    Ailment::new(
+                    HealthIssue::new(
                         Source::Cgroup,
                         Need::Look,
                         &format!("in its control group, the kernel {what}"),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use reknit_protocol::{Ailment, Need, News, Source};
+use reknit_protocol::{HealthIssue, Need, News, Source};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Device;
@@ -24,8 +24,8 @@ pub(super) struct Chart(Arc<Mutex<Entries>>);
 #[derive(Default)]
 struct Entries {
     /// As they bear on the job, and as their sources have found them.
-    conditions: BTreeMap<Key, Ailment>,
-    findings: BTreeMap<Key, (Ailment, Option<Device>)>,
+    conditions: BTreeMap<Key, HealthIssue>,
+    findings: BTreeMap<Key, (HealthIssue, Option<Device>)>,
     devices_in_use: Option<Vec<String>>,
     told: VecDeque<(Instant, Need, String)>,
     listener: Option<UnboundedSender<News>>,
@@ -34,16 +34,18 @@ struct Entries {
 
 impl Chart {
     /// Something that a source sees once, such as an Xid.
-    pub(super) fn happen(&self, ailment: Ailment, device: Option<Device>) {
+    pub(super) fn happen(&self, health_issue: HealthIssue, device: Option<Device>) {
         let mut entries = self.entries();
-        let key = (ailment.source, format!("{LASTING}{device:?}"));
-        if !ailment.need.bars_the_node() {
+        let key = (health_issue.source, format!("{LASTING}{device:?}"));
+        if !health_issue.need.bars_the_node() {
             // Counts and addresses differ from one line of a storm to the next.
-            let words = ailment.message.replace(|c: char| c.is_ascii_hexdigit(), "");
-            let topic = ailment.xid.map_or(words, |xid| format!("{xid} {:?}", ailment.pid));
-            entries.mention(topic, ailment);
-        } else if entries.findings.get(&key).is_none_or(|(known, _)| known.need < ailment.need) {
-            entries.record(key, ailment, device);
+            let words = health_issue.message.replace(|c: char| c.is_ascii_hexdigit(), "");
+            let topic =
+                health_issue.xid.map_or(words, |xid| format!("{xid} {:?}", health_issue.pid));
+            entries.mention(topic, health_issue);
+        } else if entries.findings.get(&key).is_none_or(|(known, _)| known.need < health_issue.need)
+        {
+            entries.record(key, health_issue, device);
         }
     }
 
@@ -62,14 +64,18 @@ impl Chart {
         let Some((need, message)) = problem else {
             return self.forget(source, |other| other == about);
         };
-        self.entries().record((source, about.into()), Ailment::new(source, need, &message), device);
+        self.entries().record(
+            (source, about.into()),
+            HealthIssue::new(source, need, &message),
+            device,
+        );
     }
 
     pub(super) fn set_devices(&self, names: Option<Vec<String>>) {
         let mut entries = self.entries();
         entries.devices_in_use = names;
-        for (key, (ailment, device)) in entries.findings.clone() {
-            entries.record(key, ailment, device);
+        for (key, (health_issue, device)) in entries.findings.clone() {
+            entries.record(key, health_issue, device);
         }
     }
 
@@ -81,21 +87,22 @@ impl Chart {
         entries.lift(was_barred);
     }
 
-    pub(super) fn conditions(&self) -> BTreeMap<Key, Ailment> {
+    pub(super) fn conditions(&self) -> BTreeMap<Key, HealthIssue> {
         self.entries().conditions.clone()
     }
 
     /// The worst of what keeps the node from training.
-    pub(super) fn bar(&self) -> Option<Ailment> {
+    pub(super) fn bar(&self) -> Option<HealthIssue> {
         self.entries().bar().cloned()
     }
 
     pub(super) fn tell(&self, listener: UnboundedSender<News>) {
         let mut entries = self.entries();
         entries.listener = Some(listener);
-        let mild = entries.conditions.values().filter(|ailment| !ailment.need.bars_the_node());
-        for ailment in mild.take(MAX_TOLD).chain(entries.bar()) {
-            entries.send(News::Unwell(ailment.clone()));
+        let mild =
+            entries.conditions.values().filter(|health_issue| !health_issue.need.bars_the_node());
+        for health_issue in mild.take(MAX_TOLD).chain(entries.bar()) {
+            entries.send(News::Unwell(health_issue.clone()));
         }
     }
 
@@ -113,29 +120,29 @@ impl Chart {
 }
 
 impl Entries {
-    fn record(&mut self, key: Key, mut ailment: Ailment, device: Option<Device>) {
-        self.findings.insert(key.clone(), (ailment.clone(), device));
+    fn record(&mut self, key: Key, mut health_issue: HealthIssue, device: Option<Device>) {
+        self.findings.insert(key.clone(), (health_issue.clone(), device));
         if let Some((device, in_use)) = device.zip(self.devices_in_use.as_ref())
-            && ailment.need.bars_the_node()
+            && health_issue.need.bars_the_node()
             && !in_use.iter().any(|name| device.may_be(name))
         {
-            ailment.need = Need::Look;
-            ailment.message += "; no worker uses that device";
+            health_issue.need = Need::Look;
+            health_issue.message += "; no worker uses that device";
         }
-        match self.conditions.insert(key.clone(), ailment.clone()) {
-            Some(known) if known.need == ailment.need => {}
-            _ if ailment.need.bars_the_node() => self.send(News::Unwell(ailment)),
+        match self.conditions.insert(key.clone(), health_issue.clone()) {
+            Some(known) if known.need == health_issue.need => {}
+            _ if health_issue.need.bars_the_node() => self.send(News::Unwell(health_issue)),
             known => {
                 self.lift(known.is_some_and(|known| known.need.bars_the_node()));
-                self.mention(format!("{key:?}"), ailment);
+                self.mention(format!("{key:?}"), health_issue);
             }
         }
     }
 
-    fn bar(&self) -> Option<&Ailment> {
+    fn bar(&self) -> Option<&HealthIssue> {
         self.conditions
             .values()
-            .filter(|ailment| ailment.need.bars_the_node())
+            .filter(|health_issue| health_issue.need.bars_the_node())
             .max_by_key(|a| a.need)
     }
 
@@ -145,13 +152,13 @@ impl Entries {
         }
     }
 
-    fn mention(&mut self, topic: String, ailment: Ailment) {
+    fn mention(&mut self, topic: String, health_issue: HealthIssue) {
         while self.told.pop_front_if(|(at, ..)| at.elapsed() > WINDOW).is_some() {}
         // A flood of warnings must not hide a worker that has to be replaced.
-        let alike = || self.told.iter().filter(|(_, need, _)| *need == ailment.need);
+        let alike = || self.told.iter().filter(|(_, need, _)| *need == health_issue.need);
         if alike().count() < MAX_TOLD && alike().all(|(.., told)| *told != topic) {
-            self.told.push_back((Instant::now(), ailment.need, topic));
-            self.send(News::Unwell(ailment));
+            self.told.push_back((Instant::now(), health_issue.need, topic));
+            self.send(News::Unwell(health_issue));
         }
     }
 
@@ -172,7 +179,9 @@ mod tests {
             (Chart::default(), tokio::sync::mpsc::unbounded_channel());
         chart.tell(listener);
         work(&chart);
-        let need = |news| if let News::Unwell(ailment) = news { Some(ailment.need) } else { None };
+        let need = |news| {
+            if let News::Unwell(health_issue) = news { Some(health_issue.need) } else { None }
+        };
         std::iter::from_fn(|| news.try_recv().ok()).map(need).collect()
     }
 
@@ -193,7 +202,7 @@ mod tests {
     fn a_bad_device_bars_the_node_only_once_a_worker_uses_it() {
         let news = heard(|chart| {
             chart.set_devices(Some(vec!["nvidia0".into()]));
-            let lost = xid::ailment(Source::KernelLog, 79, None, "").unwrap();
+            let lost = xid::health_issue(Source::KernelLog, 79, None, "").unwrap();
             chart.happen(lost, Some(Device::gpu(Some(1))));
             assert!(chart.bar().is_none());
             chart.set_devices(Some(vec!["nvidia0".into(), "nvidia1".into()]));
@@ -207,7 +216,10 @@ mod tests {
             let storm =
                 (0..1000).map(|pid| (74, pid)).chain([(31, 7), (31, 7), (48, 7), (79, 7), (48, 8)]);
             storm.for_each(|(code, pid)| {
-                chart.happen(xid::ailment(Source::KernelLog, code, Some(pid), "").unwrap(), None)
+                chart.happen(
+                    xid::health_issue(Source::KernelLog, code, Some(pid), "").unwrap(),
+                    None,
+                )
             });
         });
         assert_eq!(news[..MAX_TOLD], [Some(Need::Look); MAX_TOLD]);

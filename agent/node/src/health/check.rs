@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use reknit_base::runtime::within;
-use reknit_protocol::{Ailment, Need, Source, Span};
+use reknit_protocol::{HealthIssue, Need, Source, Span};
 use tokio::task::JoinSet;
 
 use super::chart::LASTING;
@@ -28,7 +28,7 @@ pub enum Depth {
 pub enum Verdict {
     Passed,
     Skipped(String),
-    Ails(Ailment),
+    Ails(HealthIssue),
 }
 
 impl Health {
@@ -50,8 +50,12 @@ impl Health {
             let own = conditions
                 .iter()
                 .filter(|((of, what), _)| *of == source && about.is_none_or(|about| about == what));
-            match (own.map(|(_, ailment)| ailment).max_by_key(|ailment| ailment.need), state) {
-                (Some(ailment), _) => Verdict::Ails(ailment.clone()),
+            match (
+                own.map(|(_, health_issue)| health_issue)
+                    .max_by_key(|health_issue| health_issue.need),
+                state,
+            ) {
+                (Some(health_issue), _) => Verdict::Ails(health_issue.clone()),
                 (None, Ok(())) => Verdict::Passed,
                 (None, Err(why)) => Verdict::Skipped(why),
             }
@@ -71,7 +75,7 @@ impl Health {
     /// Fails with what keeps the node from training.
     pub async fn check(&self, depth: Depth, timeout: Duration) -> Result<(), String> {
         self.examine(depth, timeout).await;
-        self.chart.bar().map_or(Ok(()), |ailment| Err(ailment.message))
+        self.chart.bar().map_or(Ok(()), |health_issue| Err(health_issue.message))
     }
 
     fn note_test(&self, name: &str, result: Result<(), String>) {
@@ -96,8 +100,8 @@ impl Health {
             Some(_) => return Err("the test could not be run to its end".into()),
         };
         // Someone may have reset the GPU meanwhile. Nothing but a reboot mends the others.
-        for ((source, about), ailment) in self.chart.conditions() {
-            if result.is_ok() && about.starts_with(LASTING) && ailment.need == Need::Reset {
+        for ((source, about), health_issue) in self.chart.conditions() {
+            if result.is_ok() && about.starts_with(LASTING) && health_issue.need == Need::Reset {
                 self.chart.note(source, &about, None);
             }
         }

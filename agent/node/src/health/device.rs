@@ -1,4 +1,4 @@
-//! Which GPU or InfiniBand adapter an ailment is about, by the file that a worker opens to use it.
+//! Which GPU or InfiniBand adapter a health issue is about, by the file that a worker opens to use it.
 
 use std::path::Path;
 

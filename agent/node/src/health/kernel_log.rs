@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use reknit_base::error::Error;
 use reknit_config::KernelLog;
-use reknit_protocol::{Ailment, Need, Source};
+use reknit_protocol::{HealthIssue, Need, Source};
 
 use super::device::DRIVER;
 use super::{Device, Shift, xid};
@@ -58,15 +58,15 @@ impl Log {
 
     pub(super) fn watch(mut self, shift: &mut Shift) -> Result<(), String> {
         shift.repeat(LOOK_EVERY, |chart| {
-            self.read(|ailment| {
+            self.read(|health_issue| {
                 // Only what is about a GPU needs more than a look.
-                let gpu = Device::gpu_in(&ailment.message, Path::new(DRIVER));
-                chart.happen(ailment, Some(gpu));
+                let gpu = Device::gpu_in(&health_issue.message, Path::new(DRIVER));
+                chart.happen(health_issue, Some(gpu));
             })
         })
     }
 
-    fn read(&mut self, mut found: impl FnMut(Ailment)) {
+    fn read(&mut self, mut found: impl FnMut(HealthIssue)) {
         let mut buffer = [0; MAX_LINE];
         for _ in 0..MAX_READS_IN_A_LOOK {
             let length = match self.file.read(&mut buffer) {
@@ -112,7 +112,7 @@ fn message(mut line: &str) -> Option<&str> {
     Some(line)
 }
 
-pub fn judge(line: &str) -> Option<Ailment> {
+pub fn judge(line: &str) -> Option<HealthIssue> {
     let of_the_driver = message(line)?.strip_prefix("NVRM: ");
     let number = |text: &str| {
         text.trim_start_matches([' ', '\''])
@@ -126,7 +126,7 @@ pub fn judge(line: &str) -> Option<Ailment> {
         let pid = rest.split_once("pid=").and_then(|(_, digits)| number(digits));
         let said = rest.split_once(',').map_or("", |(_, said)| said.trim());
         let detail = format!("GPU {}, {said}", device.trim_start_matches([' ', '(']));
-        return xid::ailment(
+        return xid::health_issue(
             Source::KernelLog,
             number(rest)?,
             pid,
@@ -138,10 +138,10 @@ pub fn judge(line: &str) -> Option<Ailment> {
         of_the_driver.and(from("NVRM:")).filter(|said| said.contains("fallen off the bus"))
     {
         let message = format!("a GPU has fallen off the bus, which needs a reboot: {said}");
-        return Some(Ailment::new(Source::KernelLog, Need::Reboot, &message));
+        return Some(HealthIssue::new(Source::KernelLog, Need::Reboot, &message));
     }
     let said = HARDWARE_ERRORS.into_iter().find_map(from)?;
-    Some(Ailment::new(Source::KernelLog, Need::Look, &format!("the kernel says: {said}")))
+    Some(HealthIssue::new(Source::KernelLog, Need::Look, &format!("the kernel says: {said}")))
 }
 
 #[cfg(test)]
@@ -149,7 +149,7 @@ mod tests {
     use super::*;
 
     fn judged(line: &str) -> Option<(Need, Option<u32>, Option<u32>)> {
-        judge(line).map(|ailment| (ailment.need, ailment.xid, ailment.pid))
+        judge(line).map(|health_issue| (health_issue.need, health_issue.xid, health_issue.pid))
     }
 
     #[test]
@@ -227,12 +227,12 @@ mod tests {
         std::fs::write(&path, line(79).repeat(2)).unwrap();
         let mut log = Log::open(&KernelLog::File(path.clone())).unwrap().unwrap();
         let mut codes = Vec::new();
-        log.read(|ailment| codes.extend(ailment.xid));
+        log.read(|health_issue| codes.extend(health_issue.xid));
         std::fs::write(&path, line(13)).unwrap();
-        log.read(|ailment| codes.extend(ailment.xid));
+        log.read(|health_issue| codes.extend(health_issue.xid));
         std::fs::rename(&path, dir.path().join("kern.log.1")).unwrap();
         std::fs::write(&path, "x".repeat(100_000) + "\n" + &line(48)).unwrap();
-        log.read(|ailment| codes.extend(ailment.xid));
+        log.read(|health_issue| codes.extend(health_issue.xid));
         assert_eq!(codes, [13, 48]);
     }
 }

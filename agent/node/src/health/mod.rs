@@ -22,7 +22,7 @@ use std::time::Duration;
 use reknit_config::{HealthConfig, Probe};
 use reknit_events::Entry;
 use reknit_protocol::NodeId;
-use reknit_protocol::{Ailment, News, Source};
+use reknit_protocol::{HealthIssue, News, Source};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -129,7 +129,7 @@ impl Health {
     }
 
     /// The worst of what keeps the node from training.
-    pub fn bar(&self) -> Option<Ailment> {
+    pub fn bar(&self) -> Option<HealthIssue> {
         self.chart.bar()
     }
 

@@ -8,7 +8,7 @@ use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{EventSet, Nvml};
-use reknit_protocol::{Ailment, Need, Source};
+use reknit_protocol::{HealthIssue, Need, Source};
 
 use super::chart::Chart;
 use super::{Device, Shift, xid};
@@ -60,10 +60,10 @@ pub(super) fn watch(shift: &mut Shift, with_xids: bool) -> Result<(), String> {
 fn read_xids(index: u32, gpu: Device, set: &EventSet<'_>, chart: &Chart) {
     for event in std::iter::from_fn(|| set.wait(0).ok()).take(MAX_EVENTS_IN_A_LOOK) {
         if let Some(XidError::Value(code)) = event.event_data
-            && let Some(ailment) =
-                xid::ailment(Source::Nvml, code as u32, None, &format!("GPU {index}"))
+            && let Some(health_issue) =
+                xid::health_issue(Source::Nvml, code as u32, None, &format!("GPU {index}"))
         {
-            chart.happen(ailment, Some(gpu));
+            chart.happen(health_issue, Some(gpu));
         }
     }
 }
@@ -80,7 +80,7 @@ fn look(
         if known_errors.is_some() && errors > *known_errors {
             let message = format!("GPU {index} has had an uncorrected memory error");
             // The Xid that comes with it says whether it was contained.
-            chart.happen(Ailment::new(Source::Nvml, Need::Look, &message), None);
+            chart.happen(HealthIssue::new(Source::Nvml, Need::Look, &message), None);
         }
         *known_errors = errors.or(*known_errors);
         gpu.current_throttle_reasons()

@@ -1,12 +1,17 @@
 //! What each of NVIDIA's Xid codes calls for.
 
-use reknit_protocol::{Ailment, Need, Source};
+use reknit_protocol::{HealthIssue, Need, Source};
 
 const RESET: (Need, &str) = (Need::Reset, "needs a reset of the GPU");
 const REBOOT: (Need, &str) = (Need::Reboot, "needs a reboot");
 
 /// None for a code that needs nothing. `detail` says which GPU it is, and what else is known.
-pub fn ailment(source: Source, code: u32, pid: Option<u32>, detail: &str) -> Option<Ailment> {
+pub fn health_issue(
+    source: Source,
+    code: u32,
+    pid: Option<u32>,
+    detail: &str,
+) -> Option<HealthIssue> {
     let (need, advice) = match code {
         38 | 43 | 63 | 92 | 121 | 137 => return None,
         8
@@ -35,5 +40,5 @@ pub fn ailment(source: Source, code: u32, pid: Option<u32>, detail: &str) -> Opt
     };
     let message =
         format!("Xid {code}, which {advice}{}{detail}", if detail.is_empty() { "" } else { ": " });
-    Some(Ailment { xid: Some(code), pid, ..Ailment::new(source, need, &message) })
+    Some(HealthIssue { xid: Some(code), pid, ..HealthIssue::new(source, need, &message) })
 }

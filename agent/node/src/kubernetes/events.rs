@@ -8,18 +8,18 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::Api;
-use crate::board::Board;
-use crate::outlets::Courier;
+use crate::exporters::EventSender;
+use crate::status_cache::StatusCache;
 
 /// The API server's limit.
 const MAX_MESSAGE: usize = 1024;
 
 /// Each event goes out once: from the node that it is about, or else from the leader.
-pub(super) fn start(api: Api, board: &Board, console: &Console) {
+pub(super) fn start(api: Api, status_cache: &StatusCache, console: &Console) {
     let pod = api.pod.clone();
     let request = move || api.request(Method::POST, &api.in_namespace("events"));
-    let courier = Courier::start("kubernetes", board, console, request);
-    board.listen(move |job, told, record| {
+    let event_sender = EventSender::start("kubernetes", status_cache, console, request);
+    status_cache.listen(move |job, told, record| {
         // Such a node may be in no state to post.
         let is_absent = matches!(
             record.entry,
@@ -35,7 +35,7 @@ pub(super) fn start(api: Api, board: &Board, console: &Console) {
                 }
                 other => matches!(other, Entry::Decision { .. }),
             };
-            courier.post(event(
+            event_sender.post(event(
                 &pod,
                 &told.kind,
                 line,

@@ -13,7 +13,7 @@ use reqwest::header::CONTENT_TYPE;
 use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 
-use crate::board::Board;
+use crate::status_cache::StatusCache;
 
 /// The chart keeps new pods off a node that has this label.
 const NEEDS_REBOOT: &str = "reknit/needs-reboot";
@@ -26,9 +26,9 @@ pub struct Api {
     pod: Pod,
 }
 
-pub fn start(api: Api, board: &Rc<Board>, console: &Console) {
-    events::start(api.clone(), board, console);
-    tokio::task::spawn_local(watch::own_pod(api, Rc::clone(board), console.clone()));
+pub fn start(api: Api, status_cache: &Rc<StatusCache>, console: &Console) {
+    events::start(api.clone(), status_cache, console);
+    tokio::task::spawn_local(watch::own_pod(api, Rc::clone(status_cache), console.clone()));
 }
 
 impl Api {

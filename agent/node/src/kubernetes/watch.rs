@@ -11,18 +11,18 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::{Api, MAX_ANSWER, send};
-use crate::board::Board;
+use crate::status_cache::StatusCache;
 
 /// How long one watch lasts. Each begins with the pod as it is, so nothing is missed between two.
 const WATCH: Duration = Duration::from_secs(300);
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 
-pub(super) async fn own_pod(api: Api, board: Rc<Board>, console: Console) {
+pub(super) async fn own_pod(api: Api, status_cache: Rc<StatusCache>, console: Console) {
     let [first, longest] = PAUSES;
     let mut pause = first;
     loop {
         match watch(&api).await {
-            Ok(Some(reason)) => return board.leave(reason),
+            Ok(Some(reason)) => return status_cache.leave(reason),
             Ok(None) => pause = first,
             Err(problem) => {
                 if pause == first {

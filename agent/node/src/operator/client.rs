@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
 use super::{Call, Identity, SOCKET_PREFIX};
-use crate::board::{Status, Told};
+use crate::status_cache::{Status, Told};
 
 /// How long an agent may take to say who it is, and over any other call.
 const INTRODUCTION: Duration = Duration::from_secs(3);
@@ -20,7 +20,7 @@ const CALL: Duration = Duration::from_secs(15);
 
 pub struct Operator {
     identity: Identity,
-    /// The job's nodes on this machine, of which there are several only in a trial.
+    /// The job's nodes on this machine, of which there are several only in a node test.
     pub nodes: Vec<NodeId>,
     /// Those that are still worth a call, best first.
     sockets: RefCell<VecDeque<String>>,
@@ -179,9 +179,10 @@ impl Operator {
     pub async fn status(&self) -> Result<Status, Error> {
         let mut found = None;
         for _ in 0..self.nodes.len() {
-            found = self.call(Call::Status, |it: &Status| it.census.is_some()).await?.or(found);
+            found =
+                self.call(Call::Status, |it: &Status| it.cluster_status.is_some()).await?.or(found);
             found = match found {
-                Some(status @ Status { census: Some(_), .. }) => return Ok(status),
+                Some(status @ Status { cluster_status: Some(_), .. }) => return Ok(status),
                 other => other,
             };
         }

@@ -14,23 +14,24 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::{Call, Identity, SOCKET_PREFIX};
 use crate::bench;
-use crate::board::{Board, Told};
 use crate::injection;
+use crate::status_cache::{StatusCache, Told};
 
 /// Further ones wait, so that they cannot use up the agent's file descriptors.
 const MAX_CLIENTS: usize = 128;
 
-pub fn listen(board: Rc<Board>) -> io::Result<()> {
+pub fn listen(status_cache: Rc<StatusCache>) -> io::Result<()> {
     let listener =
         UnixListener::bind(format!("\0{SOCKET_PREFIX}{}", uuid::Uuid::new_v4().simple()))?;
     let room = Arc::new(Semaphore::new(MAX_CLIENTS));
     tokio::task::spawn_local(async move {
         while let Ok(place) = Arc::clone(&room).acquire_owned().await {
-            let (mut stream, board) = (link::accept(&listener).await, Rc::clone(&board));
+            let (mut stream, status_cache) =
+                (link::accept(&listener).await, Rc::clone(&status_cache));
             tokio::task::spawn_local(async move {
                 let _place = place;
                 wire::agree(link::welcome(&mut stream).await?.versions, wire::VERSIONS)?;
-                attend(Box::new(stream), board).await
+                attend(Box::new(stream), status_cache).await
             });
         }
     });
@@ -38,44 +39,46 @@ pub fn listen(board: Rc<Board>) -> io::Result<()> {
 }
 
 /// For a client that is known to be trusted.
-pub async fn attend(mut pipe: Pipe, board: Rc<Board>) -> Result<(), link::Error> {
+pub async fn attend(mut pipe: Pipe, status_cache: Rc<StatusCache>) -> Result<(), link::Error> {
     loop {
         let call = tokio::time::timeout(link::PATIENCE, link::read(&mut pipe)).await;
         match call.map_err(io::Error::from)?? {
             Call::Who => {
-                let identity = board.with(|job| Identity {
+                let identity = status_cache.with(|job| Identity {
                     job: job.name.clone(),
                     run: job.plan.as_ref().map(|plan| plan.start.run),
                     node: job.node.clone(),
                 });
                 link::write(&mut pipe, &identity).await?
             }
-            Call::Status => link::write(&mut pipe, &board.status().await).await?,
+            Call::Status => link::write(&mut pipe, &status_cache.status().await).await?,
             Call::Ask(request) => {
-                let _unsent = board.unsent.subscribe();
-                link::write(&mut pipe, &board.ask(request).await).await?
+                let _unsent = status_cache.unsent.subscribe();
+                link::write(&mut pipe, &status_cache.ask(request).await).await?
             }
-            Call::Follow => return follow(pipe, &board).await,
-            Call::Drill(injection) => return injection::undergo(pipe, injection, &board).await,
-            Call::Bench(errand) => return bench::agents::serve(pipe, errand, &board).await,
-            Call::Via(node) if board.with(|job| job.node == node) == Some(true) => {
+            Call::Follow => return follow(pipe, &status_cache).await,
+            Call::Drill(injection) => {
+                return injection::undergo(pipe, injection, &status_cache).await;
+            }
+            Call::Bench(errand) => return bench::agents::serve(pipe, errand, &status_cache).await,
+            Call::Via(node) if status_cache.with(|job| job.node == node) == Some(true) => {
                 link::write(&mut pipe, &Ok::<(), String>(())).await?
             }
             Call::Via(node) => {
-                let other = dial(&node, &board).await;
+                let other = dial(&node, &status_cache).await;
                 link::write(&mut pipe, &other.as_ref().map(drop)).await?;
                 let Ok(mut other) = other else { continue };
-                let _unsent = board.unsent.subscribe();
+                let _unsent = status_cache.unsent.subscribe();
                 return Ok(tokio::io::copy_bidirectional(&mut pipe, &mut other).await.map(drop)?);
             }
         }
     }
 }
 
-async fn dial(node: &NodeId, board: &Board) -> Result<Pipe, String> {
-    let contact = board.with(|job| job.plan.as_ref()?.contact(node).cloned()).flatten();
+async fn dial(node: &NodeId, status_cache: &StatusCache) -> Result<Pipe, String> {
+    let contact = status_cache.with(|job| job.plan.as_ref()?.contact(node).cloned()).flatten();
     let (Some(contact), Some((trust, _))) =
-        (contact, board.reach().and_then(|reach| reach.network))
+        (contact, status_cache.reach().and_then(|reach| reach.network))
     else {
         return Err(format!("node {node} has no seats"));
     };
@@ -84,8 +87,10 @@ async fn dial(node: &NodeId, board: &Board) -> Result<Pipe, String> {
 }
 
 /// A client that falls behind misses events, and holds nobody up.
-async fn follow(mut pipe: Pipe, board: &Board) -> Result<(), link::Error> {
-    let (Some((recent, mut feed)), _unsent) = (board.follow(), board.unsent.subscribe()) else {
+async fn follow(mut pipe: Pipe, status_cache: &StatusCache) -> Result<(), link::Error> {
+    let (Some((recent, mut feed)), _unsent) =
+        (status_cache.follow(), status_cache.unsent.subscribe())
+    else {
         return Ok(());
     };
     for told in recent.into_iter().map(Some).chain([None]) {

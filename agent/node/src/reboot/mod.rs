@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use reknit_base::error::Error;
 use reknit_base::state;
 use reknit_config::NodeConfig;
-use reknit_protocol::{Meeting, NodeId, RunId};
+use reknit_protocol::{NodeId, Rendezvous, RunId};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
@@ -39,7 +39,7 @@ pub struct Rebooter {
 
 impl Rebooter {
     /// None for a node without a reboot action. All that a reboot needs is checked now.
-    pub fn new(config: &NodeConfig, meeting: &Meeting) -> Result<Option<Self>, Error> {
+    pub fn new(config: &NodeConfig, rendezvous: &Rendezvous) -> Result<Option<Self>, Error> {
         let Some(action) = &config.reboot else { return Ok(None) };
         let boot_id = std::fs::read_to_string(&config.boot_id_file).map_err(|error| {
             Error::WrongCall(format!(
@@ -49,12 +49,12 @@ impl Rebooter {
         })?;
         // The folder may be shared, by several jobs or over a network.
         let name = config.name.clone().unwrap_or_else(reknit_network::peers::host_name);
-        let whose = format!("{}\0{name}\0{}", meeting.job, meeting.node_rank.unwrap_or(0));
+        let whose = format!("{}\0{name}\0{}", rendezvous.job, rendezvous.node_rank.unwrap_or(0));
         let file = format!("reboot-{:016x}.json", XxHash3_64::oneshot(whose.as_bytes()));
         Ok(Some(Self {
-            action: action::Action::new(action, config.outlets.pod.clone())
+            action: action::Action::new(action, config.exporters.pod.clone())
                 .map_err(Error::WrongCall)?,
-            job: meeting.job.clone(),
+            job: rendezvous.job.clone(),
             path: state::folder(config.state_dir.as_deref())?.join(file),
             boot_id: boot_id.trim().to_owned(),
             timeout: config.timeouts.reboot,

@@ -16,12 +16,12 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{Job, Wake, Waker};
 use crate::agent::{self, Defaults, Host};
+use crate::exporters::Exporters;
 use crate::health::{Health, cgroup};
-use crate::outlets::Outlets;
 
 const RETRY_EVERY: Duration = Duration::from_millis(50);
 
-pub enum News {
+pub enum AgentMessage {
     /// The link is up. The first message must be a registration.
     Up(mpsc::UnboundedSender<ToAgent>),
     Message(reknit_protocol::FromAgent),
@@ -63,24 +63,25 @@ fn embed(
         let mut stream = UnixStream::from_std(theirs).doing("start the agent")?;
         if let Ok(ToAgent::Register(register)) = link::first_message(&mut stream).await {
             let health = Health::start(&defaults.node.health).await.map(Rc::new);
-            let outlets = Outlets::start(&defaults.node.outlets, false, &console);
-            match outlets.and_then(|outlets| Ok((outlets, health?))) {
-                Ok((outlets, health)) => {
+            let exporters = Exporters::start(&defaults.node.exporters, false, &console);
+            match exporters.and_then(|exporters| Ok((exporters, health?))) {
+                Ok((exporters, health)) => {
                     let (defaults, console) = (watch::channel(defaults).1, &console);
-                    let (board, tell) = (Rc::clone(&outlets.board), &mut |_: &_| {});
+                    let (status_cache, tell) =
+                        (Rc::clone(&exporters.status_cache), &mut |_: &_| {});
                     let host = Host {
                         defaults,
                         health,
                         console,
-                        board,
+                        status_cache,
                         is_standalone: false,
                         stays: false,
-                        vigil: None,
+                        oom_watcher: None,
                         tell,
                     };
                     agent::serve(stream, *register, tunnels, host).await;
-                    outlets.end_job();
-                    outlets.flush().await;
+                    exporters.end_job();
+                    exporters.flush().await;
                 }
                 Err(error) => drop(link::write(&mut stream, &agent::refusal(&error)).await),
             }
@@ -90,7 +91,7 @@ fn embed(
     })?;
     tokio::spawn(async move {
         let _ = converse(ours, None, &waker).await;
-        waker.wake(Wake::Agent(News::Hopeless("the agent has failed".into()))).await;
+        waker.wake(Wake::Agent(AgentMessage::Hopeless("the agent has failed".into()))).await;
     });
     Ok(())
 }
@@ -104,7 +105,7 @@ async fn follow(socket: PathBuf, waker: Waker) {
         {
             let problem =
                 format!("the agent at {} cannot serve this runner: {error}", socket.display());
-            waker.wake(Wake::Agent(News::Hopeless(problem))).await;
+            waker.wake(Wake::Agent(AgentMessage::Hopeless(problem))).await;
         }
         tokio::time::sleep(RETRY_EVERY).await;
     }
@@ -140,10 +141,10 @@ async fn converse(
             && link::write(&mut writer, &message).await.is_ok()
         {}
     });
-    waker.wake(Wake::Agent(News::Up(outbox))).await;
+    waker.wake(Wake::Agent(AgentMessage::Up(outbox))).await;
     while let Ok(message) = link::read(&mut reader).await {
-        waker.wake(Wake::Agent(News::Message(message))).await;
+        waker.wake(Wake::Agent(AgentMessage::Message(message))).await;
     }
-    waker.wake(Wake::Agent(News::Down)).await;
+    waker.wake(Wake::Agent(AgentMessage::Down)).await;
     Ok(())
 }

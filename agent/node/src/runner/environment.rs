@@ -5,7 +5,7 @@ use std::path::Path;
 
 use reknit_protocol::runner::Launch;
 use reknit_protocol::wire::{SOCKET_VARIABLE, WORKER_VARIABLE};
-use reknit_protocol::{Place, Seat, Venue};
+use reknit_protocol::{Place, Seat, StoreAddress};
 
 use super::{Job, SOCKET_PREFIX};
 
@@ -58,7 +58,7 @@ pub fn shared(job: &Job) -> Variables {
 
 /// What `own` needs to know beyond the launch itself.
 pub struct Surroundings<'a> {
-    pub venue: &'a Venue,
+    pub store_address: &'a StoreAddress,
     pub interface: Option<&'a str>,
     pub error_file: &'a Path,
     pub scratch: &'a Path,
@@ -98,10 +98,10 @@ pub fn own(job: &Job, launch: &Launch, around: &Surroundings<'_>) -> Variables {
         seat.to_string(),
         seat.to_string(),
         if job.config.virtual_local_rank { 0 } else { local_rank }.to_string(),
-        around.venue.address.port.to_string(),
+        around.store_address.address.port.to_string(),
         launch.start.restarts.to_string(),
         launch.start.max_restarts.to_string(),
-        if around.venue.hosted { "True" } else { "False" }.to_owned(),
+        if around.store_address.hosted { "True" } else { "False" }.to_owned(),
         around.error_file.display().to_string(),
         launch.holder.worker.to_string(),
         around.scratch.display().to_string(),
@@ -117,7 +117,7 @@ pub fn own(job: &Job, launch: &Launch, around: &Surroundings<'_>) -> Variables {
             .extend(names.zip(std::iter::repeat(device.unwrap_or_else(|| local_rank.to_string()))));
     }
     if !job.is_alone() {
-        variables.extend(about_the_job(job, launch.place, &around.venue.address.host));
+        variables.extend(about_the_job(job, launch.place, &around.store_address.address.host));
     }
     let interface = around.interface.filter(|_| std::env::var_os(INTERFACE_VARIABLE).is_none());
     variables.extend(interface.map(|name| (INTERFACE_VARIABLE, name.to_owned())));

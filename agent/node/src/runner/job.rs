@@ -50,7 +50,8 @@ impl Job {
         config.signals.retain(|&signal| signal.0 != nix::libc::SIGHUP || !is_ignored(signal.0));
         let (id, seats) = (uuid::Uuid::new_v4(), seats(&config)?);
         // Nodes may differ in size, so among them only the leader can judge this.
-        if let (Some(mesh), None, None) = (config.wishes.mesh, &config.meeting, &config.agent) {
+        if let (Some(mesh), None, None) = (config.overrides.mesh, &config.rendezvous, &config.agent)
+        {
             mesh.fit(seats).map_err(|misfit| Error::WrongCall(format!("--mesh: {misfit}")))?;
         }
         Ok(Self {
@@ -79,7 +80,7 @@ impl Job {
 
     /// Whether it is certain from the start that the job has no other node.
     pub fn is_alone(&self) -> bool {
-        self.config.meeting.is_none() && self.config.agent.is_none()
+        self.config.rendezvous.is_none() && self.config.agent.is_none()
     }
 
     fn among_nodes(&self) -> Option<&(String, String)> {

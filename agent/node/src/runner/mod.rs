@@ -6,7 +6,7 @@
 mod agent_link;
 mod dispatcher;
 mod environment;
-mod inquest;
+mod exit_classifier;
 mod job;
 pub mod keeper;
 mod logs;
@@ -16,10 +16,10 @@ mod process;
 mod report;
 mod shims;
 pub mod stacks;
+mod store_address;
 mod template;
 pub mod traceback;
 mod tree;
-mod venue;
 mod vitals;
 mod watch;
 mod workers;
@@ -27,7 +27,7 @@ mod workers;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use reknit_protocol::{Charge, Signal, ToRunner, WorkerId};
+use reknit_protocol::{HangVerdict, Signal, ToRunner, WorkerId};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
@@ -55,20 +55,20 @@ enum Wake {
     /// A worker's pidfd says that it has ended.
     Exited(WorkerId),
     /// The output of a worker that has ended is all in.
-    Drained(workers::Remains),
+    Drained(workers::WorkerExit),
     Connected(WorkerId, shims::Outbox),
     Message(WorkerId, ToRunner),
-    Agent(agent_link::News),
-    Template(template::News),
+    Agent(agent_link::AgentMessage),
+    Template(template::TemplateMessage),
     /// `reknit stacks` asks, for this job or for any.
     Stacks {
         job: Option<String>,
         reply: oneshot::Sender<stacks::JobStacks>,
     },
     /// The stacks of the workers that are left after one has finished.
-    Lingerers(Vec<stacks::WorkerStacks>),
-    /// A process asks for the memory of this worker's pulse.
-    Pulse {
+    RemainingWorkers(Vec<stacks::WorkerStacks>),
+    /// A process asks for the memory of this worker's progress page.
+    ProgressPage {
         worker: WorkerId,
         pid: Option<i32>,
         outbox: shims::Outbox,
@@ -76,7 +76,7 @@ enum Wake {
     /// The main thread's stack, of a worker that is charged or that tells nothing of its waits.
     Stack {
         worker: WorkerId,
-        charge: Option<Box<Charge>>,
+        hang_verdict: Option<Box<HangVerdict>>,
         frames: Option<Vec<stacks::Frame>>,
     },
 }

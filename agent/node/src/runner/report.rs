@@ -6,7 +6,7 @@ use std::path::Path;
 use reknit_events::{numbers, stack, who};
 use reknit_protocol::{Action, Cause, Decision, Exit, Fault, HangKind, Obstacle, Signal};
 
-use super::inquest::{Case, Inquest};
+use super::exit_classifier::{Case, ExitClassifier};
 use super::output::Tail;
 use super::traceback;
 
@@ -20,7 +20,7 @@ pub struct Report<'a> {
     pub is_elsewhere: bool,
     pub tails: Option<[Tail; 2]>,
     pub decision: Option<&'a Decision>,
-    pub inquest: &'a Inquest,
+    pub exit_classifier: &'a ExitClassifier,
     pub logs: Option<&'a Path>,
 }
 
@@ -69,16 +69,18 @@ impl Report<'_> {
     fn others(&self) -> Vec<String> {
         let fate = |case: &Case| match &case.exit {
             _ if case.is_consequence() => Some("failed as a result"),
-            _ if case.remains.signalled => Some("stopped by reknit"),
+            _ if case.worker_exit.signalled => Some("stopped by reknit"),
             Exit::Failure(cause) if *cause == self.root.cause => Some("failed in the same way"),
             Exit::Failure(_) => Some("failed too"),
             Exit::Success => None,
         };
-        let others =
-            self.inquest.cases().filter(|case| case.remains.holder.seat != self.root.holder.seat);
+        let others = self
+            .exit_classifier
+            .cases()
+            .filter(|case| case.worker_exit.holder.seat != self.root.holder.seat);
         // A seat may have had several holders, and its last one counts.
         let fates: std::collections::BTreeMap<u32, _> =
-            others.map(|case| (case.remains.holder.seat.0, fate(case))).collect();
+            others.map(|case| (case.worker_exit.holder.seat.0, fate(case))).collect();
         let group = |kind| {
             let ranks: Vec<u32> = fates
                 .iter()

@@ -78,9 +78,9 @@ async fn answer_query(mut stream: UnixStream, waker: Waker) -> Result<(), link::
             waker.wake(Wake::Stacks { job, reply }).await;
             link::write(&mut stream, &answer.await.ok()).await
         }
-        Query::Pulse(worker) => {
+        Query::ProgressPage(worker) => {
             let (pid, (outbox, queue)) = (stream.peer_cred()?.pid(), mpsc::unbounded_channel());
-            waker.wake(Wake::Pulse { worker, pid, outbox }).await;
+            waker.wake(Wake::ProgressPage { worker, pid, outbox }).await;
             deliver(queue, stream.into_split().1).await
         }
     }

@@ -30,7 +30,7 @@ const SOURCES: [(&str, &str); 5] = [
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum News {
+pub enum TemplateMessage {
     Ready {
         /// The script has a `reknit.Job`.
         has_job: bool,
@@ -100,7 +100,7 @@ impl Template {
         self.send(&json!({ "store": true }), &[listener])
     }
 
-    /// Answered by `News::Forked`. `args` are those that differ from the template's, by index.
+    /// Answered by `TemplateMessage::Forked`. `args` are those that differ from the template's, by index.
     pub fn fork(
         &self,
         worker: WorkerId,
@@ -130,7 +130,7 @@ async fn listen(socket: Arc<AsyncFd<OwnedFd>>, waker: Waker) {
         let received = socket.async_io(Interest::READABLE, receive).await;
         let Some(news) = received.ok().and_then(|len| serde_json::from_slice(&buffer[..len]).ok())
         else {
-            return waker.wake(Wake::Template(News::Gone)).await;
+            return waker.wake(Wake::Template(TemplateMessage::Gone)).await;
         };
         waker.wake(Wake::Template(news)).await;
     }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use reknit_comm::{PulseReader, StepTime, Tripwire, create_pulse_memory};
+use reknit_comm::{ProgressPageReader, StepTime, Tripwire, create_progress_page_memory};
 use reknit_policies::Patience;
-use reknit_protocol::{Call, Doing, Pace, Part, Pulse, Sighting};
+use reknit_protocol::{Call, Doing, Pace, Part, ProgressPage, StallReport};
 
 use super::output::Tail;
 use super::stacks::Frame;
@@ -35,7 +35,7 @@ enum Sleep {
     },
 }
 
-/// What has come of the leader's charges, since it last moved.
+/// What has come of the leader's hang verdicts, since it last moved.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub enum Examined {
     #[default]
@@ -63,12 +63,12 @@ struct Stillness {
 pub struct Watched {
     pub pid: u32,
     tails: Vec<Tail>,
-    reader: Option<PulseReader>,
+    reader: Option<ProgressPageReader>,
     tripwire: Option<Tripwire>,
-    pulse: Pulse,
-    /// The pulse's beats and the bytes of its output, at the last look.
+    progress_page: ProgressPage,
+    /// The progress page's beats and the bytes of its output, at the last look.
     signs: (u64, u64),
-    /// Counts its moves, and stands in for the beats in a sighting.
+    /// Counts its moves, and stands in for the beats in a stall report.
     pub moves: u64,
     still: Stillness,
     pub stopped: Option<Duration>,
@@ -79,14 +79,14 @@ pub struct Watched {
 
 impl Watched {
     pub fn new(pid: u32, tails: Option<[Tail; 2]>) -> Self {
-        let (tails, (pulse, still, steps)) =
+        let (tails, (progress_page, still, steps)) =
             (tails.into_iter().flatten().collect(), Default::default());
         Self {
             pid,
             tails,
             reader: None,
             tripwire: None,
-            pulse,
+            progress_page,
             signs: (0, 0),
             moves: 0,
             still,
@@ -98,7 +98,7 @@ impl Watched {
 
     /// Under a shell script the trainer is a child, so the first to ask gets it. No child takes it
     /// from the worker itself.
-    pub fn open_pulse(
+    pub fn open_progress_page(
         &mut self,
         asker: Option<i32>,
         tripped: impl FnOnce() + Send + 'static,
@@ -106,8 +106,8 @@ impl Watched {
         if self.reader.is_some() && asker != Some(self.pid as i32) {
             return Err("another process has it".into());
         }
-        let memory = create_pulse_memory().map_err(|error| error.to_string())?;
-        let reader = PulseReader::open(&memory).map_err(|error| error.to_string())?;
+        let memory = create_progress_page_memory().map_err(|error| error.to_string())?;
+        let reader = ProgressPageReader::open(&memory).map_err(|error| error.to_string())?;
         (self.tripwire, self.reader) = (reader.watch_tripwire(tripped).ok(), Some(reader));
         Ok(memory)
     }
@@ -118,24 +118,27 @@ impl Watched {
 
     /// Whether it waits for others, of whom one may yet be blamed for that.
     pub fn is_waiting(&self, patience: &Patience) -> bool {
-        let (time, most) = (self.still.time, patience.limits(&self.pulse.part).idle);
-        self.pulse.doing != Doing::Working && !time.is_zero() && time < most
+        let (time, most) = (self.still.time, patience.limits(&self.progress_page.part).idle);
+        self.progress_page.doing != Doing::Working && !time.is_zero() && time < most
     }
 
     /// Also once the worker has ended.
     pub fn trains_without_job(&self) -> bool {
-        self.reader.as_ref().and_then(PulseReader::pulse).is_some_and(|it| it.trains_without_job)
+        self.reader
+            .as_ref()
+            .and_then(ProgressPageReader::progress_page)
+            .is_some_and(|it| it.trains_without_job)
     }
 
-    /// As in `Pulse`. A worker that was killed as it wrote there gives what was last seen.
+    /// As in `ProgressPage`. A worker that was killed as it wrote there gives what was last seen.
     pub fn committed(&self) -> u64 {
-        let newest = self.reader.as_ref().and_then(PulseReader::pulse);
-        newest.map_or(self.pulse.committed, |pulse| pulse.committed)
+        let newest = self.reader.as_ref().and_then(ProgressPageReader::progress_page);
+        newest.map_or(self.progress_page.committed, |progress_page| progress_page.committed)
     }
 
     /// Whether its collectives are hidden, as Gloo's and NCCL's own are.
     fn is_opaque(&self) -> bool {
-        self.pulse.calls.as_ref().is_none_or(Vec::is_empty)
+        self.progress_page.calls.as_ref().is_none_or(Vec::is_empty)
     }
 
     /// `passed` is the time since the last look.
@@ -146,19 +149,19 @@ impl Watched {
         self.told = self.told.map(|time| time + passed);
         // Output is the only sign of a script that gives no other.
         let output = self.tails.iter().map(Tail::total).sum::<u64>();
-        let output = if self.is_opaque() && self.pulse.part == Part::Unknown {
+        let output = if self.is_opaque() && self.progress_page.part == Part::Unknown {
             output
         } else {
             self.signs.1
         };
-        let signs = (self.reader.as_ref().map_or(0, PulseReader::beats), output);
+        let signs = (self.reader.as_ref().map_or(0, ProgressPageReader::beats), output);
         if std::mem::replace(&mut self.signs, signs) != signs {
             let Stillness { time, examined, sleep, .. } = std::mem::take(&mut self.still);
-            if self.pulse.doing == Doing::Working
+            if self.progress_page.doing == Doing::Working
                 && examined != Examined::Settled
                 && !matches!(sleep, Sleep::InACollective { .. })
             {
-                patience.learn_silence(&self.pulse.part, time);
+                patience.learn_silence(&self.progress_page.part, time);
             }
             self.moves += 1;
         } else if state != Some('t')
@@ -167,13 +170,13 @@ impl Watched {
         {
             self.stand_still(passed, state == Some('R'));
         }
-        if let Some(pulse) = self
+        if let Some(progress_page) = self
             .reader
             .as_ref()
-            .filter(|r| r.beats() != self.pulse.beats)
-            .and_then(PulseReader::pulse)
+            .filter(|r| r.beats() != self.progress_page.beats)
+            .and_then(ProgressPageReader::progress_page)
         {
-            self.pulse = pulse;
+            self.progress_page = progress_page;
         }
     }
 
@@ -226,11 +229,11 @@ impl Watched {
     }
 
     /// What the leader should hear now: that it stands still, or with an inner none that it does not.
-    pub fn news(&mut self, patience: &Patience, has_job: bool) -> Option<Option<Box<Sighting>>> {
-        let is_set_up = has_job && self.pulse.part == Part::Unknown && !self.is_opaque();
-        let part = if is_set_up { Part::SetUp } else { self.pulse.part.clone() };
+    pub fn news(&mut self, patience: &Patience, has_job: bool) -> Option<Option<Box<StallReport>>> {
+        let is_set_up = has_job && self.progress_page.part == Part::Unknown && !self.is_opaque();
+        let part = if is_set_up { Part::SetUp } else { self.progress_page.part.clone() };
         let (Stillness { time, mut idle, asleep, sleep, .. }, limits) =
-            (self.still, patience.limits(&part).at_least(self.pulse.granted));
+            (self.still, patience.limits(&part).at_least(self.progress_page.granted));
         // A script that computes and says nothing is the rule, and no news.
         let is_news =
             if self.is_opaque() { !idle.is_zero() || time >= limits.idle } else { time >= SECOND };
@@ -243,13 +246,20 @@ impl Watched {
             return None;
         }
         self.told = Some(Duration::ZERO);
-        let mut pulse = Pulse { beats: self.moves, part, ..self.pulse.clone() };
+        let mut progress_page =
+            ProgressPage { beats: self.moves, part, ..self.progress_page.clone() };
         if let Sleep::InACollective { is_barrier } = sleep {
-            pulse.last_call =
+            progress_page.last_call =
                 is_barrier.then(|| Call { kind: "barrier".into(), ..Call::default() });
-            (pulse.doing, idle) = (Doing::Blocked, asleep);
+            (progress_page.doing, idle) = (Doing::Blocked, asleep);
         }
-        Some(Some(Box::new(Sighting { pulse, still: time, idle, stopped: self.stopped, limits })))
+        Some(Some(Box::new(StallReport {
+            progress_page,
+            still: time,
+            idle,
+            stopped: self.stopped,
+            limits,
+        })))
     }
 
     /// None if no step has ended since the last call.
@@ -265,8 +275,8 @@ impl Watched {
             *times.select_nth_unstable((self.steps.len() - 1) / 2).1
         };
         let (step, computing) = (median(|step| step.whole), median(|step| step.computing));
-        let (at, steps) = (self.pulse.step, count.min(1 << 20) as u32);
-        Some(Pace { epoch, at, end: self.pulse.end, steps, step, computing, share, shards })
+        let (at, steps) = (self.progress_page.step, count.min(1 << 20) as u32);
+        Some(Pace { epoch, at, end: self.progress_page.end, steps, step, computing, share, shards })
     }
 }
 

@@ -15,11 +15,11 @@ use reknit_config::AgentConfig;
 use reknit_events::EventLog;
 use reknit_network::link;
 use reknit_node::agent::{self, Defaults, Host};
+use reknit_node::exporters::Exporters;
 use reknit_node::health::Health;
-use reknit_node::health::cgroup::Vigil;
-use reknit_node::outlets::Outlets;
+use reknit_node::health::cgroup::OomWatcher;
 use reknit_node::systemd::Manager;
-use reknit_protocol::{Event, FromAgent, Outcome, Register, ToAgent, Tunnel, Wishes};
+use reknit_protocol::{Event, FromAgent, Outcome, Overrides, Register, ToAgent, Tunnel};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{self, UnboundedSender};
@@ -38,7 +38,7 @@ struct Daemon {
     defaults: watch::Sender<Defaults>,
     /// It outlasts each job, so that a broken GPU is not given the next.
     health: Rc<Health>,
-    outlets: Outlets,
+    exporters: Exporters,
     manager: Manager,
     /// Where the job that is being served takes its tunnels.
     serving: RefCell<Option<UnboundedSender<(Tunnel, OwnedFd)>>>,
@@ -47,8 +47,8 @@ struct Daemon {
     console: Console,
 }
 
-fn defaults(AgentConfig { wishes, meeting, node, .. }: AgentConfig) -> Defaults {
-    Defaults { wishes, meeting, node, only_checks: false }
+fn defaults(AgentConfig { overrides, rendezvous, node, .. }: AgentConfig) -> Defaults {
+    Defaults { overrides, rendezvous, node, only_checks: false }
 }
 
 async fn serve(config: AgentConfig, flags: &ArgMatches) -> Result<u8, Error> {
@@ -65,7 +65,7 @@ async fn serve(config: AgentConfig, flags: &ArgMatches) -> Result<u8, Error> {
     }
     let health = Rc::new(Health::start(&config.node.health).await?);
     let socket = Socket::bind(&config.socket)?;
-    let outlets = Outlets::start(&config.node.outlets, true, &console)?;
+    let exporters = Exporters::start(&config.node.exporters, true, &console)?;
     let mut runner =
         config.own_job.as_ref().map(|job| OwnRunner::start(job, &config.socket)).transpose()?;
     for (source, why) in health.absent() {
@@ -75,8 +75,8 @@ async fn serve(config: AgentConfig, flags: &ArgMatches) -> Result<u8, Error> {
     let (manager, (served, mut ends)) =
         (Manager::start().doing("start a thread")?, mpsc::unbounded_channel());
     let (listening, serves_once) = (manager.clone(), config.serves_once);
-    outlets
-        .board
+    exporters
+        .status_cache
         .listen(move |_, told, _| told.line.iter().for_each(|line| listening.status(line)));
     manager.status("waiting for a runner");
     manager.ready();
@@ -84,7 +84,7 @@ async fn serve(config: AgentConfig, flags: &ArgMatches) -> Result<u8, Error> {
         defaults: watch::Sender::new(defaults(config.clone())),
         config: config.into(),
         health,
-        outlets,
+        exporters,
         manager: manager.clone(),
         serving: RefCell::default(),
         served,
@@ -118,7 +118,7 @@ async fn serve(config: AgentConfig, flags: &ArgMatches) -> Result<u8, Error> {
             _ = terminate.recv() => break 0,
             _ = interrupt.recv() => match &runner {
                 Some(runner) if runner.interrupt() => {}
-                Some(_) => daemon.outlets.board.leave("the agent has got SIGINT".into()),
+                Some(_) => daemon.exporters.status_cache.leave("the agent has got SIGINT".into()),
                 None => break own_code.flatten().unwrap_or(0),
             },
             stream = link::accept(&socket.listener) => drop(tokio::task::spawn_local(attend(stream, Rc::clone(&daemon)))),
@@ -135,7 +135,7 @@ async fn serve(config: AgentConfig, flags: &ArgMatches) -> Result<u8, Error> {
             "the agent detaches; the workers live on, and their runner waits for the next agent",
         );
     } else {
-        daemon.outlets.flush().await;
+        daemon.exporters.flush().await;
     }
     console.flush();
     Ok(code)
@@ -147,8 +147,8 @@ fn reload(daemon: &Daemon, flags: &ArgMatches) -> Result<String, Error> {
     if read.node.health.probes != config.node.health.probes {
         daemon.health.set_probes(&read.node.health.probes)?;
     }
-    let Wishes { mesh, join_timeout, .. } = config.wishes;
-    config.wishes = Wishes { mesh, join_timeout, ..read.wishes };
+    let Overrides { mesh, join_timeout, .. } = config.overrides;
+    config.overrides = Overrides { mesh, join_timeout, ..read.overrides };
     config.node.rules = read.node.rules.clone();
     config.node.health.probes.clone_from(&read.node.health.probes);
     daemon.defaults.send_replace(defaults(config.clone()));
@@ -162,10 +162,12 @@ fn reload(daemon: &Daemon, flags: &ArgMatches) -> Result<String, Error> {
 
 async fn attend(mut stream: UnixStream, daemon: Rc<Daemon>) {
     let Daemon { serving, console, .. } = &*daemon;
-    let mut vigil = None;
+    let mut oom_watcher = None;
     let first = async {
         match link::first_message(&mut stream).await? {
-            ToAgent::OomCount => vigil = Some(Vigil::begin(link::receive_fd(&stream).await?)),
+            ToAgent::OomCount => {
+                oom_watcher = Some(OomWatcher::begin(link::receive_fd(&stream).await?))
+            }
             message => return Ok(message),
         }
         tokio::time::timeout(link::PATIENCE, link::read(&mut stream))
@@ -174,7 +176,7 @@ async fn attend(mut stream: UnixStream, daemon: Rc<Daemon>) {
     };
     match first.await {
         Ok(ToAgent::Register(register)) if register.seats as usize <= reknit_comm::MAX_MEMBERS => {
-            serve_job(stream, *register, vigil, &daemon).await;
+            serve_job(stream, *register, oom_watcher, &daemon).await;
         }
         Ok(ToAgent::Tunnel(tunnel)) => {
             if let (Ok(socket), Some(tunnels)) =
@@ -191,19 +193,19 @@ async fn attend(mut stream: UnixStream, daemon: Rc<Daemon>) {
 async fn serve_job(
     mut stream: UnixStream,
     mut register: Register,
-    vigil: Option<Vigil>,
+    oom_watcher: Option<OomWatcher>,
     daemon: &Daemon,
 ) {
-    let (Daemon { serving, outlets, .. }, config) = (daemon, daemon.config.borrow().clone());
+    let (Daemon { serving, exporters, .. }, config) = (daemon, daemon.config.borrow().clone());
     // Its own runner shows all of this on the same screen.
     let console = &if config.own_job.is_some() { Console::mute() } else { daemon.console.clone() };
     if let Some((_, own)) =
         register.file.take().filter(|(path, _)| Some(path) == config.file.as_ref())
     {
-        register.wishes = own;
+        register.overrides = own;
     }
-    let meeting = register.meeting.as_ref().or(config.meeting.as_ref());
-    let job = meeting.map_or(&register.job, |meeting| &meeting.job).clone();
+    let rendezvous = register.rendezvous.as_ref().or(config.rendezvous.as_ref());
+    let job = rendezvous.map_or(&register.job, |rendezvous| &rendezvous.job).clone();
     let log = match EventLog::open(config.events.as_ref(), &job, console) {
         _ if serving.borrow().is_some() => {
             Err("it serves another job; give each job an agent of its own".into())
@@ -231,11 +233,20 @@ async fn serve_job(
         _ => {}
     };
     let (defaults, health) = (daemon.defaults.subscribe(), Rc::clone(&daemon.health));
-    let (board, stays) =
-        (Rc::clone(&outlets.board), !config.serves_once && config.own_job.is_none());
-    let host = Host { defaults, health, console, board, is_standalone: true, stays, vigil, tell };
+    let (status_cache, stays) =
+        (Rc::clone(&exporters.status_cache), !config.serves_once && config.own_job.is_none());
+    let host = Host {
+        defaults,
+        health,
+        console,
+        status_cache,
+        is_standalone: true,
+        stays,
+        oom_watcher,
+        tell,
+    };
     agent::serve(stream, register, tunnels, host).await;
     console.say(format!("the runner of job {job} has left"));
     serving.replace(None);
-    let _ = daemon.served.send(outlets.end_job());
+    let _ = daemon.served.send(exporters.end_job());
 }

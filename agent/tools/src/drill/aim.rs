@@ -8,8 +8,8 @@ use reknit_network::link;
 use reknit_node::injection::{self, Injection, Outlook};
 use reknit_node::operator::{Call, Operator};
 use reknit_protocol::{
-    Action, Activity, Cause, Census, Event, Hang, HangKind, Loss, NodeId, Rank, Reply, Request,
-    Seat, SeatReport, Signal, Span,
+    Action, Activity, Cause, ClusterStatus, Event, Hang, HangKind, Loss, NodeId, Rank, Reply,
+    Request, Seat, SeatReport, Signal, Span,
 };
 use tokio::net::UnixStream;
 
@@ -40,11 +40,11 @@ pub(super) struct Cocked {
 impl Shot {
     pub(super) fn aim(
         blow: &Blow,
-        census: &Census,
+        cluster_status: &ClusterStatus,
         rng: &mut fastrand::Rng,
     ) -> Result<Self, Error> {
         let (kind, members) =
-            (blow.kinds[rng.usize(..blow.kinds.len())], Vec::from_iter(census.members()));
+            (blow.kinds[rng.usize(..blow.kinds.len())], Vec::from_iter(cluster_status.members()));
         let mut nodes: Vec<&NodeId> = members.iter().flat_map(|member| &member.node).collect();
         nodes.dedup();
         // One draw whatever the job's size, so that a seed gives the same kinds and pauses.
@@ -59,7 +59,9 @@ impl Shot {
             }
             Target::RandomRank => (members.get(among(members.len())), "rank".into()),
             Target::Node(name) => (on(name), format!("node {name} with ranks")),
-            Target::Leader => (on(census.leader.as_str()), "ranks on its leader's node".into()),
+            Target::Leader => {
+                (on(cluster_status.leader.as_str()), "ranks on its leader's node".into())
+            }
             Target::RandomNode => {
                 (nodes.get(among(nodes.len())).and_then(|it| on(it.as_str())), "rank".into())
             }
@@ -87,10 +89,11 @@ impl Shot {
             Some(pid) => format!("{ranks} ({node}, pid {pid})"),
             None => format!("{ranks} ({node})"),
         };
-        let has_a_majority = census.activity != Activity::Running
-            && census.ranks()
-                >= 3 * census.start.seats / census.start.mesh.replica_axis().size.max(1)
-            && census.forecast.as_ref().is_none_or(|it| it.allows_new_members);
+        let has_a_majority = cluster_status.activity != Activity::Running
+            && cluster_status.ranks()
+                >= 3 * cluster_status.start.seats
+                    / cluster_status.start.mesh.replica_axis().size.max(1)
+            && cluster_status.forecast.as_ref().is_none_or(|it| it.allows_new_members);
         if kind == FaultKind::BitFlip && !has_a_majority {
             return Err(Error::WrongCall(
                 "a flipped bit is repaired only in a reknit.Job with three equal replicas or more; \
@@ -130,8 +133,8 @@ impl Shot {
         })
     }
 
-    fn cause(&self, census: &Census) -> Cause {
-        let usual = census.step_time().unwrap_or_default();
+    fn cause(&self, cluster_status: &ClusterStatus) -> Cause {
+        let usual = cluster_status.step_time().unwrap_or_default();
         match self.kind {
             FaultKind::Kill => Cause::Killed { signal: Signal::KILL },
             FaultKind::Freeze => Cause::Hung(Box::new(Hang::of(HangKind::Frozen, Duration::ZERO))),
@@ -139,7 +142,7 @@ impl Shot {
                 Cause::Slow { computing: usual.mul_f64(self.injection.factor), usual }
             }
             FaultKind::Partition => Cause::NodeLost(Loss::Silent),
-            FaultKind::Reboot => Cause::Unhealthy(injection::ailment()),
+            FaultKind::Reboot => Cause::Unhealthy(injection::health_issue()),
             FaultKind::AgentCrash => Cause::NodeLost(Loss::Closed),
             FaultKind::BitFlip => Cause::Corrupt { tensor: String::new(), tainted: (0, 0) },
         }
@@ -150,17 +153,17 @@ impl Shot {
     pub(super) async fn cock(
         &self,
         operator: &Operator,
-        census: &Census,
+        cluster_status: &ClusterStatus,
         doomed: &[Seat],
     ) -> Result<Option<Cocked>, Error> {
-        let (mut seats, cause) = (self.seats.clone(), self.cause(census));
+        let (mut seats, cause) = (self.seats.clone(), self.cause(cluster_status));
         seats.extend(doomed.iter().filter(|seat| !self.seats.contains(seat)));
         let (mut ends_the_job, mut effect) = match operator
             .ask(Request::Foresee(seats, cause))
             .await?
         {
             Some(Reply::Foreseen { .. })
-                if self.kind == FaultKind::AgentCrash && census.nodes.len() == 1 =>
+                if self.kind == FaultKind::AgentCrash && cluster_status.nodes.len() == 1 =>
             {
                 (false, "training goes on without an agent".into())
             }

@@ -7,7 +7,7 @@ use reknit_base::error::Error;
 use reknit_config::{Blow, DrillConfig, FaultKind, Size, Target};
 use reknit_events::Entry;
 use reknit_node::operator::Operator;
-use reknit_protocol::{Activity, Census, NodeId, NodeState, Seat, SeatState, Span};
+use reknit_protocol::{Activity, ClusterStatus, NodeId, NodeState, Seat, SeatState, Span};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -34,7 +34,7 @@ pub struct Conductor<'a> {
     witnesses: Option<Witnesses>,
     held: Vec<(Shot, Instant, UnixStream)>,
     /// The newest; none while no leader answers.
-    census: Option<Census>,
+    cluster_status: Option<ClusterStatus>,
     /// Since the last fault was undone: when, and how often the step has changed.
     calm: (Instant, u32),
     step: Option<u64>,
@@ -58,7 +58,7 @@ impl<'a> Conductor<'a> {
             began,
             witnesses: None,
             held,
-            census: None,
+            cluster_status: None,
             calm,
             step: None,
             away_before: usize::MAX,
@@ -78,8 +78,8 @@ impl<'a> Conductor<'a> {
     /// Each fault as it would hit the job as that is now, and whether any would end the job.
     pub async fn preview(&mut self) -> Result<(Value, bool), Error> {
         let (mut rng, mut faults, mut ends) = (self.rng.clone(), Vec::new(), false);
-        let (census, scenario) =
-            (self.census.clone().expect("the job has settled"), &self.config.scenario);
+        let (cluster_status, scenario) =
+            (self.cluster_status.clone().expect("the job has settled"), &self.config.scenario);
         let is_random = |blow: &Blow| {
             matches!(blow.target, Target::RandomRank | Target::RandomNode)
                 || blow.kinds.len() > 1
@@ -98,7 +98,7 @@ impl<'a> Conductor<'a> {
         ));
         for (blow, _) in repeats(&scenario.faults) {
             pause(blow, &mut rng);
-            let shot = Shot::aim(blow, &census, &mut rng)?;
+            let shot = Shot::aim(blow, &cluster_status, &mut rng)?;
             if shot.kind == FaultKind::Reboot && self.operator.nodes == [shot.node.clone()] {
                 return Err(Error::WrongCall(format!(
                     "a reboot of node {} would end this command; run it on another node",
@@ -112,7 +112,7 @@ impl<'a> Conductor<'a> {
                 ))
             };
             let Cocked { effect, ends_the_job, .. } =
-                shot.cock(&self.operator, &census, &[]).await?.ok_or_else(busy)?;
+                shot.cock(&self.operator, &cluster_status, &[]).await?.ok_or_else(busy)?;
             let warning = if ends_the_job { "this would end the job" } else { "likely effect" };
             (self.show)(&format!("  {}", shot.title));
             (self.show)(&format!("    {warning}: {effect}"));
@@ -132,14 +132,14 @@ impl<'a> Conductor<'a> {
     /// May be cancelled at any time, and `conclude` must follow.
     pub async fn run(&mut self) -> Result<(), Halt> {
         self.until("settle", |it| it.whole(None).is_some()).await?;
-        let census = self.census.as_ref().expect("the job has settled");
+        let cluster_status = self.cluster_status.as_ref().expect("the job has settled");
         let mut nodes: Vec<NodeId> =
-            census.members().filter_map(|member| member.node.clone()).collect();
+            cluster_status.members().filter_map(|member| member.node.clone()).collect();
         nodes.dedup();
         nodes.truncate(WITNESSES);
-        self.verdict.size_before = census.ranks();
-        self.away_before = seats(census, SeatState::Away);
-        self.verdict.has_steps = census.activity == Activity::Training;
+        self.verdict.size_before = cluster_status.ranks();
+        self.away_before = seats(cluster_status, SeatState::Away);
+        self.verdict.has_steps = cluster_status.activity == Activity::Training;
         self.witnesses =
             Some(Witnesses::call(&self.operator, nodes).await.map_err(|error| error.to_string())?);
         self.began = Instant::now();
@@ -172,8 +172,9 @@ impl<'a> Conductor<'a> {
     async fn strike(&mut self, blow: &Blow) -> Result<(), Halt> {
         let (rng, mut is_last_try) = (self.rng.clone(), false);
         loop {
-            self.until("answer", |it| it.census.as_ref().is_some_and(|it| it.ranks() > 0)).await?;
-            let census = self.census.as_ref().expect("it has answered");
+            self.until("answer", |it| it.cluster_status.as_ref().is_some_and(|it| it.ranks() > 0))
+                .await?;
+            let cluster_status = self.cluster_status.as_ref().expect("it has answered");
             let held = self
                 .held
                 .iter()
@@ -182,8 +183,8 @@ impl<'a> Conductor<'a> {
             let doomed: Vec<Seat> = held.flat_map(|shot| shot.seats.clone()).collect();
             self.rng = rng.clone();
             let aimed = async {
-                let shot = Shot::aim(blow, census, &mut self.rng)?;
-                Ok::<_, Error>((shot.cock(&self.operator, census, &doomed).await?, shot))
+                let shot = Shot::aim(blow, cluster_status, &mut self.rng)?;
+                Ok::<_, Error>((shot.cock(&self.operator, cluster_status, &doomed).await?, shot))
             };
             let problem = match aimed.await {
                 Ok((Some(cocked), shot)) if !cocked.ends_the_job || self.config.is_forced => {
@@ -222,9 +223,12 @@ impl<'a> Conductor<'a> {
             if holds(self) {
                 return Ok(());
             } else if Instant::now() > deadline {
-                let state =
-                    self.census.as_ref().map_or("without a leader", |it| it.activity.name());
-                let nodes = self.census.iter().flat_map(|census| &census.nodes);
+                let state = self
+                    .cluster_status
+                    .as_ref()
+                    .map_or("without a leader", |it| it.activity.name());
+                let nodes =
+                    self.cluster_status.iter().flat_map(|cluster_status| &cluster_status.nodes);
                 let absent = nodes
                     .filter(|it| !matches!(it.state, NodeState::Seated | NodeState::Spare))
                     .take(3);
@@ -241,8 +245,9 @@ impl<'a> Conductor<'a> {
     }
 
     async fn look(&mut self) -> Result<(), Halt> {
-        self.census = self.operator.status().await.ok().and_then(|status| status.census);
-        let step = self.census.as_ref().and_then(Census::step);
+        self.cluster_status =
+            self.operator.status().await.ok().and_then(|status| status.cluster_status);
+        let step = self.cluster_status.as_ref().and_then(ClusterStatus::step);
         if step.is_some() && std::mem::replace(&mut self.step, step) != step {
             self.calm.1 += 1;
         }
@@ -276,8 +281,11 @@ impl<'a> Conductor<'a> {
             return Err("the flipped bit was not found".into());
         }
         self.undo(Some(Instant::now())).await;
-        self.verdict.size_after =
-            self.census.as_ref().map(Census::ranks).filter(|_| !self.verdict.has_ended);
+        self.verdict.size_after = self
+            .cluster_status
+            .as_ref()
+            .map(ClusterStatus::ranks)
+            .filter(|_| !self.verdict.has_ended);
         if self.verdict.has_ended { Err("the job has ended".into()) } else { Ok(()) }
     }
 
@@ -299,19 +307,19 @@ impl<'a> Conductor<'a> {
         }
     }
 
-    /// The census of a job that trains, and waits for no seat or has the size that is `wanted`.
-    fn whole(&self, wanted: Option<u32>) -> Option<&Census> {
-        self.census.as_ref().filter(|census| {
-            matches!(census.activity, Activity::Training | Activity::Running)
-                && seats(census, SeatState::Joining) == 0
-                && (seats(census, SeatState::Away) <= self.away_before
-                    || wanted == Some(census.ranks()))
+    /// The cluster status of a job that trains, and waits for no seat or has the size that is `wanted`.
+    fn whole(&self, wanted: Option<u32>) -> Option<&ClusterStatus> {
+        self.cluster_status.as_ref().filter(|cluster_status| {
+            matches!(cluster_status.activity, Activity::Training | Activity::Running)
+                && seats(cluster_status, SeatState::Joining) == 0
+                && (seats(cluster_status, SeatState::Away) <= self.away_before
+                    || wanted == Some(cluster_status.ranks()))
         })
     }
 
     /// The first new step that workers tell of may have been taken before the fault.
     fn has_settled(&self, wanted: Option<u32>) -> bool {
-        let goes_on = |census: &Census| match census.activity {
+        let goes_on = |cluster_status: &ClusterStatus| match cluster_status.activity {
             Activity::Running => self.calm.0.elapsed() >= CALM,
             _ => self.calm.1 >= 2,
         };
@@ -336,8 +344,8 @@ impl<'a> Conductor<'a> {
     }
 }
 
-fn seats(census: &Census, state: SeatState) -> usize {
-    census.seats.iter().filter(|seat| seat.state == state).count()
+fn seats(cluster_status: &ClusterStatus, state: SeatState) -> usize {
+    cluster_status.seats.iter().filter(|seat| seat.state == state).count()
 }
 
 /// Each fault, and whether it repeats the one before.

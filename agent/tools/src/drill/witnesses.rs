@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use reknit_base::error::Error;
-use reknit_node::board::Told;
 use reknit_node::operator::{Feed, Operator};
+use reknit_node::status_cache::Told;
 use reknit_protocol::NodeId;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;

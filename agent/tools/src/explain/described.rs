@@ -8,8 +8,9 @@ use reknit_events::count;
 use reknit_node::health::xid;
 use reknit_policies::{PolicyPlanner, Tag};
 use reknit_protocol::{
-    Action, Ailment, Block, Cause, Event, Fault, Hang, HangKind, Holder, Loss, Need, NodeChange,
-    NodeId, Planner, Raised, Rank, Seat, Signal, Situation, Source, Stage, Start, WorkerId,
+    Action, Block, Cause, Event, Fault, Hang, HangKind, HealthIssue, Holder, Loss, Need,
+    NodeChange, NodeId, Planner, Raised, Rank, Seat, Signal, Situation, Source, Stage, Start,
+    WorkerId,
 };
 
 use super::{Explanation, answer};
@@ -20,7 +21,7 @@ pub(super) fn explain(
 ) -> Result<(String, Vec<Explanation>), Error> {
     let DescribedFault { seats_per_node: size, spares, repeats, .. } = *described;
     let (nodes, mut planner) =
-        (config.terms.max_nodes, PolicyPlanner::new(config.terms, config.rules.clone()));
+        (config.job_config.max_nodes, PolicyPlanner::new(config.job_config, config.rules.clone()));
     let holder = |seat| Holder {
         seat: Seat(seat),
         worker: WorkerId(seat.into()),
@@ -41,7 +42,7 @@ pub(super) fn explain(
     let is_lost = matches!(fault.cause, Cause::NodeLost(_));
     let remaining = described.remaining.unwrap_or(nodes * size - if is_lost { size } else { 1 });
     let copies = plan.members[..remaining as usize].to_vec();
-    let is_culprit = !matches!(&fault.cause, Cause::Unhealthy(ailment) if ailment.xid.is_none() && ailment.need != Need::NewProcess);
+    let is_culprit = !matches!(&fault.cause, Cause::Unhealthy(health_issue) if health_issue.xid.is_none() && health_issue.need != Need::NewProcess);
 
     let mut last = None;
     for repeat in 0..u64::from(repeats) {
@@ -118,7 +119,7 @@ fn cause(described: &DescribedFault) -> Result<Cause, Error> {
                 ))
             };
             vec![Cause::Unhealthy(
-                xid::ailment(Source::KernelLog, code, None, &said("")).ok_or_else(harmless)?,
+                xid::health_issue(Source::KernelLog, code, None, &said("")).ok_or_else(harmless)?,
             )]
         }
         (None, None, None) => {
@@ -142,12 +143,12 @@ fn cause(described: &DescribedFault) -> Result<Cause, Error> {
             ];
             let source =
                 if described.cause == Some(Tag::Probe) { Source::Probe } else { Source::Check };
-            let ailments = needs.map(|need| {
-                Ailment::new(source, need, &said(&format!("it needs: {}", need.name())))
+            let health_issues = needs.map(|need| {
+                HealthIssue::new(source, need, &said(&format!("it needs: {}", need.name())))
             });
-            let ailments =
-                ailments.into_iter().chain(xid::ailment(Source::KernelLog, 79, None, ""));
-            exits.into_iter().chain(others).chain(ailments.map(Cause::Unhealthy)).collect()
+            let health_issues =
+                health_issues.into_iter().chain(xid::health_issue(Source::KernelLog, 79, None, ""));
+            exits.into_iter().chain(others).chain(health_issues.map(Cause::Unhealthy)).collect()
         }
         _ => {
             return Err(Error::WrongCall(

@@ -12,8 +12,8 @@ use reknit_events::record::{
 use reknit_events::{Entry, Record, count, who};
 use reknit_policies::PolicyPlanner;
 use reknit_protocol::{
-    Action, Cause, Constraints, Epoch, Event, Fault, Holder, MAX_SEATS, Mesh, NodeChange, Plan,
-    Planner, Progress, Situation, Stage, Start, Terms, Time,
+    Action, Cause, Constraints, Epoch, Event, Fault, Holder, JobConfig, MAX_SEATS, Mesh,
+    NodeChange, Plan, Planner, Progress, Situation, Stage, Start, Time,
 };
 
 use super::{Explanation, answer};
@@ -44,7 +44,7 @@ pub(super) fn explain(
     path: &Path,
     config: &ExplainConfig,
 ) -> Result<(String, Vec<Explanation>), Error> {
-    let planner = PolicyPlanner::new(config.terms, config.rules.clone());
+    let planner = PolicyPlanner::new(config.job_config, config.rules.clone());
     let mut replay = Replay {
         config,
         planner,
@@ -138,7 +138,7 @@ impl Replay<'_> {
         let PlanFields { epoch, hold, restarts, mesh, seats, members, keepers, replicas, .. } =
             plan;
         let first = self.plans[1].as_ref().map(|plan| plan.start).filter(|_| epoch != Epoch(0));
-        let mesh: Mesh = mesh.parse().unwrap_or(self.config.terms.mesh);
+        let mesh: Mesh = mesh.parse().unwrap_or(self.config.job_config.mesh);
         let seats = seats.max(members.len() as u32).clamp(1, MAX_SEATS);
         let Ok(mesh) = mesh.fit(seats) else { return };
         if members.iter().chain(&keepers).any(|holder| holder.seat.0 >= seats) {
@@ -146,12 +146,12 @@ impl Replay<'_> {
         }
         if first.is_none() {
             let nodes = count_nodes(&members).max(1);
-            let terms = Terms {
-                min_nodes: self.config.terms.min_nodes.min(nodes),
+            let job_config = JobConfig {
+                min_nodes: self.config.job_config.min_nodes.min(nodes),
                 max_nodes: nodes,
-                ..self.config.terms
+                ..self.config.job_config
             };
-            self.planner = PolicyPlanner::new(terms, self.config.rules.clone());
+            self.planner = PolicyPlanner::new(job_config, self.config.rules.clone());
         }
         let start = Start { seats, mesh, restarts, ..Start::default() };
         self.plans[1] =

@@ -50,7 +50,7 @@ fn answer(
     }
     planner.witness(&Event::Fault { fault: root.clone(), stage: situation.stage }, now);
     let is_a_joiner = situation.plan.holder(root.holder.worker).is_none()
-        && foreseen.measure.is_none()
+        && foreseen.remediation.is_none()
         && root.rank.is_none();
     let decision = if is_a_joiner {
         planner.decide_joiner(situation.plan, root, foreseen)

@@ -4,8 +4,8 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use reknit_base::console::one_line;
 use reknit_events::ranges;
-use reknit_node::board::{Status, Told};
-use reknit_protocol::{Census, NodeReport, SeatReport, Span};
+use reknit_node::status_cache::{Status, Told};
+use reknit_protocol::{ClusterStatus, NodeReport, SeatReport, Span};
 
 pub const NODE: [&str; 4] = ["NODE", "STATE", "SEATS", "NOTE"];
 pub const SEAT: [&str; 9] =
@@ -17,23 +17,23 @@ fn or_dash(value: Option<impl ToString>) -> String {
 
 pub fn heading(status: &Status) -> [String; 2] {
     let (job, store) = (&status.job, if status.store_is_away { "; the store is away" } else { "" });
-    let Some(census) = &status.census else {
+    let Some(cluster_status) = &status.cluster_status else {
         return [
             format!("job {job}: no leader answers"),
             format!("as node {} sees it{store}", status.node),
         ]
         .map(|it| one_line(&it));
     };
-    let pace = census.step().zip(census.step_time());
+    let pace = cluster_status.step().zip(cluster_status.step_time());
     let pace = pace.map(|(step, time)| {
         let rate = 1.0 / time.as_secs_f64().max(1e-6);
         let digits = (2.0 - rate.log10().floor()).max(0.0) as usize;
-        let left = census.time_left().map(|left| format!(", {} left", Span(left)));
+        let left = cluster_status.time_left().map(|left| format!(", {} left", Span(left)));
         format!(", in step {step}, at {rate:.digits$} steps a second{}", left.unwrap_or_default())
     });
     let saved =
         status.checkpoint.map(|(step, age)| format!("; checkpoint {step} is {} old", Span(age)));
-    let Census { leader, epoch, start, activity, .. } = census;
+    let ClusterStatus { leader, epoch, start, activity, .. } = cluster_status;
     let restarts = match start.max_restarts {
         0 => format!("{} restarts spent", start.restarts),
         most => format!("{} of {most} restarts spent", start.restarts),
@@ -47,7 +47,7 @@ pub fn heading(status: &Status) -> [String; 2] {
         ),
         format!(
             "{} of {} ranks, epoch {epoch}, {restarts}, led by node {leader}{store}",
-            census.ranks(),
+            cluster_status.ranks(),
             start.seats
         ),
     ]
@@ -55,11 +55,15 @@ pub fn heading(status: &Status) -> [String; 2] {
 }
 
 pub fn node(
-    NodeReport { node, state, seats, ailment }: &NodeReport,
-    census: &Census,
+    NodeReport { node, state, seats, health_issue }: &NodeReport,
+    cluster_status: &ClusterStatus,
 ) -> [String; 4] {
     let seats = ranges(&seats.iter().map(|seat| seat.0).collect::<Vec<_>>());
-    let note = ailment.as_deref().unwrap_or(if *node == census.leader { "leads" } else { "" });
+    let note = health_issue.as_deref().unwrap_or(if *node == cluster_status.leader {
+        "leads"
+    } else {
+        ""
+    });
     [
         one_line(node.as_str()),
         state.name().into(),

@@ -8,8 +8,8 @@ use ratatui::style::{Color, Style};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table};
 use reknit_events::Entry;
-use reknit_node::board::{Status, Told};
-use reknit_protocol::{Activity, Census, NodeState, SeatReport, SeatState};
+use reknit_node::status_cache::{Status, Told};
+use reknit_protocol::{Activity, ClusterStatus, NodeState, SeatReport, SeatState};
 
 use super::{rows, widths};
 
@@ -34,15 +34,16 @@ impl Screen {
     }
 
     pub fn draw(&mut self, frame: &mut Frame<'_>, status: &Status) {
-        let (census, height) = (status.census.as_ref(), usize::from(frame.area().height));
-        let nodes = census.map_or(0, |it| it.nodes.len()).min(MAX_NODES).min(height / 6);
+        let (cluster_status, height) =
+            (status.cluster_status.as_ref(), usize::from(frame.area().height));
+        let nodes = cluster_status.map_or(0, |it| it.nodes.len()).min(MAX_NODES).min(height / 6);
         let lines = MAX_LINES.min(height / 4);
         let [top, nodes, events, keys] = [2, if height < 16 { 0 } else { nodes + 2 }, lines + 1, 1]
             .map(|rows| Constraint::Length(rows as u16));
         let [top, nodes, seats, events, keys] =
             Layout::vertical([top, nodes, Constraint::Fill(1), events, keys]).areas(frame.area());
         let is_well = self.trouble.is_none()
-            && census
+            && cluster_status
                 .is_some_and(|it| matches!(it.activity, Activity::Training | Activity::Running));
         let [first, second] = rows::heading(status);
         let style = self.paint(Some(if is_well { Color::Green } else { Color::Yellow })).bold();
@@ -53,9 +54,9 @@ impl Screen {
             ]),
             top,
         );
-        if let Some(census) = census {
-            self.draw_nodes(frame, census, nodes);
-            self.draw_seats(frame, census, seats);
+        if let Some(cluster_status) = cluster_status {
+            self.draw_nodes(frame, cluster_status, nodes);
+            self.draw_seats(frame, cluster_status, seats);
         }
         let line = |told: &Told| {
             let colour = match told.entry() {
@@ -85,12 +86,12 @@ impl Screen {
     }
 
     /// Those in trouble come first, since not all may fit.
-    fn draw_nodes(&self, frame: &mut Frame<'_>, census: &Census, area: Rect) {
+    fn draw_nodes(&self, frame: &mut Frame<'_>, cluster_status: &ClusterStatus, area: Rect) {
         let is_well = |state| matches!(state, NodeState::Seated | NodeState::Spare);
-        let mut nodes: Vec<_> = census.nodes.iter().collect();
+        let mut nodes: Vec<_> = cluster_status.nodes.iter().collect();
         nodes.sort_by_key(|node| is_well(node.state));
         let shown = nodes.iter().take(MAX_NODES).map(|node| {
-            (rows::node(node, census), (!is_well(node.state)).then_some(Color::Yellow))
+            (rows::node(node, cluster_status), (!is_well(node.state)).then_some(Color::Yellow))
         });
         frame.render_widget(
             self.table(rows::NODE, shown).block(section(format!("nodes ({})", nodes.len()))),
@@ -98,10 +99,10 @@ impl Screen {
         );
     }
 
-    fn draw_seats(&mut self, frame: &mut Frame<'_>, census: &Census, area: Rect) {
+    fn draw_seats(&mut self, frame: &mut Frame<'_>, cluster_status: &ClusterStatus, area: Rect) {
         let computing = |seat: &SeatReport| seat.pace.map(|pace| pace.computing);
         let (mut seats, room) =
-            (Vec::from_iter(&census.seats), usize::from(area.height.saturating_sub(2)));
+            (Vec::from_iter(&cluster_status.seats), usize::from(area.height.saturating_sub(2)));
         if self.slowest_first {
             seats.sort_by_key(|seat| Reverse(computing(seat)));
         }

@@ -13,23 +13,23 @@ from datetime import timedelta
 import torch
 
 from reknit import _torch
-from reknit._native import SOCKET_VARIABLE, WORKER_VARIABLE, Pulse, Ticket
+from reknit._native import SOCKET_VARIABLE, WORKER_VARIABLE, ProgressPage, Ticket
 
-_pulse: Pulse | None = None
+_page: ProgressPage | None = None
 
 
-def current() -> Pulse:
-    global _pulse
-    if _pulse is None:
+def current() -> ProgressPage:
+    global _page
+    if _page is None:
         socket, worker = os.environ.get(SOCKET_VARIABLE), os.environ.get(WORKER_VARIABLE)
-        _pulse = Pulse((socket, int(worker)) if socket and worker else None)
-    return _pulse
+        _page = ProgressPage((socket, int(worker)) if socket and worker else None)
+    return _page
 
 
 def _forget() -> None:
     """A loader process must not speak for its worker."""
-    global _pulse
-    _pulse = None
+    global _page
+    _page = None
 
 
 os.register_at_fork(after_in_child=_forget)

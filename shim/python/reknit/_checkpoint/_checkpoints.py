@@ -140,7 +140,7 @@ class Checkpoints:
         self._flight: _Flight | None = None
         self._task: _Task | None = None
         self._newest_task: _Task | None = None
-        rounds.riders.append(self)
+        rounds.payloads.append(self)
         rounds.on_epoch.append(self.on_epoch)
 
     def state_dict(self) -> list[Any]:

@@ -46,7 +46,7 @@ class Audit:
         # The steps at whose edges this worker's whole state was last found equal, and was repaired.
         self._compared_at: int | None = None
         self._repaired_at: int | None = None
-        rounds.riders.append(self)
+        rounds.payloads.append(self)
         rounds.on_epoch.append(self._on_epoch)
 
     def _on_epoch(self) -> None:

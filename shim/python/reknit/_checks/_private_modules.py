@@ -23,7 +23,7 @@ class PrivateModules:
         # One that has differed in the last vote, and the worker that was rank 0 then.
         self._suspect: tuple[str, int] | None = None
         self._is_certain = False
-        rounds.riders.append(self)
+        rounds.payloads.append(self)
 
     def _first_worker(self) -> int | None:
         plan = self._session.link.plan

@@ -33,8 +33,8 @@ class NativePlane:
     def express(self, members: Members) -> Express:
         name = members.name
         if name not in self._expresses:
-            communicator, pulse = self.communicator(members), _progress.current()
-            self._expresses[name] = Express(communicator, pulse, name, members.timeout)
+            communicator, page = self.communicator(members), _progress.current()
+            self._expresses[name] = Express(communicator, page, name, members.timeout)
         return self._expresses[name]
 
     def renew(self, members: Members) -> None:

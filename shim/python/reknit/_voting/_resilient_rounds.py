@@ -188,8 +188,8 @@ class ResilientRounds(Rounds):
         if round == "enter":
             return self._vote(round, detail, {}, b"")[0]
         totals = self._vote(round, detail, self._with_news(round, sums), b"")[0]
-        for rider in self.riders:
-            rider.on_tally(round, totals)
+        for payload in self.payloads:
+            payload.on_tally(round, totals)
         return totals
 
     def _check_redone(self) -> None:

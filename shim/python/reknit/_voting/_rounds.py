@@ -24,7 +24,7 @@ T = TypeVar("T")
 _last_collectives: list[dist.Work] = []
 
 
-class Rider(Protocol):
+class VotePayload(Protocol):
     """Something that every vote carries news of."""
 
     def news(self, round: Round) -> Sums: ...
@@ -41,7 +41,7 @@ class Rounds:
         self.on_epoch: list[Callable[[], object]] = []
         self.next_step: int | None = None
         self.epoch = 0
-        self.riders: list[Rider] = []
+        self.payloads: list[VotePayload] = []
         self._layout = _mesh.layout()
         self.seat = self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.ranks, self.replica = self._layout.seats, self._layout.replica_of(self.seat)
@@ -113,12 +113,12 @@ class Rounds:
             for name, (part, count) in theirs.items():
                 total, counted = totals.get(name, (0.0, 0))
                 totals[name] = (total + part, counted + count)
-        for rider in self.riders:
-            rider.on_tally(round, totals)
+        for payload in self.payloads:
+            payload.on_tally(round, totals)
         return totals
 
     def _with_news(self, round: Round, sums: Sums | None) -> Sums:
-        news = (rider.news(round).items() for rider in self.riders)
+        news = (payload.news(round).items() for payload in self.payloads)
         return (sums or {}) | {name: part for items in news for name, part in items}
 
     def was_interrupted(self, error: BaseException) -> bool:

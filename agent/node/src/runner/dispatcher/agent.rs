@@ -11,12 +11,12 @@ use reknit_protocol::{
 use tokio::time::Instant;
 
 use super::Dispatcher;
-use crate::runner::agent_link::News;
+use crate::runner::agent_link::AgentMessage;
 
 impl Dispatcher {
-    pub(super) fn on_agent(&mut self, news: News) {
+    pub(super) fn on_agent(&mut self, news: AgentMessage) {
         match news {
-            News::Up(outbox) => {
+            AgentMessage::Up(outbox) => {
                 let register = Register {
                     job: self.job.name().to_owned(),
                     has_id: self.job.config.job.is_some(),
@@ -24,9 +24,9 @@ impl Dispatcher {
                     node: self.job.node(),
                     is_named: self.job.introduction.get().is_some(),
                     seats: self.job.seats,
-                    wishes: self.job.config.wishes,
+                    overrides: self.job.config.overrides,
                     file: self.job.config.file.clone(),
-                    meeting: self.job.config.meeting.clone(),
+                    rendezvous: self.job.config.rendezvous.clone(),
                     plan: self.runner.plan().cloned(),
                 };
                 if self.runner.outcome().is_none() {
@@ -39,7 +39,7 @@ impl Dispatcher {
                     self.log.write(Entry::AgentBack);
                 }
             }
-            News::Down => {
+            AgentMessage::Down => {
                 self.agent = None;
                 self.release_all();
                 if self.runner.outcome().is_none() && self.job.config.agent.is_some() {
@@ -52,46 +52,48 @@ impl Dispatcher {
                         (Some(Instant::now() + timeout), true);
                 }
             }
-            News::Hopeless(problem) if self.agent_was_lost && self.job.config.agent.is_some() => {
+            AgentMessage::Hopeless(problem)
+                if self.agent_was_lost && self.job.config.agent.is_some() =>
+            {
                 // A right agent may yet replace this one, so the workers get their full time.
                 if self.complaint.replace(problem.clone()).is_none() {
                     self.console.say(problem);
                 }
             }
-            News::Hopeless(problem) if self.job.config.agent.is_some() => {
+            AgentMessage::Hopeless(problem) if self.job.config.agent.is_some() => {
                 self.end(Outcome::BadInput(problem))
             }
-            News::Hopeless(problem) => self.complain(problem),
-            News::Message(FromAgent::Refused(reason)) => {
+            AgentMessage::Hopeless(problem) => self.complain(problem),
+            AgentMessage::Message(FromAgent::Refused(reason)) => {
                 let who = if self.is_introduced { "the leader" } else { "the agent" };
                 self.end(Outcome::BadInput(format!("{who} refuses: {reason}")))
             }
-            News::Message(FromAgent::Introduction(introduction)) => {
+            AgentMessage::Message(FromAgent::Introduction(introduction)) => {
                 self.on_introduction(introduction)
             }
-            News::Message(FromAgent::Report) => {
-                // The notices that wait to be sent are all part of the standing.
+            AgentMessage::Message(FromAgent::Report) => {
+                // The notices that wait to be sent are all part of the snapshot.
                 self.settle();
-                let standing = self.runner.hand_over();
-                self.tell_agent(ToAgent::Standing(standing));
+                let node_snapshot = self.runner.hand_over();
+                self.tell_agent(ToAgent::NodeSnapshot(node_snapshot));
             }
-            News::Message(FromAgent::Remark(line)) => self.console.say(line),
-            News::Message(FromAgent::Record(entry)) => self.log.write_json(&entry),
-            News::Message(FromAgent::Plan(plan)) => self.on_plan(plan),
-            News::Message(FromAgent::Order(order)) => {
+            AgentMessage::Message(FromAgent::Remark(line)) => self.console.say(line),
+            AgentMessage::Message(FromAgent::Record(entry)) => self.log.write_json(&entry),
+            AgentMessage::Message(FromAgent::Plan(plan)) => self.on_plan(plan),
+            AgentMessage::Message(FromAgent::Order(order)) => {
                 if matches!(order, protocol::Order::Departed(_)) {
-                    self.expect_lingerers();
+                    self.expect_remaining_workers();
                 }
                 self.handle(Input::Order(order));
             }
             // The runner has logged it itself, which no change of leader can lose.
-            News::Message(
+            AgentMessage::Message(
                 FromAgent::Event(Event::WorkerStarted { .. } | Event::Remarked(_))
                 | FromAgent::Reply(..),
             ) => {}
-            News::Message(FromAgent::Strike(strike)) => self.on_strike(strike),
-            News::Message(FromAgent::Leave(reason)) => self.on_leave(&reason),
-            News::Message(FromAgent::Event(event)) => self.on_event(event),
+            AgentMessage::Message(FromAgent::Strike(strike)) => self.on_strike(strike),
+            AgentMessage::Message(FromAgent::Leave(reason)) => self.on_leave(&reason),
+            AgentMessage::Message(FromAgent::Event(event)) => self.on_event(event),
         }
     }
 
@@ -127,7 +129,7 @@ impl Dispatcher {
         self.handle(Input::Plan(Arc::unwrap_or_clone(plan)));
     }
 
-    /// What an agent misses before its introduction, it learns from the standing.
+    /// What an agent misses before its introduction, it learns from the snapshot.
     pub(super) fn tell_leader(&self, news: protocol::News) {
         if self.is_introduced {
             self.tell_agent(ToAgent::News(news));

@@ -20,13 +20,18 @@ impl Dispatcher {
     pub(super) fn on_event(&mut self, mut event: Event) {
         // A leader that has taken over never knew a worker that died before it came.
         if let Event::Fault { fault, .. } = &mut event {
-            fault.pid = fault.pid.or_else(|| self.inquest.case(fault.holder.worker)?.remains.pid);
+            fault.pid = fault
+                .pid
+                .or_else(|| self.exit_classifier.case(fault.holder.worker)?.worker_exit.pid);
         }
         self.log.tell(&event);
         match event {
             Event::Fault { fault, .. } if self.first_fault.is_none() => {
                 let worker = fault.holder.worker;
-                let tails = self.inquest.case(worker).and_then(|case| case.remains.tails.clone());
+                let tails = self
+                    .exit_classifier
+                    .case(worker)
+                    .and_then(|case| case.worker_exit.tails.clone());
                 self.first_fault = Some((fault, tails.or_else(|| self.workers.tails(worker))));
             }
             Event::Decision { decision, .. } if decision.action == Action::Stop => {
@@ -92,18 +97,20 @@ impl Dispatcher {
             .first_fault
             .take()
             .filter(|_| *outcome == Outcome::Failed && self.decision.is_some());
-        let root = blamed.as_ref().map(|(first, _)| self.inquest.root_cause(first));
+        let root = blamed.as_ref().map(|(first, _)| self.exit_classifier.root_cause(first));
         self.log.progress.clone_from(&progress);
         self.log.ended(outcome, root.as_ref());
         if let (Some(root), Some((_, tails))) = (&root, blamed) {
             let tails = self
-                .inquest
+                .exit_classifier
                 .case(root.holder.worker)
-                .map_or(tails, |case| case.remains.tails.clone());
+                .map_or(tails, |case| case.worker_exit.tails.clone());
             let (decision, logs) = (self.decision.as_ref(), self.workers.logs.kept());
-            let (is_elsewhere, inquest) = (root.holder.node != self.job.node(), &self.inquest);
-            self.console
-                .write(Report { root, is_elsewhere, tails, decision, inquest, logs }.render());
+            let (is_elsewhere, exit_classifier) =
+                (root.holder.node != self.job.node(), &self.exit_classifier);
+            self.console.write(
+                Report { root, is_elsewhere, tails, decision, exit_classifier, logs }.render(),
+            );
         }
         match (outcome, &self.complaint) {
             (Outcome::BadInput(message) | Outcome::CannotGoOn(message), _) => {
@@ -145,7 +152,8 @@ impl Dispatcher {
     }
 
     async fn output_ended(&self) {
-        let tails = self.inquest.cases().flat_map(|case| case.remains.tails.clone()).flatten();
+        let tails =
+            self.exit_classifier.cases().flat_map(|case| case.worker_exit.tails.clone()).flatten();
         tails.map(Tail::ended).collect::<tokio::task::JoinSet<()>>().join_all().await;
     }
 }

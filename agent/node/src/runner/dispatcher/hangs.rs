@@ -1,11 +1,11 @@
-//! Looks at every worker a few times a second, and examines those that the leader charges.
+//! Looks at every worker a few times a second, and examines those that the leader hang verdicts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use reknit_policies::{HangTimeout, Patience};
 use reknit_protocol::runner::Input;
-use reknit_protocol::{Cause, Charge, HangKind, Notice, Pace, Time, ToRunner, WorkerId};
+use reknit_protocol::{Cause, HangKind, HangVerdict, Notice, Pace, Time, ToRunner, WorkerId};
 use tokio::time::Instant;
 
 use super::Dispatcher;
@@ -122,53 +122,58 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn on_charge(&mut self, charge: Charge) {
-        let Some(watched) = self.watch.workers.get_mut(&charge.worker) else { return };
+    pub(super) fn on_hang_verdict(&mut self, hang_verdict: HangVerdict) {
+        let Some(watched) = self.watch.workers.get_mut(&hang_verdict.worker) else { return };
         watched.look(Duration::ZERO, &mut self.watch.patience);
-        let holds = match charge.hang.kind {
+        let holds = match hang_verdict.hang.kind {
             HangKind::Frozen => watched.stopped.is_some(),
-            _ => watched.moves == charge.beats,
+            _ => watched.moves == hang_verdict.beats,
         };
-        let most = if charge.is_fatal { Examined::Warned } else { Examined::No };
+        let most = if hang_verdict.is_fatal { Examined::Warned } else { Examined::No };
         if !holds || *watched.examined() > most {
             return;
         }
         *watched.examined() = Examined::Underway;
         // A worker that may be healthy must not be woken by the signal that asks for its stack.
-        if charge.is_fatal || watched.stopped.is_none() && !vitals::waits_for_a_signal(watched.pid)
+        if hang_verdict.is_fatal
+            || watched.stopped.is_none() && !vitals::waits_for_a_signal(watched.pid)
         {
-            self.take_stack(charge.worker, Some(Box::new(charge)));
+            self.take_stack(hang_verdict.worker, Some(Box::new(hang_verdict)));
         } else {
-            self.on_stack(charge.worker, Some(Box::new(charge)), Some(Vec::new()));
+            self.on_stack(hang_verdict.worker, Some(Box::new(hang_verdict)), Some(Vec::new()));
         }
     }
 
-    fn take_stack(&self, worker: WorkerId, charge: Option<Box<Charge>>) {
+    fn take_stack(&self, worker: WorkerId, hang_verdict: Option<Box<HangVerdict>>) {
         let Some(subject) = self.workers.subject(worker) else { return };
-        let may_wake = charge.as_ref().is_some_and(|charge| charge.hang.kind == HangKind::Frozen);
+        let may_wake = hang_verdict
+            .as_ref()
+            .is_some_and(|hang_verdict| hang_verdict.hang.kind == HangKind::Frozen);
         let waker = self.waker.clone();
         tokio::spawn(async move {
             let stacks = stacks::take(vec![Subject { may_wake, ..subject }]).await;
             let frames = stacks.into_iter().flat_map(|worker| worker.threads).flatten().next();
-            waker.wake(Wake::Stack { worker, charge, frames }).await;
+            waker.wake(Wake::Stack { worker, hang_verdict, frames }).await;
         });
     }
 
     pub(super) fn on_stack(
         &mut self,
         worker: WorkerId,
-        charge: Option<Box<Charge>>,
+        hang_verdict: Option<Box<HangVerdict>>,
         frames: Option<Vec<Frame>>,
     ) {
         let Some(watched) = self.watch.workers.get_mut(&worker) else { return };
         let (has_answered, frames) = (frames.is_some(), frames.unwrap_or_default());
         watched.learn_stack(&frames);
-        let Some(Charge { beats, mut hang, is_fatal, .. }) = charge.map(|charge| *charge) else {
+        let Some(HangVerdict { beats, mut hang, is_fatal, .. }) =
+            hang_verdict.map(|hang_verdict| *hang_verdict)
+        else {
             return;
         };
         let is_debugged =
             frames.iter().any(|frame| DEBUGGERS.iter().any(|name| frame.file.contains(name)));
-        // If it has moved since, the signal has woken it, and the charge stands.
+        // If it has moved since, the signal has woken it, and the hang verdict stands.
         if watched.moves == beats {
             *watched.examined() =
                 if is_fatal || is_debugged { Examined::Settled } else { Examined::Warned };

@@ -3,7 +3,7 @@
 mod agent;
 mod ending;
 mod hangs;
-mod lingerers;
+mod remaining_workers;
 mod signals;
 mod strikes;
 
@@ -28,13 +28,13 @@ use tokio::time::Instant;
 
 use self::hangs::Watch;
 use self::strikes::Holds;
-use super::inquest::{Inquest, last_words};
+use super::exit_classifier::{ExitClassifier, last_words};
 use super::memory::Memories;
 use super::output::Tail;
 use super::process::Status;
 use super::stacks::{self, JobStacks};
 use super::watch::Watched;
-use super::workers::{Change, Remains, Workers};
+use super::workers::{Change, WorkerExit, Workers};
 use super::{Job, Wake, Waker, agent_link, shims};
 
 /// How long the traceback of a worker that has exited may take to come through its pipe.
@@ -50,7 +50,7 @@ pub struct Dispatcher {
     holds: Holds,
     runner: Runner,
     workers: Workers,
-    inquest: Inquest,
+    exit_classifier: ExitClassifier,
     memories: Memories,
     /// The workers that were started and have not ended, each with its shim's outbox.
     live: HashMap<WorkerId, Option<shims::Outbox>>,
@@ -102,7 +102,7 @@ impl Dispatcher {
             holds: Holds::default(),
             runner: Runner::new(job.node(), job.config.shutdown_timeout),
             workers,
-            inquest: Inquest::new(job.seats),
+            exit_classifier: ExitClassifier::new(job.seats),
             memories: Memories::default(),
             live: HashMap::new(),
             attempt: None,
@@ -138,7 +138,7 @@ impl Dispatcher {
             let deadlines = [
                 Some(Instant::now() + self.clock.nap(due)),
                 self.workers.deadline(),
-                self.inquest.deadline(),
+                self.exit_classifier.deadline(),
                 self.agent_deadline,
                 self.drain_deadline(),
                 self.holds.deadline(),
@@ -179,7 +179,7 @@ impl Dispatcher {
             Wake::Child => self.workers.reap_orphans(),
             Wake::Tripped(worker) => self.workers.on_tripped(worker),
             Wake::Exited(worker) => self.workers.on_exited(worker),
-            Wake::Drained(remains) => self.examine(remains),
+            Wake::Drained(worker_exit) => self.examine(worker_exit),
             // Dropping the outbox hangs up on a second client that claims to be the same worker.
             Wake::Connected(worker, outbox) => {
                 if let Some(slot @ None) = self.live.get_mut(&worker) {
@@ -200,18 +200,20 @@ impl Dispatcher {
                 });
             }
             Wake::Stacks { .. } => {}
-            Wake::Lingerers(workers) => self.on_lingerers(&workers),
-            Wake::Pulse { worker, pid, outbox } => {
+            Wake::RemainingWorkers(workers) => self.on_remaining_workers(&workers),
+            Wake::ProgressPage { worker, pid, outbox } => {
                 let waker = self.waker.clone();
                 let tripped = move || drop(waker.0.blocking_send(Wake::Tripped(worker)));
                 let memory = self
                     .watch
                     .workers
                     .get_mut(&worker)
-                    .and_then(|watched| watched.open_pulse(pid, tripped).ok());
+                    .and_then(|watched| watched.open_progress_page(pid, tripped).ok());
                 let _ = outbox.send((ToWorker::Memory(Ok(())), memory));
             }
-            Wake::Stack { worker, charge, frames } => self.on_stack(worker, charge, frames),
+            Wake::Stack { worker, hang_verdict, frames } => {
+                self.on_stack(worker, hang_verdict, frames)
+            }
         }
     }
 
@@ -235,7 +237,7 @@ impl Dispatcher {
         self.check_agent(now);
         self.check_drain(now);
         self.beat_slowdowns(now);
-        self.look_at_lingerers(now);
+        self.look_at_remaining_workers(now);
         self.look_at_workers();
         self.workers.on_tick();
         self.handle(Input::Tick);
@@ -261,13 +263,15 @@ impl Dispatcher {
                 self.carry_out(output);
             } else if let Some(change) = self.workers.poll() {
                 self.on_change(change);
-            } else if let Some((worker, exit)) = self.inquest.poll() {
+            } else if let Some((worker, exit)) = self.exit_classifier.poll() {
                 if exit == Exit::Success {
-                    self.expect_lingerers();
+                    self.expect_remaining_workers();
                 } else {
                     self.tell_last_words(
                         worker,
-                        self.inquest.case(worker).and_then(|case| case.remains.tails.clone()),
+                        self.exit_classifier
+                            .case(worker)
+                            .and_then(|case| case.worker_exit.tails.clone()),
                     );
                 }
                 self.handle(Input::Exited(worker, exit));
@@ -290,7 +294,7 @@ impl Dispatcher {
                     .replace(launch.start)
                     .is_some_and(|last| !last.is_same_attempt(launch.start))
                 {
-                    self.inquest.reset();
+                    self.exit_classifier.reset();
                     self.next_look = None;
                 }
                 self.live.insert(launch.holder.worker, None);
@@ -314,10 +318,10 @@ impl Dispatcher {
                 });
                 self.hand_over(worker, end.map_err(|error| error.to_string()));
             }
-            Output::Examine(charge) => self.on_charge(charge),
+            Output::Examine(hang_verdict) => self.on_hang_verdict(hang_verdict),
             Output::Remark(remark) => self.log.tell(&Event::Remarked(remark)),
             Output::Saved => self.tell_leader(News::Saved),
-            Output::Meet(venue) => self.workers.meet(venue),
+            Output::Meet(store_address) => self.workers.meet(store_address),
             Output::DropMemory => self.memories.clear(),
             Output::Exit(outcome) => {
                 if self.drain.is_some() {
@@ -329,9 +333,9 @@ impl Dispatcher {
     }
 
     fn on_change(&mut self, change: Change) {
-        if let Change::Ended(remains) = &change {
+        if let Change::Ended(worker_exit) = &change {
             self.check_for_a_job();
-            let worker = remains.holder.worker;
+            let worker = worker_exit.holder.worker;
             if let Some(watched) = self.watch.workers.remove(&worker) {
                 self.handle(Input::LastCommit(worker, watched.committed()));
             }
@@ -350,13 +354,16 @@ impl Dispatcher {
                     self.handle(Input::Message(worker, ToRunner::Notice(notice)));
                 }
             }
-            Change::Hosting(worker, venue) => {
-                self.handle(Input::Message(worker, ToRunner::Notice(Notice::Hosting(venue))));
+            Change::Hosting(worker, store_address) => {
+                self.handle(Input::Message(
+                    worker,
+                    ToRunner::Notice(Notice::Hosting(store_address)),
+                ));
             }
             Change::Refused(message) => self.end(Outcome::BadInput(message)),
             // Only an exit code or a crash has last words, so a kill is never kept waiting.
             Change::Ended(
-                remains @ Remains {
+                worker_exit @ WorkerExit {
                     status: Status::Code(1..) | Status::Signal(Signal(4..=8 | 11)),
                     signalled: false,
                     ..
@@ -364,18 +371,19 @@ impl Dispatcher {
             ) => {
                 let waker = self.waker.clone();
                 tokio::spawn(async move {
-                    if let Some([_, stderr]) = remains.tails.clone() {
+                    if let Some([_, stderr]) = worker_exit.tails.clone() {
                         let _ = tokio::time::timeout(TRACEBACK_WAIT, stderr.ended()).await;
                     }
-                    waker.wake(Wake::Drained(remains)).await;
+                    waker.wake(Wake::Drained(worker_exit)).await;
                 });
             }
-            Change::Ended(remains) => self.examine(remains),
+            Change::Ended(worker_exit) => self.examine(worker_exit),
         }
     }
 
-    fn examine(&mut self, remains: Remains) {
-        self.live.remove(&remains.holder.worker);
-        self.inquest.examine(remains, !self.live.is_empty() || self.job.host().is_some());
+    fn examine(&mut self, worker_exit: WorkerExit) {
+        self.live.remove(&worker_exit.holder.worker);
+        self.exit_classifier
+            .examine(worker_exit, !self.live.is_empty() || self.job.host().is_some());
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use reknit_base::console::Console;
 use reknit_base::error::{Doing, Error};
 use reknit_protocol::runner::Launch;
-use reknit_protocol::{Holder, Signal, Start, Venue, WorkerId};
+use reknit_protocol::{Holder, Signal, Start, StoreAddress, WorkerId};
 use tokio::time::Instant;
 
 use self::starting::Mode;
@@ -20,7 +20,7 @@ use super::logs::LogFolder;
 use super::output::Tail;
 use super::process::{self, Process, Status};
 use super::stacks::Subject;
-use super::venue::Venues;
+use super::store_address::StoreAddresss;
 use super::{Job, Waker, environment, template};
 
 /// How long new workers wait for a killed one to be gone. It may be stuck in a driver for good.
@@ -28,7 +28,7 @@ const DYING_WAIT: Duration = Duration::from_secs(30);
 
 /// What is left of a worker that has ended.
 #[derive(Clone)]
-pub struct Remains {
+pub struct WorkerExit {
     pub holder: Holder,
     pub pid: Option<u32>,
     pub status: Status,
@@ -46,8 +46,8 @@ pub enum Change {
         has_job: bool,
     },
     /// The holder of seat 0 is starting, and the others can meet it there.
-    Hosting(WorkerId, Venue),
-    Ended(Remains),
+    Hosting(WorkerId, StoreAddress),
+    Ended(WorkerExit),
     /// The job cannot run, for this reason.
     Refused(String),
 }
@@ -64,7 +64,7 @@ struct Worker {
 impl Worker {
     fn ended(self, pid: Option<u32>, status: Status) -> Change {
         let (holder, signalled) = (self.launch.holder, self.signal.is_some());
-        Change::Ended(Remains { holder, pid, status, signalled, tails: self.tails })
+        Change::Ended(WorkerExit { holder, pid, status, signalled, tails: self.tails })
     }
 }
 
@@ -84,7 +84,7 @@ pub struct Workers {
     forking: Vec<(WorkerId, Instant)>,
     /// Of the newest worker that was started.
     attempt: Option<Start>,
-    venues: Venues,
+    store_addresss: StoreAddresss,
     /// The network interface that leads to the other nodes.
     pub interface: Option<String>,
     changes: VecDeque<Change>,
@@ -101,7 +101,8 @@ impl Workers {
                 "--virtual-local-rank: {seats} workers need more than {devices} visible devices"
             )));
         }
-        let venues = Venues::new(&job).map_err(|error| Error::WrongCall(error.to_string()))?;
+        let store_addresss =
+            StoreAddresss::new(&job).map_err(|error| Error::WrongCall(error.to_string()))?;
         let scratch = job.scratch();
         std::fs::DirBuilder::new()
             .mode(0o700)
@@ -121,7 +122,7 @@ impl Workers {
             queued: VecDeque::new(),
             forking: Vec::new(),
             attempt: None,
-            venues,
+            store_addresss,
             interface: None,
             changes: VecDeque::new(),
         };
@@ -139,7 +140,7 @@ impl Workers {
 
     pub fn on_tick(&mut self) {
         if self.template_deadline().is_some_and(|deadline| deadline <= Instant::now()) {
-            self.on_template(template::News::Gone);
+            self.on_template(template::TemplateMessage::Gone);
         }
         if self.held_until.take_if(|until| *until <= Instant::now()).is_some() {
             self.console.say("a killed worker is still not gone, so new ones start beside it");
@@ -156,8 +157,8 @@ impl Workers {
         self.start_queued();
     }
 
-    pub fn meet(&mut self, venue: Venue) {
-        self.venues.learn(venue);
+    pub fn meet(&mut self, store_address: StoreAddress) {
+        self.store_addresss.learn(store_address);
         self.start_queued();
     }
 

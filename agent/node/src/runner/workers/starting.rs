@@ -42,10 +42,10 @@ impl Workers {
         }
     }
 
-    pub fn on_template(&mut self, news: template::News) {
+    pub fn on_template(&mut self, news: template::TemplateMessage) {
         match (news, std::mem::replace(&mut self.mode, Mode::Cold)) {
             (
-                template::News::Ready { has_job, warm, has_torch, remark },
+                template::TemplateMessage::Ready { has_job, warm, has_torch, remark },
                 Mode::Importing(template, _),
             ) => {
                 self.has_job = has_job;
@@ -55,36 +55,36 @@ impl Workers {
                     return self.changes.push_back(Change::Refused(problem.into()));
                 }
                 if let Some(action @ (Action::Auto | Action::ScaleIn | Action::Repair)) =
-                    self.job.config.wishes.on_failure
+                    self.job.config.overrides.on_failure
                     && !has_job
                 {
                     self.console.say(format!("--on-failure {action} needs a reknit.Job, and none was found in the script; without one, a fault means a restart"));
                 }
                 remark.into_iter().for_each(|remark| self.console.say(remark));
                 if has_torch {
-                    self.venues.serve_again(&template);
+                    self.store_addresss.serve_again(&template);
                 }
                 if warm {
                     self.mode = Mode::Warm { template, has_torch };
                 }
             }
-            (template::News::Refused(message), _) => {
+            (template::TemplateMessage::Refused(message), _) => {
                 return self.changes.push_back(Change::Refused(message));
             }
-            (template::News::Gone, Mode::Importing(..)) => {
+            (template::TemplateMessage::Gone, Mode::Importing(..)) => {
                 self.console.say(
                     "the template did not get through the script's imports, so workers start cold",
                 );
             }
-            (template::News::Gone, Mode::Warm { .. }) => {
+            (template::TemplateMessage::Gone, Mode::Warm { .. }) => {
                 // Its store has died with it, and the port must not go unanswered.
                 self.mode = Mode::Unknown;
-                if self.venues.is_served_here() {
+                if self.store_addresss.is_served_here() {
                     self.start_template();
                 }
                 self.queued.extend(self.forking.drain(..).map(|(worker, _)| worker));
             }
-            (template::News::Forked { worker, pid }, mode) => {
+            (template::TemplateMessage::Forked { worker, pid }, mode) => {
                 self.mode = mode;
                 self.forking.retain(|&(forking, _)| forking != worker);
                 let adopted = Pid::from_raw(pid.max(0))
@@ -119,7 +119,9 @@ impl Workers {
             && self.forking.len() < MAX_FORKS
             && self.held_until.is_none()
             && let Some(id) = self.queued.pop_front_if(|id| {
-                self.workers.get(id).is_none_or(|worker| self.venues.can_start(&worker.launch))
+                self.workers
+                    .get(id)
+                    .is_none_or(|worker| self.store_addresss.can_start(&worker.launch))
             })
         {
             if let Err(error) = self.start(id) {
@@ -151,13 +153,18 @@ impl Workers {
         } else {
             None
         };
-        let venue = self.venues.provide(&job, &launch, server)?;
+        let store_address = self.store_addresss.provide(&job, &launch, server)?;
         if job.host().is_some() && launch.holder.seat.0 == 0 && !launch.joiner {
-            self.changes.push_back(Change::Hosting(id, venue.clone()));
+            self.changes.push_back(Change::Hosting(id, store_address.clone()));
         }
         let logs = self.logs.open(&job, &launch)?;
         let (interface, error_file) = (self.interface.as_deref(), &logs.error_file);
-        let around = Surroundings { venue: &venue, interface, error_file, scratch: &scratch };
+        let around = Surroundings {
+            store_address: &store_address,
+            interface,
+            error_file,
+            scratch: &scratch,
+        };
         let variables = environment::own(&job, &launch, &around);
         let args = environment::arguments(&job, launch.local_rank());
         let ((stdout, stdout_tail), (stderr, stderr_tail)) =

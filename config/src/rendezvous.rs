@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reknit_protocol::{Address, Backend, Meeting, Timeouts};
+use reknit_protocol::{Address, Backend, Rendezvous, Timeouts};
 
 use crate::layers::Layers;
 use crate::{Error, values};
@@ -36,7 +36,7 @@ fn backend(layers: &Layers<'_>) -> Result<Backend, Error> {
 pub(crate) fn among_nodes(
     layers: &Layers<'_>,
     remarks: &mut Vec<String>,
-) -> Result<Option<Meeting>, Error> {
+) -> Result<Option<Rendezvous>, Error> {
     let (min_nodes, max_nodes) = layers.get("nnodes", values::node_range)?.unwrap_or((1, 1));
     let (backend, standalone) = (backend(layers)?, layers.switch("standalone")?);
     let is_static = backend == Backend::Static;
@@ -71,7 +71,7 @@ pub(crate) fn among_nodes(
     let needs_tls = has_tls_file || layers.given("etcd-auth-file").is_some();
     let timeout = conf.take("timeout", values::duration)?;
     let defaults = Timeouts::default();
-    let meeting = Meeting {
+    let rendezvous = Rendezvous {
         job: layers.get("rdzv-id", values::name)?.unwrap_or_else(|| NO_ID.into()),
         min_nodes: if is_static { max_nodes } else { min_nodes },
         max_nodes,
@@ -87,7 +87,7 @@ pub(crate) fn among_nodes(
         timeout: conf
             .take("join_timeout", values::duration)?
             .or(timeout)
-            .unwrap_or(defaults.meeting),
+            .unwrap_or(defaults.rendezvous),
         last_call: conf.take("last_call_timeout", values::duration)?.unwrap_or(defaults.last_call),
     };
     for key in conf.keys.keys() {
@@ -95,7 +95,7 @@ pub(crate) fn among_nodes(
         let hint = if is_about_liveness { "See --node-timeout" } else { "See --help for the keys" };
         remarks.push(format!("--rdzv-conf {key} has no effect here. {hint}."));
     }
-    Ok(Some(meeting))
+    Ok(Some(rendezvous))
 }
 
 struct Conf<'a> {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::Output;
 use crate::{
-    Epoch, Event, FromAgent, Hello, Ledger, LinkId, News, NodeChange, NodeId, Notice, Order,
-    Outcome, PeerMessage, Plan, Profile, Revision, RunId, Standing, Time, Timeouts,
+    Epoch, Event, FromAgent, Hello, Ledger, LinkId, News, NodeChange, NodeId, NodeSnapshot, Notice,
+    Order, Outcome, PeerMessage, Plan, Profile, Revision, RunId, Time, Timeouts,
 };
 
 const MAX_UNSENT: usize = 16;
 
-pub(super) struct Desk {
+pub(super) struct AgentState {
     pub(super) me: Profile,
     pub(super) timeouts: Timeouts,
     pub(super) store_advice: String,
@@ -21,13 +21,13 @@ pub(super) struct Desk {
     pub(super) plan: Option<Arc<Plan>>,
     /// The link to the leader, and whether hello was said on it.
     pub(super) uplink: Option<(LinkId, bool)>,
-    /// The uplink is open, and waits for the runner's standing.
+    /// The uplink is open, and waits for the runner's snapshot.
     pub(super) is_asking: bool,
     pub(super) unanswered_reports: u32,
     /// The store has been heard from since the leader last was.
     pub(super) store_answers: bool,
     pub(super) has_runner: bool,
-    /// News that every new leader must hear, and that no standing holds.
+    /// News that every new leader must hear, and that no snapshot holds.
     pub(super) lasting: Vec<News>,
     /// Warnings of health that have come while no leader was there to hear them.
     pub(super) unsent: Vec<News>,
@@ -46,14 +46,14 @@ pub(super) struct Desk {
     pub(super) outputs: VecDeque<Output>,
 }
 
-impl Desk {
+impl AgentState {
     /// Tries to take the lead, on the ledger as it was last seen.
     pub(super) fn bid(&mut self) {
         let known = self.ledger.as_ref().map(|(_, ledger)| ledger);
         let plans = match known {
             Some(ledger) if ledger.ended.is_none() => ledger.plans.clone(),
             // The only node of a job has a store that dies with its agent.
-            None if self.me.terms.max_nodes == 1 => self.plan.clone().into_iter().collect(),
+            None if self.me.job_config.max_nodes == 1 => self.plan.clone().into_iter().collect(),
             _ => Vec::new(),
         };
         let term = known.map_or(0, |ledger| ledger.term.wrapping_add(1));
@@ -82,7 +82,7 @@ impl Desk {
     }
 
     /// Asks the runner for what the hello must hold. News until its answer is part of that.
-    pub(super) fn ask_standing(&mut self) {
+    pub(super) fn ask_node_snapshot(&mut self) {
         self.is_asking = true;
         if self.has_runner {
             self.unanswered_reports += 1;
@@ -92,7 +92,7 @@ impl Desk {
         }
     }
 
-    pub(super) fn say_hello(&mut self, standing: Option<Standing>) {
+    pub(super) fn say_hello(&mut self, node_snapshot: Option<NodeSnapshot>) {
         let (Some((link, greeted @ false)), Some((_, ledger))) = (&mut self.uplink, &self.ledger)
         else {
             return;
@@ -104,7 +104,7 @@ impl Desk {
         let leader = (ledger.term, ledger.leader.instance);
         let news = self.lasting.iter().cloned().chain(self.unsent.drain(..)).collect();
         let (link, draining) = (*link, self.draining.clone());
-        let hello = Hello { leader, profile: self.me.clone(), standing, news, draining };
+        let hello = Hello { leader, profile: self.me.clone(), node_snapshot, news, draining };
         self.send(link, PeerMessage::Hello(Box::new(hello)));
     }
 
@@ -118,7 +118,7 @@ impl Desk {
 
     pub(super) fn on_news(&mut self, news: News, now: Time) {
         // Only what bars the node now is of use to a new leader.
-        let bars = matches!(&news, News::Unwell(ailment) if ailment.need.bars_the_node());
+        let bars = matches!(&news, News::Unwell(health_issue) if health_issue.need.bars_the_node());
         if bars || matches!(news, News::Well | News::Checked(Ok(()))) {
             self.lasting.retain(|older| !matches!(older, News::Unwell(_)));
             self.lasting.extend(bars.then(|| news.clone()));
@@ -204,7 +204,8 @@ impl Desk {
     }
 
     pub(super) fn give_up(&mut self) {
-        let waited = if self.plan.is_some() { self.timeouts.store } else { self.timeouts.meeting };
+        let waited =
+            if self.plan.is_some() { self.timeouts.store } else { self.timeouts.rendezvous };
         let problem = match &self.ledger {
             Some((_, ledger)) if self.store_answers => format!(
                 "the leader, node {}, could not be reached at {} for {waited:?}; check the network \

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::output::Tail;
 use super::process::Status;
 use super::traceback::{self, Traceback};
-use super::workers::Remains;
+use super::workers::WorkerExit;
 use crate::health::cgroup::Counter;
 
 /// How long the end of a worker that lost a peer waits for that peer's own end.
@@ -24,13 +24,13 @@ const EXTRA_CASES: usize = 16;
 
 #[derive(Clone)]
 pub struct Case {
-    pub remains: Remains,
+    pub worker_exit: WorkerExit,
     pub exit: Exit,
 }
 
 impl Case {
     pub fn traceback(&self) -> Option<Traceback> {
-        last_traceback(&self.remains)
+        last_traceback(&self.worker_exit)
     }
 
     pub fn is_consequence(&self) -> bool {
@@ -38,7 +38,7 @@ impl Case {
     }
 
     fn fault(&self, cause: Cause) -> Fault {
-        let Remains { holder, pid, tails, .. } = self.remains.clone();
+        let WorkerExit { holder, pid, tails, .. } = self.worker_exit.clone();
         let output = tails.as_ref().map(last_words).unwrap_or_default();
         Fault { rank: Some(Rank(holder.seat.0)), holder, pid, cause, output }
     }
@@ -53,12 +53,12 @@ pub fn last_words(tails: &[Tail; 2]) -> String {
     lines.map(|line| line + "\n").collect()
 }
 
-fn last_traceback(remains: &Remains) -> Option<Traceback> {
-    let [_, stderr] = remains.tails.as_ref()?;
+fn last_traceback(worker_exit: &WorkerExit) -> Option<Traceback> {
+    let [_, stderr] = worker_exit.tails.as_ref()?;
     traceback::find(&traceback::visible_lines(&stderr.text()))
 }
 
-pub struct Inquest {
+pub struct ExitClassifier {
     /// Tells a kill for lack of memory from any other SIGKILL.
     oom: Counter,
     max_cases: usize,
@@ -69,7 +69,7 @@ pub struct Inquest {
     findings: VecDeque<(WorkerId, Exit)>,
 }
 
-impl Inquest {
+impl ExitClassifier {
     pub fn new(seats: u32) -> Self {
         Self {
             oom: Counter::of_oom_kills(),
@@ -100,24 +100,24 @@ impl Inquest {
     }
 
     /// `others_alive` says whether any worker is left whose end could yet be the cause.
-    pub fn examine(&mut self, remains: Remains, others_alive: bool) {
-        let exit = match remains.status {
+    pub fn examine(&mut self, worker_exit: WorkerExit, others_alive: bool) {
+        let exit = match worker_exit.status {
             Status::Code(0) => Exit::Success,
             Status::Code(code) => {
-                let raised = last_traceback(&remains)
+                let raised = last_traceback(&worker_exit)
                     .filter(|_| code == 1)
                     .map(|traceback| traceback.raised);
                 Exit::Failure(Cause::Exited { code, raised })
             }
-            Status::Signal(Signal::KILL) if !remains.signalled && self.oom.claim() => {
+            Status::Signal(Signal::KILL) if !worker_exit.signalled && self.oom.claim() => {
                 Exit::Failure(Cause::OutOfMemory)
             }
             Status::Signal(signal) => Exit::Failure(Cause::Killed { signal }),
         };
-        let case = Case { remains, exit: exit.clone() };
-        let finding = (case.remains.holder.worker, exit);
+        let case = Case { worker_exit, exit: exit.clone() };
+        let finding = (case.worker_exit.holder.worker, exit);
         let unexplained = self.cases.iter().all(Case::is_consequence);
-        if case.is_consequence() && !case.remains.signalled && unexplained && others_alive {
+        if case.is_consequence() && !case.worker_exit.signalled && unexplained && others_alive {
             self.held.push(finding);
             self.deadline.get_or_insert_with(|| Instant::now() + WAIT_FOR_CAUSE);
         } else {
@@ -132,7 +132,7 @@ impl Inquest {
     }
 
     pub fn case(&self, worker: WorkerId) -> Option<&Case> {
-        self.cases.iter().find(|case| case.remains.holder.worker == worker)
+        self.cases.iter().find(|case| case.worker_exit.holder.worker == worker)
     }
 
     pub fn cases(&self) -> impl Iterator<Item = &Case> {
@@ -141,7 +141,7 @@ impl Inquest {
 
     /// A worker that has exited with success.
     pub fn first_to_finish(&self) -> Option<&Case> {
-        self.cases.iter().find(|case| case.exit == Exit::Success && !case.remains.signalled)
+        self.cases.iter().find(|case| case.exit == Exit::Success && !case.worker_exit.signalled)
     }
 
     /// The root cause, given the first fault that the leader saw.
@@ -152,7 +152,7 @@ impl Inquest {
         }
         let mut suspects = self.cases.iter().filter(|case| !case.is_consequence());
         let by_itself = suspects.clone().find_map(|case| match &case.exit {
-            Exit::Failure(cause) if !case.remains.signalled => Some(case.fault(cause.clone())),
+            Exit::Failure(cause) if !case.worker_exit.signalled => Some(case.fault(cause.clone())),
             _ => None,
         });
         let left_early = || self.first_to_finish().map(|case| case.fault(Cause::LeftEarly));

@@ -4,14 +4,20 @@ use std::time::Duration;
 
 use super::Leader;
 use super::roster::Status;
-use crate::{Bar, Measure, NodeChange, NodeId, Order, Planner, Time};
+use crate::{Bar, NodeChange, NodeId, Order, Planner, Remediation, Time};
 
 /// Each quarantine of a node is twice as long as its last, up to this or to `--cool-down`.
 const LONGEST_QUARANTINE: Duration = Duration::from_secs(3600);
 
 impl<P: Planner> Leader<P> {
     /// Ends the node's workers, and frees its seats.
-    pub(super) fn take_measure(&mut self, node: &NodeId, measure: Measure, why: String, now: Time) {
+    pub(super) fn take_remediation(
+        &mut self,
+        node: &NodeId,
+        remediation: Remediation,
+        why: String,
+        now: Time,
+    ) {
         let joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
         let here = self.needed().chain(joiners).filter(|holder| holder.node == *node);
         let here = here.filter(|holder| !self.attempt.savers.contains_key(&holder.worker));
@@ -19,15 +25,15 @@ impl<P: Planner> Leader<P> {
             self.order(node, Order::Kill(worker));
         }
         self.attempt.joiners.retain(|_, joiner| joiner.holder.node != *node);
-        match measure {
+        match remediation {
             // It is told once the job can do without it.
-            Measure::Reboot => {
+            Remediation::Reboot => {
                 self.roster.set_status(node, Status::Rebooting);
-                let block = self.roster.vacate(node, now + self.office.timeouts.reboot);
+                let block = self.roster.vacate(node, now + self.config.timeouts.reboot);
                 self.reboot = block.map(|block| (node.clone(), block as u32));
             }
-            Measure::Quarantine => self.quarantine(node, why, now),
-            Measure::GiveUp => {
+            Remediation::Quarantine => self.quarantine(node, why, now),
+            Remediation::GiveUp => {
                 self.emit_node(node, NodeChange::Barred(why));
                 self.roster.set_status(node, Status::Barred);
                 self.roster.stop_keeping_for(node, now);
@@ -37,32 +43,32 @@ impl<P: Planner> Leader<P> {
 
     /// For a node that has no workers.
     pub(super) fn quarantine(&mut self, node: &NodeId, reason: String, now: Time) {
-        let first = self.office.timeouts.cool_down;
+        let first = self.config.timeouts.cool_down;
         let doubled = first * (1 << self.planner.record(node).quarantines.min(12));
         let time = doubled.min(LONGEST_QUARANTINE.max(first));
         self.emit_node(node, NodeChange::Quarantined { time, reason });
         self.roster.set_status(node, Status::CoolingDown(now + time));
-        self.roster.vacate(node, now + self.office.timeouts.join);
+        self.roster.vacate(node, now + self.config.timeouts.join);
         self.changed = true;
     }
 
     /// What was decided about a node holds under any leader, and when it comes again.
-    pub(super) fn recall_measures(&mut self, node: &NodeId, now: Time) {
+    pub(super) fn recall_remediations(&mut self, node: &NodeId, now: Time) {
         let record = self.planner.record(node);
-        let ailment = self.roster.get(node).and_then(|node| node.ailment.clone());
+        let health_issue = self.roster.get(node).and_then(|node| node.health_issue.clone());
         if record.is_rebooting {
             self.emit_node(node, NodeChange::Rebooted);
         }
-        match (record.bar, ailment) {
+        match (record.bar, health_issue) {
             (Some(Bar::ForGood), _) => self.roster.set_status(node, Status::Barred),
             (Some(Bar::UntilResumed), _) => {
                 self.roster.set_status(node, Status::Withdrawn);
                 self.free_seats_of(node, now);
             }
             (Some(Bar::Until(end)), _) => self.roster.set_status(node, Status::CoolingDown(end)),
-            (None, Some(ailment)) => self.quarantine(node, ailment.to_string(), now),
+            (None, Some(health_issue)) => self.quarantine(node, health_issue.to_string(), now),
             (None, None) if self.roster.keeps_being_lost(node) => {
-                let time = self.office.timeouts.cool_down;
+                let time = self.config.timeouts.cool_down;
                 self.roster.set_status(node, Status::CoolingDown(now + time));
                 self.emit_node(node, NodeChange::CoolingDown(time));
             }
@@ -80,10 +86,10 @@ impl<P: Planner> Leader<P> {
         let Some(node) = self.roster.get(id).filter(|node| node.status == Status::Rebooting) else {
             return;
         };
-        let ailment = node.ailment.clone();
+        let health_issue = node.health_issue.clone();
         self.emit_node(id, NodeChange::RebootFailed(reason));
-        match ailment {
-            Some(ailment) => self.quarantine(id, ailment.to_string(), now),
+        match health_issue {
+            Some(health_issue) => self.quarantine(id, health_issue.to_string(), now),
             None => self.roster.set_status(id, Status::Usable),
         }
     }
@@ -97,11 +103,11 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn on_checked(&mut self, id: &NodeId, result: Result<(), String>, now: Time) {
         if result.is_ok() {
-            self.roster.set_ailment(id, None);
+            self.roster.set_health_issue(id, None);
         }
         if self.roster.get(id).is_some_and(|node| node.status == Status::Checking) {
             match result {
-                Ok(()) => drop(self.trials.waiting.insert(id.clone())),
+                Ok(()) => drop(self.node_tests.waiting.insert(id.clone())),
                 Err(reason) => self.quarantine(id, reason, now),
             }
         }

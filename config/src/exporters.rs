@@ -137,7 +137,7 @@ impl Pod {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Outlets {
+pub struct Exporters {
     pub http: Http,
     pub public_status: bool,
     pub webhook: Option<Webhook>,
@@ -146,7 +146,7 @@ pub struct Outlets {
     pub termination_log: Option<PathBuf>,
 }
 
-impl Outlets {
+impl Exporters {
     pub(crate) fn load(layers: &Layers<'_>) -> Result<Self, Error> {
         let pod = layers.switch("kubernetes")?.then(|| Pod::load(layers));
         let usual = || pod.is_some().then(|| "/dev/termination-log".into());

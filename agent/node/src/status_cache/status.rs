@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use reknit_events::milliseconds;
 use reknit_events::record::ForecastFields;
-use reknit_protocol::{Census, NodeId, NodeReport, Reply, Request, SeatReport};
+use reknit_protocol::{ClusterStatus, NodeId, NodeReport, Reply, Request, SeatReport};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Board, Told};
+use super::{StatusCache, Told};
 
 /// How many of the latest lines it holds.
 const LINES: usize = 20;
@@ -19,18 +19,18 @@ pub struct Status {
     /// The one that answers.
     pub node: NodeId,
     /// None if no leader answers.
-    pub census: Option<Census>,
+    pub cluster_status: Option<ClusterStatus>,
     pub store_is_away: bool,
     /// The newest one's step and age.
     pub checkpoint: Option<(u64, Duration)>,
     pub recent: Vec<Told>,
 }
 
-impl Board {
+impl StatusCache {
     /// None while the agent has no job.
     pub async fn status(&self) -> Option<Status> {
-        let census = match self.ask(Request::Census).await {
-            Some(Reply::Census(census)) => Some(*census),
+        let cluster_status = match self.ask(Request::ClusterStatus).await {
+            Some(Reply::ClusterStatus(cluster_status)) => Some(*cluster_status),
             _ => None,
         };
         self.with(|job| {
@@ -42,7 +42,7 @@ impl Board {
             Status {
                 job: job.name.clone(),
                 node: job.node.clone(),
-                census,
+                cluster_status,
                 store_is_away,
                 checkpoint,
                 recent,
@@ -53,11 +53,13 @@ impl Board {
 
 impl Status {
     pub fn state(&self) -> &'static str {
-        self.census.as_ref().map_or("no_leader", |census| census.activity.name())
+        self.cluster_status
+            .as_ref()
+            .map_or("no_leader", |cluster_status| cluster_status.activity.name())
     }
 
     pub fn to_json(&self) -> Value {
-        let census = self.census.as_ref();
+        let cluster_status = self.cluster_status.as_ref();
         let seat = |seat: &SeatReport| {
             json!({
                 "seat": seat.seat, "state": seat.state.name(), "rank": seat.rank, "node": seat.node,
@@ -67,20 +69,20 @@ impl Status {
                 "straggler": seat.is_straggler, "still_ms": seat.still.map(milliseconds),
             })
         };
-        let node = |NodeReport { node, state, seats, ailment }: &NodeReport| json!({ "node": node, "state": state.name(), "seats": seats, "ailment": ailment });
+        let node = |NodeReport { node, state, seats, health_issue }: &NodeReport| json!({ "node": node, "state": state.name(), "seats": seats, "ailment": health_issue });
         let event = |told: &Told| json!({ "time": told.record().time, "event": told.kind, "text": told.line });
         json!({
             "version": 1, "job": self.job, "node": self.node, "state": self.state(),
-            "store_away": self.store_is_away, "leader": census.map(|it| &it.leader),
-            "epoch": census.map(|it| it.epoch), "ranks": census.map(Census::ranks),
-            "full_size": census.map(|it| it.start.seats), "restarts": census.map(|it| it.start.restarts),
-            "step": census.and_then(Census::step), "step_ms": census.and_then(Census::step_time).map(milliseconds),
-            "time_left_ms": census.and_then(Census::time_left).map(milliseconds),
+            "store_away": self.store_is_away, "leader": cluster_status.map(|it| &it.leader),
+            "epoch": cluster_status.map(|it| it.epoch), "ranks": cluster_status.map(ClusterStatus::ranks),
+            "full_size": cluster_status.map(|it| it.start.seats), "restarts": cluster_status.map(|it| it.start.restarts),
+            "step": cluster_status.and_then(ClusterStatus::step), "step_ms": cluster_status.and_then(ClusterStatus::step_time).map(milliseconds),
+            "time_left_ms": cluster_status.and_then(ClusterStatus::time_left).map(milliseconds),
             "checkpoint_step": self.checkpoint.map(|(step, _)| step),
             "checkpoint_age_ms": self.checkpoint.map(|(_, age)| milliseconds(age)),
-            "seats": census.iter().flat_map(|it| &it.seats).map(seat).collect::<Value>(),
-            "nodes": census.iter().flat_map(|it| &it.nodes).map(node).collect::<Value>(),
-            "forecast": census.and_then(|it| it.forecast.as_ref()).map(ForecastFields::from),
+            "seats": cluster_status.iter().flat_map(|it| &it.seats).map(seat).collect::<Value>(),
+            "nodes": cluster_status.iter().flat_map(|it| &it.nodes).map(node).collect::<Value>(),
+            "forecast": cluster_status.and_then(|it| it.forecast.as_ref()).map(ForecastFields::from),
             "recent": self.recent.iter().map(event).collect::<Value>(),
         })
     }

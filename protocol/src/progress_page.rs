@@ -89,7 +89,7 @@ pub enum Doing {
 
 /// What a worker publishes of itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pulse {
+pub struct ProgressPage {
     /// It changes whenever anything else does.
     pub beats: u64,
     pub epoch: Epoch,
@@ -137,8 +137,8 @@ impl Limits {
 
 /// A worker that stands still. The times leave out any in which its runner did not run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sighting {
-    pub pulse: Pulse,
+pub struct StallReport {
+    pub progress_page: ProgressPage,
     /// Since its last sign of progress.
     pub still: Duration,
     /// Since it or its children last did any work. Never more than `still`.
@@ -238,9 +238,9 @@ impl fmt::Display for Hang {
     }
 }
 
-/// The leader's charge against a worker. Its runner drops it if the worker has moved since.
+/// The leader's hang verdict against a worker. Its runner drops it if the worker has moved since.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Charge {
+pub struct HangVerdict {
     pub worker: WorkerId,
     pub beats: u64,
     pub hang: Hang,
@@ -250,10 +250,10 @@ pub struct Charge {
     pub can_wait: bool,
 }
 
-/// What the sightings of a job come to.
+/// What the stall reports of a job come to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finding {
-    Charge(Charge),
+    HangVerdict(HangVerdict),
     /// Ranks wait for one another, as this says.
     Disagreement(String),
     /// All members of this call have made it, and it does not end. No rank can be named.

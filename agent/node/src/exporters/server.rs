@@ -18,7 +18,7 @@ use reknit_protocol::Address;
 use tokio::sync::{Mutex, Semaphore};
 
 use super::caller;
-use crate::board::Board;
+use crate::status_cache::StatusCache;
 
 /// Further ones wait, so that they cannot use up the agent's file descriptors.
 const MAX_CLIENTS: usize = 64;
@@ -30,7 +30,7 @@ const STATUS_LASTS: Duration = Duration::from_millis(500);
 const TEXT: &str = "text/plain; charset=utf-8";
 
 struct Routes {
-    board: Rc<Board>,
+    status_cache: Rc<StatusCache>,
     address: SocketAddr,
     /// Whether anyone may read `/status`. It quotes the script's exceptions, which may hold its data.
     is_public: bool,
@@ -40,14 +40,14 @@ struct Routes {
 pub(super) fn start(
     address: &Address,
     is_public: bool,
-    board: Rc<Board>,
+    status_cache: Rc<StatusCache>,
     console: &Console,
 ) -> io::Result<()> {
     let listener =
         peers::adopt(std::net::TcpListener::bind((address.host.as_str(), address.port))?)?;
     let address = listener.local_addr()?;
     console.say(format!("HTTP is served at {address}"));
-    let routes = Rc::new(Routes { board, address, is_public, status: Mutex::default() });
+    let routes = Rc::new(Routes { status_cache, address, is_public, status: Mutex::default() });
     let room = Arc::new(Semaphore::new(MAX_CLIENTS));
     tokio::task::spawn_local(async move {
         while let Ok(place) = Arc::clone(&room).acquire_owned().await {
@@ -80,12 +80,12 @@ impl Routes {
                 text(StatusCode::METHOD_NOT_ALLOWED, "these routes only read")
             }
             "/healthz" => text(StatusCode::OK, "ok"),
-            "/readyz" => match self.board.with(|job| job.ties.has_leader) {
+            "/readyz" => match self.status_cache.with(|job| job.ties.has_leader) {
                 Some(true) => text(StatusCode::OK, "ok"),
                 Some(false) => unready("this node hears no leader"),
                 None => unready("the agent has no job"),
             },
-            "/metrics" => match self.board.scrape() {
+            "/metrics" => match self.status_cache.scrape() {
                 Ok(metrics) => {
                     (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics)
                 }
@@ -125,7 +125,8 @@ impl Routes {
     async fn status(&self) -> Option<String> {
         let mut known = self.status.lock().await;
         if known.as_ref().is_none_or(|(at, _)| at.elapsed() > STATUS_LASTS) {
-            let json = self.board.status().await.map(|status| format!("{}\n", status.to_json()));
+            let json =
+                self.status_cache.status().await.map(|status| format!("{}\n", status.to_json()));
             *known = Some((Instant::now(), json));
         }
         known.clone()?.1

@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use super::roster::Status;
 use super::{Leader, State};
 use crate::{
-    Activity, Census, Holder, NodeReport, NodeState, Planner, Rank, Seat, SeatReport, SeatState,
+    Activity, ClusterStatus, Holder, NodeReport, NodeState, Planner, Rank, Seat, SeatReport,
+    SeatState,
 };
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn census(&self) -> Census {
-        Census {
-            leader: self.office.node.clone(),
+    pub(super) fn cluster_status(&self) -> ClusterStatus {
+        ClusterStatus {
+            leader: self.config.node.clone(),
             activity: self.activity(),
             epoch: self.plan.epoch,
             start: self.plan.start,
@@ -24,7 +25,7 @@ impl<P: Planner> Leader<P> {
     fn activity(&self) -> Activity {
         let attempt = &self.attempt;
         match self.state {
-            State::Meeting(_) => Activity::Meeting,
+            State::Rendezvous(_) => Activity::Rendezvous,
             State::Gathering(_) | State::Halting(_) | State::Saving(_) | State::Storing(_) => {
                 Activity::Recovering
             }
@@ -93,7 +94,7 @@ impl<P: Planner> Leader<P> {
                 Status::Withdrawn | Status::Draining(_) | Status::Left(_) => NodeState::Draining,
             },
             seats: node.block.iter().flat_map(|&at| self.roster.blocks[at].seats()).collect(),
-            ailment: node.ailment.as_ref().map(ToString::to_string),
+            health_issue: node.health_issue.as_ref().map(ToString::to_string),
         });
         let expected = self.roster.blocks.iter().flat_map(|block| &block.node).map(|it| &it.node);
         let away: BTreeSet<_> = expected.filter(|node| self.roster.get(node).is_none()).collect();
@@ -101,7 +102,7 @@ impl<P: Planner> Leader<P> {
             node,
             state: NodeState::Away,
             seats: Vec::new(),
-            ailment: None,
+            health_issue: None,
         });
         linked.chain(away).collect()
     }

@@ -6,20 +6,20 @@ use std::os::fd::AsFd;
 
 use reknit_network::peers::Site;
 use reknit_protocol::runner::Launch;
-use reknit_protocol::{Address, Start, Venue};
+use reknit_protocol::{Address, Start, StoreAddress};
 
 use super::Job;
 use super::template::Template;
 
-pub struct Venues {
-    newest: Option<Venue>,
+pub struct StoreAddresss {
+    newest: Option<StoreAddress>,
     /// Held from the first attempt on, so that workers never find the port closed or taken.
     listener: Option<TcpListener>,
     /// The template here serves the newest.
     is_served_here: bool,
 }
 
-impl Venues {
+impl StoreAddresss {
     /// A port that the user has asked for is taken now, so that a wrong one is refused at once.
     pub fn new(job: &Job) -> io::Result<Self> {
         let listener = job.is_alone().then(|| bind(job)).transpose()?;
@@ -35,9 +35,9 @@ impl Venues {
         launch.joiner || launch.place.block == 0 || self.of(launch.start).is_some()
     }
 
-    pub fn learn(&mut self, venue: Venue) {
-        if self.of(venue.start).is_none() {
-            (self.newest, self.is_served_here) = (Some(venue), false);
+    pub fn learn(&mut self, store_address: StoreAddress) {
+        if self.of(store_address.start).is_none() {
+            (self.newest, self.is_served_here) = (Some(store_address), false);
         }
     }
 
@@ -47,22 +47,22 @@ impl Venues {
         job: &Job,
         launch: &Launch,
         template: Option<&Template>,
-    ) -> io::Result<Venue> {
+    ) -> io::Result<StoreAddress> {
         let start = launch.start;
-        if let Some(venue) = self.of(start) {
-            return Ok(venue.clone());
+        if let Some(store_address) = self.of(start) {
+            return Ok(store_address.clone());
         }
         let host = job.host().unwrap_or(&job.config.master_addr).to_owned();
         if launch.joiner {
             // It meets nobody.
-            return Ok(Venue { start, address: Address { host, port: 0 }, hosted: true });
+            return Ok(StoreAddress { start, address: Address { host, port: 0 }, hosted: true });
         }
         let listener = self.listener.take().map_or_else(|| bind(job), Ok)?;
         let address = Address { host, port: listener.local_addr()?.port() };
         self.is_served_here =
             template.is_some_and(|template| template.host_store(listener.as_fd()).is_ok());
         self.listener = Some(listener).filter(|_| self.is_served_here);
-        Ok(self.newest.insert(Venue { start, address, hosted: self.is_served_here }).clone())
+        Ok(self.newest.insert(StoreAddress { start, address, hosted: self.is_served_here }).clone())
     }
 
     /// Has a new template serve the port that the last one did.
@@ -72,8 +72,8 @@ impl Venues {
         }
     }
 
-    fn of(&self, start: Start) -> Option<&Venue> {
-        self.newest.as_ref().filter(|venue| venue.start.is_same_attempt(start))
+    fn of(&self, start: Start) -> Option<&StoreAddress> {
+        self.newest.as_ref().filter(|store_address| store_address.start.is_same_attempt(start))
     }
 }
 

@@ -7,7 +7,7 @@ use crate::NodeId;
 pub type Pair = (NodeId, NodeId);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Trial {
+pub struct NodeTest {
     /// Each has passed in a pair.
     pub good: Vec<NodeId>,
     /// Each has failed with a good node, for this reason.
@@ -17,7 +17,7 @@ pub struct Trial {
     blind_rounds: usize,
 }
 
-impl Trial {
+impl NodeTest {
     /// How often suspects are paired with one another, in the hope of a pair that passes.
     const MAX_BLIND_ROUNDS: usize = 3;
 
@@ -67,31 +67,31 @@ impl Trial {
 mod tests {
     use super::*;
 
-    /// The trial of `count` nodes, of which those in the mask are bad, and its number of rounds.
-    fn run(count: u32, mask: u32) -> (Trial, u32) {
+    /// The node test of `count` nodes, of which those in the mask are bad, and its number of rounds.
+    fn run(count: u32, mask: u32) -> (NodeTest, u32) {
         let is_bad = |node: &NodeId| mask >> node.as_str().parse::<u32>().unwrap() & 1 == 1;
         let nodes = (0..count).map(|n| NodeId::new(&n.to_string())).collect();
-        let (mut trial, mut rounds) = (Trial::new(nodes, Vec::new()), 0);
+        let (mut node_test, mut rounds) = (NodeTest::new(nodes, Vec::new()), 0);
         loop {
-            let pairs = trial.next_round();
+            let pairs = node_test.next_round();
             if pairs.is_empty() {
-                assert!(trial.bad.keys().all(is_bad) && !trial.good.iter().any(is_bad));
-                return (trial, rounds);
+                assert!(node_test.bad.keys().all(is_bad) && !node_test.good.iter().any(is_bad));
+                return (node_test, rounds);
             }
             rounds += 1;
             let test = |(a, b): Pair| {
                 let failure = (is_bad(&a) || is_bad(&b)).then(String::new);
                 ((a, b), failure)
             };
-            trial.learn(pairs.into_iter().map(test).collect());
+            node_test.learn(pairs.into_iter().map(test).collect());
         }
     }
 
     #[test]
     fn one_bad_node_of_six_is_found_in_two_rounds() {
         for bad in 0..6 {
-            let (trial, rounds) = run(6, 1 << bad);
-            assert_eq!((trial.bad.len(), trial.good.len(), rounds), (1, 5, 2));
+            let (node_test, rounds) = run(6, 1 << bad);
+            assert_eq!((node_test.bad.len(), node_test.good.len(), rounds), (1, 5, 2));
         }
     }
 
@@ -99,10 +99,10 @@ mod tests {
     fn bad_nodes_are_all_found_while_they_are_fewer_than_half_and_no_good_one_is_ever_blamed() {
         for count in 1..=9 {
             for mask in 0..1u32 << count {
-                let (trial, _) = run(count, mask);
+                let (node_test, _) = run(count, mask);
                 if count > 1 && mask.count_ones() * 2 < count && (count, mask.count_ones()) < (9, 4)
                 {
-                    assert_eq!(trial.bad.len() as u32, mask.count_ones(), "{count} {mask:b}");
+                    assert_eq!(node_test.bad.len() as u32, mask.count_ones(), "{count} {mask:b}");
                 }
             }
         }

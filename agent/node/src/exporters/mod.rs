@@ -1,7 +1,7 @@
 //! The ways in which word of a job leaves its agent. None of them can delay a recovery.
 
 mod caller;
-mod courier;
+mod event_sender;
 mod server;
 mod webhook;
 
@@ -12,10 +12,10 @@ use std::time::Duration;
 use reknit_config::Http;
 use reknit_protocol::{Address, Outcome};
 
-pub use self::courier::Courier;
-use crate::board::Board;
+pub use self::event_sender::EventSender;
 use crate::kubernetes;
 use crate::operator;
+use crate::status_cache::StatusCache;
 use reknit_base::console::{Console, plain};
 use reknit_base::error::{Doing, Error};
 
@@ -25,21 +25,22 @@ const LAST_WORDS: Duration = Duration::from_secs(5);
 /// Kubernetes keeps 4,096 bytes of a termination message.
 const MAX_TERMINATION: usize = 4000;
 
-pub struct Outlets {
-    pub board: Rc<Board>,
+pub struct Exporters {
+    pub status_cache: Rc<StatusCache>,
     termination_log: Option<PathBuf>,
     console: Console,
 }
 
-impl Outlets {
+impl Exporters {
     pub fn start(
-        config: &reknit_config::Outlets,
+        config: &reknit_config::Exporters,
         is_standalone: bool,
         console: &Console,
     ) -> Result<Self, Error> {
-        let board = Rc::new(Board::default());
-        let serve =
-            |address| server::start(address, config.public_status, Rc::clone(&board), console);
+        let status_cache = Rc::new(StatusCache::default());
+        let serve = |address| {
+            server::start(address, config.public_status, Rc::clone(&status_cache), console)
+        };
         match &config.http {
             Http::At(address) => serve(address).map_err(|error| {
                 Error::WrongCall(format!("--http: cannot listen at {address}: {error}; give a free port of this node, or off"))
@@ -52,18 +53,18 @@ impl Outlets {
             Http::Usual | Http::Off => {}
         }
         if let Some(config) = &config.webhook {
-            webhook::start(config, &board, console).map_err(Error::WrongCall)?;
+            webhook::start(config, &status_cache, console).map_err(Error::WrongCall)?;
         }
         if let Some(pod) = config.pod.clone() {
             kubernetes::start(
                 pod.and_then(kubernetes::Api::new).map_err(Error::WrongCall)?,
-                &board,
+                &status_cache,
                 console,
             );
         }
-        operator::listen(Rc::clone(&board)).doing("listen for operators")?;
+        operator::listen(Rc::clone(&status_cache)).doing("listen for operators")?;
         Ok(Self {
-            board,
+            status_cache,
             termination_log: config.termination_log.clone(),
             console: console.clone(),
         })
@@ -71,7 +72,7 @@ impl Outlets {
 
     /// Gives how the job has ended for this node, if anyone has said.
     pub fn end_job(&self) -> Option<Outcome> {
-        let (outcome, words) = self.board.end();
+        let (outcome, words) = self.status_cache.end();
         let words = plain(&words);
         if let Some(path) = &self.termination_log
             && let Err(error) = std::fs::write(
@@ -86,6 +87,6 @@ impl Outlets {
     }
 
     pub async fn flush(&self) {
-        let _ = tokio::time::timeout(LAST_WORDS, self.board.unsent.closed()).await;
+        let _ = tokio::time::timeout(LAST_WORDS, self.status_cache.unsent.closed()).await;
     }
 }

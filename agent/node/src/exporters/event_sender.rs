@@ -9,29 +9,29 @@ use reqwest::{RequestBuilder, StatusCode};
 use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 
-use crate::board::{Board, Unsent};
+use crate::status_cache::{StatusCache, Unsent};
 
 const QUEUE: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause before each try, in seconds.
 const TRIES: [u64; 4] = [0, 1, 2, 4];
 
-pub struct Courier {
+pub struct EventSender {
     queue: mpsc::Sender<(Value, Unsent)>,
     unsent: watch::Sender<()>,
     undelivered: Counter,
 }
 
-impl Courier {
+impl EventSender {
     /// `request` is called for each try.
     pub fn start(
         to: &'static str,
-        board: &Board,
+        status_cache: &StatusCache,
         console: &Console,
         request: impl Fn() -> Result<RequestBuilder, String> + 'static,
     ) -> Self {
         let (queue, mut bodies) = mpsc::channel(QUEUE);
-        let undelivered = board.metrics.undelivered.with_label_values(&[to]);
+        let undelivered = status_cache.metrics.undelivered.with_label_values(&[to]);
         let (lost, console) = (undelivered.clone(), console.clone());
         tokio::task::spawn_local(async move {
             let mut is_failing = false;
@@ -45,7 +45,7 @@ impl Courier {
                 is_failing = delivered.is_err();
             }
         });
-        Self { queue, unsent: board.unsent.clone(), undelivered }
+        Self { queue, unsent: status_cache.unsent.clone(), undelivered }
     }
 
     pub fn post(&self, body: Value) {

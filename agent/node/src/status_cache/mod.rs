@@ -56,7 +56,7 @@ pub enum Petition {
     Ask(Request, oneshot::Sender<Reply>),
     ToRunner(FromAgent),
     ToLeader(News),
-    /// A drill's ailment is over. Any real one still counts.
+    /// A drill's health issue is over. Any real one still counts.
     Reexamine,
 }
 
@@ -108,7 +108,7 @@ type Listener = Box<dyn Fn(&Job, &Told, &Record)>;
 pub type Unsent = watch::Receiver<()>;
 
 #[derive(Default)]
-pub struct Board {
+pub struct StatusCache {
     job: RefCell<Option<Job>>,
     listeners: RefCell<Vec<Listener>>,
     /// Why this node is to leave any job.
@@ -117,7 +117,7 @@ pub struct Board {
     pub metrics: Metrics,
 }
 
-impl Board {
+impl StatusCache {
     pub fn listen(&self, listener: impl Fn(&Job, &Told, &Record) + 'static) {
         self.listeners.borrow_mut().push(Box::new(listener));
     }

@@ -1,4 +1,4 @@
-//! A worker's pulse in shared memory: where it is, whom it waits for, and how long its steps take.
+//! A worker's progress page in shared memory: where it is, whom it waits for, and how long its steps take.
 //!
 //! A change costs the worker a few stores, and no system call. The reader trusts none of it.
 
@@ -10,13 +10,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use reknit_protocol::{Epoch, Pulse, wire};
+use reknit_protocol::{Epoch, ProgressPage, wire};
 use twox_hash::XxHash3_64;
 
 use crate::page::{Fields, HEAD_BYTES, MAX_KEYS, MAX_STEPS, Page};
 use crate::tripwire::{self, Tripwire};
 
-pub fn create_pulse_memory() -> io::Result<OwnedFd> {
+pub fn create_progress_page_memory() -> io::Result<OwnedFd> {
     crate::channel::sealed_memory(size_of::<Fields>())
 }
 
@@ -31,21 +31,24 @@ pub struct StepTime {
 }
 
 #[derive(Debug)]
-pub struct PulseWriter {
+pub struct ProgressPageWriter {
     page: Arc<Page>,
     /// Its `beats` and `calls` are kept apart.
-    head: Pulse,
+    head: ProgressPage,
     /// For each key, its place in the page and its calls in this epoch.
     keys: HashMap<u64, (usize, u64)>,
 }
 
-impl PulseWriter {
+impl ProgressPageWriter {
     /// The most characters of a name, so that any head fits.
     pub const MAX_NAME: usize = 100;
 
     pub fn open(memory: impl AsFd) -> io::Result<Self> {
-        let mut writer =
-            Self { page: Page::open(memory)?.into(), head: Pulse::default(), keys: HashMap::new() };
+        let mut writer = Self {
+            page: Page::open(memory)?.into(),
+            head: ProgressPage::default(),
+            keys: HashMap::new(),
+        };
         writer.change(|_| {});
         Ok(writer)
     }
@@ -55,12 +58,12 @@ impl PulseWriter {
         tripwire::set(Arc::clone(&self.page))
     }
 
-    pub fn head(&self) -> &Pulse {
+    pub fn head(&self) -> &ProgressPage {
         &self.head
     }
 
     /// Any change counts as progress, even one that changes nothing.
-    pub fn change(&mut self, change: impl FnOnce(&mut Pulse)) {
+    pub fn change(&mut self, change: impl FnOnce(&mut ProgressPage)) {
         change(&mut self.head);
         self.publish(|_| {});
     }
@@ -122,12 +125,12 @@ fn load<const N: usize>(place: &[AtomicU64; N]) -> [u64; N] {
 }
 
 #[derive(Debug)]
-pub struct PulseReader {
+pub struct ProgressPageReader {
     page: Arc<Page>,
     steps_read: u64,
 }
 
-impl PulseReader {
+impl ProgressPageReader {
     pub fn open(memory: impl AsFd) -> io::Result<Self> {
         Ok(Self { page: Page::open(memory)?.into(), steps_read: 0 })
     }
@@ -141,13 +144,13 @@ impl PulseReader {
     }
 
     /// None while it is being written, and if it is malformed.
-    pub fn pulse(&self) -> Option<Pulse> {
+    pub fn progress_page(&self) -> Option<ProgressPage> {
         let (beats, (head, calls)) = self.page.read(|fields| {
             let calls = fields.calls.get(..(fields.keys.load(Relaxed) as usize).min(MAX_KEYS + 1));
             let calls = calls.map(|calls| calls.iter().map(|words| load(words).into()).collect());
             (load(&fields.head).map(u64::to_le_bytes), calls)
         })?;
-        Some(Pulse { beats, calls, ..wire::decode(head.as_flattened()).ok()? })
+        Some(ProgressPage { beats, calls, ..wire::decode(head.as_flattened()).ok()? })
     }
 
     /// How many steps have ended since the last call, and the latest of them.
@@ -172,15 +175,15 @@ mod tests {
 
     use super::*;
 
-    fn ends() -> (PulseWriter, PulseReader) {
-        let memory = create_pulse_memory().unwrap();
-        (PulseWriter::open(&memory).unwrap(), PulseReader::open(&memory).unwrap())
+    fn ends() -> (ProgressPageWriter, ProgressPageReader) {
+        let memory = create_progress_page_memory().unwrap();
+        (ProgressPageWriter::open(&memory).unwrap(), ProgressPageReader::open(&memory).unwrap())
     }
 
     #[test]
     fn the_longest_names_fit_and_an_epoch_keeps_the_groups_but_not_their_counts() {
         let (mut writer, reader) = ends();
-        let name = "\u{1f600}".repeat(PulseWriter::MAX_NAME);
+        let name = "\u{1f600}".repeat(ProgressPageWriter::MAX_NAME);
         let (key, number) = writer.count(&name, 1);
         let call = Call {
             kind: "reduce_scatter".into(),
@@ -191,14 +194,17 @@ mod tests {
         };
         writer
             .change(|head| (head.part, head.last_call) = (Part::Section(name), Some(call.clone())));
-        let pulse = reader.pulse().unwrap();
-        assert_eq!((pulse.last_call, pulse.calls), (Some(call), Some(vec![(key, 1)])));
+        let progress_page = reader.progress_page().unwrap();
+        assert_eq!(
+            (progress_page.last_call, progress_page.calls),
+            (Some(call), Some(vec![(key, 1)]))
+        );
         writer.begin_epoch(Epoch(1));
-        assert_eq!(reader.pulse().unwrap().calls, Some(vec![(key, 0)]));
+        assert_eq!(reader.progress_page().unwrap().calls, Some(vec![(key, 0)]));
         for group in 0..MAX_KEYS {
             writer.count(&group.to_string(), 0);
         }
-        assert_eq!(reader.pulse().unwrap().calls, None);
+        assert_eq!(reader.progress_page().unwrap().calls, None);
     }
 
     #[test]
@@ -211,10 +217,11 @@ mod tests {
             });
         });
         while !writing.is_finished() {
-            if let Some(Pulse { step: Some(step), part: seen, .. }) = reader.pulse() {
+            if let Some(ProgressPage { step: Some(step), part: seen, .. }) = reader.progress_page()
+            {
                 assert_eq!(seen, part(step));
             }
         }
-        assert_eq!(reader.pulse().unwrap().step, Some(199_999));
+        assert_eq!(reader.progress_page().unwrap().step, Some(199_999));
     }
 }

@@ -1,7 +1,7 @@
 //! The start of all workers: wait for enough nodes, give each its seats, and plan.
 
 use super::roster::Status;
-use super::{Leader, Office, Sequel, State};
+use super::{Leader, LeaderConfig, Sequel, State};
 use crate::{Action, Decision, Event, MAX_SEATS, MeshError, NodeId, Outcome, Planner, Start, Time};
 
 /// Up to this many nodes, each arrival is counted and told of. Counting is a walk of them all.
@@ -26,7 +26,7 @@ impl Wait {
         Self { due, restarts: 0, enough_since: None, told: 0, not_before: None }
     }
 
-    pub(super) fn deadline(&self, Office { timeouts, .. }: &Office) -> Time {
+    pub(super) fn deadline(&self, LeaderConfig { timeouts, .. }: &LeaderConfig) -> Time {
         self.enough_since.map_or(self.due, |since| since + timeouts.last_call)
     }
 }
@@ -50,8 +50,8 @@ impl<P: Planner> Leader<P> {
         let restart = decision.action == Action::Restart;
         let delay = decision.delay;
         let restarts = self.plan.start.restarts + u32::from(decision.spends_restart);
-        let nodes = if restart { self.office.terms.max_nodes as usize } else { 0 };
-        let is_enough = self.roster.usable().count() >= self.office.terms.min_nodes as usize;
+        let nodes = if restart { self.config.job_config.max_nodes as usize } else { 0 };
+        let is_enough = self.roster.usable().count() >= self.config.job_config.min_nodes as usize;
         let ranks = self
             .roster
             .usable()
@@ -63,12 +63,12 @@ impl<P: Planner> Leader<P> {
         if !restart {
             return Sequel::End(Outcome::Failed);
         }
-        let timeouts = self.office.timeouts;
+        let timeouts = self.config.timeouts;
         let due = now
             + self
                 .reboot
                 .as_ref()
-                .map_or(timeouts.meeting, |_| timeouts.meeting.max(timeouts.reboot));
+                .map_or(timeouts.rendezvous, |_| timeouts.rendezvous.max(timeouts.reboot));
         Sequel::Restart(Wait {
             restarts,
             not_before: Some(now + delay),
@@ -78,41 +78,41 @@ impl<P: Planner> Leader<P> {
 
     /// The ranks that a restart is sure to have: those of the usable nodes, or of the least number.
     fn least_to_restart(&self) -> u32 {
-        let nodes = self.roster.blocks.iter().take(self.office.terms.min_nodes as usize);
+        let nodes = self.roster.blocks.iter().take(self.config.job_config.min_nodes as usize);
         let usable: u32 = self.roster.usable().map(|node| node.profile.seats).sum();
         usable.max(nodes.map(|block| block.size).sum())
     }
 
     pub(super) fn start(&mut self, now: Time) {
-        let State::Meeting(wait) = &mut self.state else { return };
+        let State::Rendezvous(wait) = &mut self.state else { return };
         wait.not_before.take_if(|end| *end <= now);
-        if wait.not_before.is_some() || self.trials.deadline().is_some() {
+        if wait.not_before.is_some() || self.node_tests.deadline().is_some() {
             return;
         }
-        let terms = self.office.terms;
-        let (least, most) = (terms.min_nodes as usize, terms.max_nodes as usize);
+        let job_config = self.config.job_config;
+        let (least, most) = (job_config.min_nodes as usize, job_config.max_nodes as usize);
         let is_first = self.plan.blocks.is_empty();
         let linked = self.roster.nodes().len();
         let worth_counting =
-            linked >= least || linked <= MAX_COUNTED as usize || wait.deadline(&self.office) <= now;
+            linked >= least || linked <= MAX_COUNTED as usize || wait.deadline(&self.config) <= now;
         if !worth_counting {
             return;
         }
         let mut order = self.seating(is_first);
-        let State::Meeting(wait) = &mut self.state else { return };
+        let State::Rendezvous(wait) = &mut self.state else { return };
         // A node that has failed its own check has come to `reknit check` all the same.
-        let present = if terms.only_checks { linked } else { order.len() };
+        let present = if job_config.only_checks { linked } else { order.len() };
         if present < least {
             wait.enough_since = None;
             let is_news = std::mem::replace(&mut wait.told, present) != present;
-            let is_late = wait.deadline(&self.office) <= now;
+            let is_late = wait.deadline(&self.config) <= now;
             return self.wait_for_nodes(present, is_news, is_late);
         }
         wait.enough_since.get_or_insert(now);
-        if is_first && present < most && now < wait.deadline(&self.office) {
+        if is_first && present < most && now < wait.deadline(&self.config) {
             return;
         }
-        if terms.only_checks {
+        if job_config.only_checks {
             return self.test_nodes(now);
         }
         let restarts = wait.restarts;
@@ -127,7 +127,7 @@ impl<P: Planner> Leader<P> {
             Ok(0) => return self.wait_for_a_replica(present, now),
             Ok(nodes) => order.truncate(nodes),
         }
-        self.roster.lay_out(&order, terms.max_nodes);
+        self.roster.lay_out(&order, job_config.max_nodes);
         let blocks = self.roster.blocks.clone();
         let mut members = Vec::new();
         for (block, node) in blocks.iter().zip(&order) {
@@ -136,7 +136,7 @@ impl<P: Planner> Leader<P> {
         let parent = (!is_first).then_some(&*self.plan);
         let start = match parent {
             Some(plan) => Start { attempt: plan.start.attempt + 1, restarts, ..plan.start },
-            None => Start { run: self.office.run, ..Start::default() },
+            None => Start { run: self.config.run, ..Start::default() },
         };
         self.store(self.planner.afresh(parent, start, blocks, members));
     }
@@ -147,7 +147,7 @@ impl<P: Planner> Leader<P> {
         let sizes: Vec<u32> = nodes.map(|node| node.profile.seats).collect();
         let mut founders: u32 = sizes.iter().sum();
         for (at, size) in sizes.iter().enumerate().rev() {
-            let absent = self.office.terms.max_nodes - at as u32 - 1;
+            let absent = self.config.job_config.max_nodes - at as u32 - 1;
             if self.planner.can_found(founders + absent * sizes[0], founders)? {
                 return Ok(at + 1);
             }
@@ -158,25 +158,25 @@ impl<P: Planner> Leader<P> {
 
     /// There are as many nodes as `--nnodes` asks for, but no whole replica among them.
     fn wait_for_a_replica(&mut self, present: usize, now: Time) {
-        let State::Meeting(wait) = &mut self.state else { return };
+        let State::Rendezvous(wait) = &mut self.state else { return };
         wait.enough_since = None;
         let is_news = std::mem::replace(&mut wait.told, present) != present;
         if wait.due <= now {
             self.end(Outcome::CannotGoOn(format!(
                 "the {present} nodes that came in time hold no whole replica of --mesh {}, or fewer than --min-ranks; \
                  start more of them, or raise --rdzv-conf join_timeout",
-                self.office.terms.mesh,
+                self.config.job_config.mesh,
             )));
         } else if is_news {
             self.emit(Event::Waiting {
                 present: present as u32,
-                needed: self.office.terms.max_nodes,
+                needed: self.config.job_config.max_nodes,
             });
         }
     }
 
     fn wait_for_nodes(&mut self, present: usize, is_news: bool, is_late: bool) {
-        let (present, needed) = (present as u32, self.office.terms.min_nodes);
+        let (present, needed) = (present as u32, self.config.job_config.min_nodes);
         self.order_reboot();
         let signal = |status| match status {
             Status::Draining(signal) | Status::Left(signal) => Some(signal),
@@ -200,7 +200,8 @@ impl<P: Planner> Leader<P> {
 
     /// The nodes that would start, by block. Each keeps its block, or gets the one it asks for.
     fn seating(&self, is_first: bool) -> Vec<NodeId> {
-        let mut blocks: Vec<Option<&NodeId>> = vec![None; self.office.terms.max_nodes as usize];
+        let mut blocks: Vec<Option<&NodeId>> =
+            vec![None; self.config.job_config.max_nodes as usize];
         let (seated, others): (Vec<_>, Vec<_>) =
             self.roster.usable().partition(|node| node.block.is_some());
         let mut rest = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Action, Cause, Fault, Holder, Measure, Obstacle, Situation};
+use reknit_protocol::{Action, Cause, Fault, Holder, Obstacle, Remediation, Situation};
 
 use crate::PolicyPlanner;
 use crate::planner::{has_replica, ranks_among};
@@ -14,26 +14,28 @@ const CRASHES_ELSEWHERE: usize = 3;
 
 impl PolicyPlanner {
     /// The first of `actions` that can be taken, while the job does `meanwhile`.
-    pub(crate) fn first_measure(
+    pub(crate) fn first_remediation(
         &self,
         situation: &Situation<'_>,
         root: &Fault,
         (actions, is_built_in): (&[Action], bool),
         meanwhile: Action,
-    ) -> (Option<Measure>, Vec<Obstacle>) {
+    ) -> (Option<Remediation>, Vec<Obstacle>) {
         let mut obstacles = Vec::new();
-        for measure in actions.iter().map_while(|action| action.measure()) {
+        for remediation in actions.iter().map_while(|action| action.remediation()) {
             // A user's rule may set a node aside for any reason. Nothing reboots it for a bug.
-            if (measure == Measure::Reboot || is_built_in) && self.is_scripts_own(root, situation) {
+            if (remediation == Remediation::Reboot || is_built_in)
+                && self.is_scripts_own(root, situation)
+            {
                 obstacles.push(Obstacle::ScriptsOwnFault);
                 break;
             }
-            let allowed = match measure {
-                Measure::Reboot => self.may_reboot(situation, root, meanwhile),
+            let allowed = match remediation {
+                Remediation::Reboot => self.may_reboot(situation, root, meanwhile),
                 _ => self.may_do_without(situation, root, meanwhile),
             };
             match allowed {
-                Ok(()) => return (Some(measure), obstacles),
+                Ok(()) => return (Some(remediation), obstacles),
                 Err(obstacle) if obstacles.contains(&obstacle) => {}
                 Err(obstacle) => obstacles.push(obstacle),
             }
@@ -61,7 +63,7 @@ impl PolicyPlanner {
             _ => !has_replica(plan, &elsewhere(situation, root)),
         };
         let times = self.history.reboots_of(&node, HOUR, now);
-        let at_once = self.book.max_reboots_at_once.of(self.terms.max_nodes);
+        let at_once = self.book.max_reboots_at_once.of(self.job_config.max_nodes);
         Err(match root.cause {
             _ if !self.book.may_reboot => Obstacle::RebootIsOff,
             Cause::NodeLost(_) => Obstacle::OutOfReach(node),
@@ -87,7 +89,7 @@ impl PolicyPlanner {
         let has_a_spare = spares > absent_nodes;
         Err(match meanwhile {
             _ if matches!(root.cause, Cause::NodeLost(_)) => return Ok(()),
-            Action::Restart if seated_nodes + spares > self.terms.min_nodes => return Ok(()),
+            Action::Restart if seated_nodes + spares > self.job_config.min_nodes => return Ok(()),
             Action::Restart => Obstacle::NodeIsNeeded(node),
             _ if plan.holders().all(|holder| holder.node == node) => Obstacle::NodeIsNeeded(node),
             _ if !crate::planner::has_all_state(plan, &others) => Obstacle::LastCopy(node),

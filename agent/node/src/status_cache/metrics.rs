@@ -7,7 +7,7 @@ use prometheus::{CounterVec, GaugeVec, Histogram, HistogramOpts, Opts, Registry,
 use reknit_events::Entry;
 use reknit_protocol::{Action, Cause, Phase};
 
-use super::{Board, Job};
+use super::{Job, StatusCache};
 
 const STALL_BUCKETS: [f64; 12] = [0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60., 300., 900.];
 const NODE_CHANGES: [&str; 8] =
@@ -108,7 +108,7 @@ impl Metrics {
     }
 }
 
-impl Board {
+impl StatusCache {
     /// In Prometheus' text format.
     pub fn scrape(&self) -> prometheus::Result<String> {
         let names = |job: &Job| {

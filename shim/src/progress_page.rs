@@ -1,11 +1,11 @@
-//! The worker's pulse as Python sees it: the parts of its script, its calls, and its waits.
+//! The worker's progress page as Python sees it: the parts of its script, its calls, and its waits.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use reknit_comm::{PulseWriter, StepTime, create_pulse_memory};
+use reknit_comm::{ProgressPageWriter, StepTime, create_progress_page_memory};
 use reknit_protocol::{Awaits, Call, Doing, Epoch, Part, Seat, WorkerId};
 
 use crate::socket;
@@ -16,10 +16,10 @@ pub struct Ticket(Call);
 
 /// Its lock is taken only with the GIL, so no fork finds it held.
 #[pyclass(frozen, module = "reknit._native")]
-pub struct Pulse(Mutex<State>);
+pub struct ProgressPage(Mutex<State>);
 
 struct State {
-    writer: PulseWriter,
+    writer: ProgressPageWriter,
     /// A thread in the background may wait for as long as it likes.
     script: ThreadId,
     /// Where it is but for its labels, which are innermost last, each with its time-out.
@@ -40,7 +40,7 @@ struct Step {
 }
 
 fn clipped(name: &str) -> String {
-    name.chars().take(PulseWriter::MAX_NAME).collect()
+    name.chars().take(ProgressPageWriter::MAX_NAME).collect()
 }
 
 impl State {
@@ -99,15 +99,17 @@ impl State {
 }
 
 #[pymethods]
-impl Pulse {
+impl ProgressPage {
     /// Without a runner, or for a process that is not the worker itself, nobody sees it.
     #[new]
     fn new(py: Python<'_>, runner: Option<(String, u64)>) -> PyResult<Self> {
-        let ask =
-            |(name, worker): (String, u64)| socket::ask_for_pulse(&name, WorkerId(worker)).ok()?;
-        let memory = py.detach(|| runner.and_then(ask)).map_or_else(create_pulse_memory, Ok)?;
+        let ask = |(name, worker): (String, u64)| {
+            socket::ask_for_progress_page(&name, WorkerId(worker)).ok()?
+        };
+        let memory =
+            py.detach(|| runner.and_then(ask)).map_or_else(create_progress_page_memory, Ok)?;
         Ok(Self(Mutex::new(State {
-            writer: PulseWriter::open(memory)?,
+            writer: ProgressPageWriter::open(memory)?,
             script: std::thread::current().id(),
             part: Part::Unknown,
             labels: Vec::new(),
@@ -234,7 +236,7 @@ impl Pulse {
     }
 }
 
-impl Pulse {
+impl ProgressPage {
     /// For `call_and_wait`, which numbers it anew each time.
     pub fn blank_ticket(&self, kind: &str, group: &str, timeout: Duration) -> Ticket {
         let (key, _) = self.state().writer.count(group, 0);

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Leader;
 use super::roster::Status;
-use crate::trial::{Pair, Trial};
-use crate::{Ailment, Event, Need, NodeId, Order, Outcome, PairTest, Planner, Source, Time};
+use crate::node_test::{NodeTest, Pair};
+use crate::{Event, HealthIssue, Need, NodeId, Order, Outcome, PairTest, Planner, Source, Time};
 
 #[derive(Debug, Default)]
-pub(super) struct Trials {
+pub(super) struct NodeTests {
     present: Option<Round>,
     /// Nodes that have passed their own check after a quarantine.
     pub(super) waiting: BTreeSet<NodeId>,
@@ -17,14 +17,14 @@ pub(super) struct Trials {
 
 #[derive(Debug)]
 struct Round {
-    trial: Trial,
+    node_test: NodeTest,
     pairs: Vec<Pair>,
     awaited: BTreeSet<NodeId>,
     failures: BTreeMap<NodeId, String>,
     deadline: Time,
 }
 
-impl Trials {
+impl NodeTests {
     pub(super) fn deadline(&self) -> Option<Time> {
         self.present.as_ref().map(|round| round.deadline)
     }
@@ -40,27 +40,29 @@ impl Trials {
 }
 
 impl<P: Planner> Leader<P> {
-    /// Tests all usable nodes, unless a trial is under way.
+    /// Tests all usable nodes, unless a node test is under way.
     pub(super) fn test_nodes(&mut self, now: Time) {
         let nodes: Vec<NodeId> = self.roster.usable().map(|node| node.id().clone()).collect();
-        if self.trials.present.is_none() && (nodes.len() > 1 || self.office.terms.only_checks) {
-            self.begin_round(Trial::new(nodes, Vec::new()), now);
+        if self.node_tests.present.is_none()
+            && (nodes.len() > 1 || self.config.job_config.only_checks)
+        {
+            self.begin_round(NodeTest::new(nodes, Vec::new()), now);
         }
     }
 
     pub(super) fn on_paired(&mut self, node: NodeId, round: u64, result: Result<(), String>) {
         let is_present = round == self.round_number();
-        if let Some(present) = self.trials.present.as_mut().filter(|_| is_present)
+        if let Some(present) = self.node_tests.present.as_mut().filter(|_| is_present)
             && present.awaited.remove(&node)
         {
             present.failures.extend(result.err().map(|why| (node, why)));
         }
     }
 
-    pub(super) fn advance_trials(&mut self, now: Time) {
+    pub(super) fn advance_node_tests(&mut self, now: Time) {
         let is_over = |round: &mut Round| round.awaited.is_empty() || round.deadline <= now;
-        if let Some(Round { mut trial, pairs, awaited, failures, .. }) =
-            self.trials.present.take_if(is_over)
+        if let Some(Round { mut node_test, pairs, awaited, failures, .. }) =
+            self.node_tests.present.take_if(is_over)
         {
             let failure = |node: &NodeId| {
                 let silence = awaited.contains(node).then(|| format!("node {node} gave no answer"));
@@ -72,42 +74,43 @@ impl<P: Planner> Leader<P> {
                     failure.map(|why| format!("its test with node {b} has failed: {why}"));
                 ((a, b), failure)
             };
-            trial.learn(pairs.into_iter().map(judge).collect());
-            self.begin_round(trial, now);
+            node_test.learn(pairs.into_iter().map(judge).collect());
+            self.begin_round(node_test, now);
         }
-        if self.trials.present.is_none() && !self.trials.waiting.is_empty() {
-            let suspects: Vec<_> = std::mem::take(&mut self.trials.waiting).into_iter().collect();
+        if self.node_tests.present.is_none() && !self.node_tests.waiting.is_empty() {
+            let suspects: Vec<_> =
+                std::mem::take(&mut self.node_tests.waiting).into_iter().collect();
             let good = self.roster.usable().take(suspects.len()).map(|node| node.id().clone());
-            self.begin_round(Trial::new(suspects, good.collect()), now);
+            self.begin_round(NodeTest::new(suspects, good.collect()), now);
         }
     }
 
     /// No two leaders give a round the same number.
     fn round_number(&self) -> u64 {
-        u64::from(self.office.term) << 32 | self.trials.rounds
+        u64::from(self.config.term) << 32 | self.node_tests.rounds
     }
 
-    fn begin_round(&mut self, mut trial: Trial, now: Time) {
-        trial.good.retain(|node| self.roster.get(node).is_some());
-        trial.suspects.retain(|node| self.roster.get(node).is_some());
-        let pairs = trial.next_round();
+    fn begin_round(&mut self, mut node_test: NodeTest, now: Time) {
+        node_test.good.retain(|node| self.roster.get(node).is_some());
+        node_test.suspects.retain(|node| self.roster.get(node).is_some());
+        let pairs = node_test.next_round();
         if pairs.is_empty() {
-            return self.conclude_trial(trial, now);
+            return self.conclude_node_test(node_test, now);
         }
-        self.trials.rounds += 1;
-        let (round, timeout) = (self.round_number(), self.office.timeouts.check);
+        self.node_tests.rounds += 1;
+        let (round, timeout) = (self.round_number(), self.config.timeouts.check);
         for (node, peer) in pairs.iter().flat_map(|(a, b)| [(a, b), (b, a)]) {
             if let Some(peer) = self.roster.get(peer).map(|peer| peer.profile.contact.clone()) {
                 self.order(node, Order::Pair(PairTest { round, peer, timeout }));
             }
         }
-        let deadline = now + timeout + self.office.timeouts.node;
+        let deadline = now + timeout + self.config.timeouts.node;
         let awaited = pairs.iter().flat_map(|(a, b)| [a.clone(), b.clone()]).collect();
-        self.trials.present =
-            Some(Round { trial, pairs, awaited, failures: BTreeMap::new(), deadline });
+        self.node_tests.present =
+            Some(Round { node_test, pairs, awaited, failures: BTreeMap::new(), deadline });
     }
 
-    fn conclude_trial(&mut self, Trial { good, bad, suspects, .. }: Trial, now: Time) {
+    fn conclude_node_test(&mut self, NodeTest { good, bad, suspects, .. }: NodeTest, now: Time) {
         let is_checking =
             |id: &&NodeId| self.roster.get(id).is_some_and(|node| node.status == Status::Checking);
         // With nobody to be tested with, its own check is all that speaks for a node.
@@ -115,7 +118,7 @@ impl<P: Planner> Leader<P> {
         let is_return = !passed.is_empty() || bad.keys().any(|id| is_checking(&id));
         passed.iter().for_each(|id| self.readmit(id));
         self.changed = true;
-        if self.office.terms.only_checks {
+        if self.config.job_config.only_checks {
             return self.end_check(good, bad, suspects);
         }
         if !is_return {
@@ -126,7 +129,7 @@ impl<P: Planner> Leader<P> {
             if is_return {
                 self.quarantine(&node, reason, now);
             } else {
-                self.on_unwell(node, Ailment::new(Source::Check, Need::Quarantine, &reason));
+                self.on_unwell(node, HealthIssue::new(Source::Check, Need::Quarantine, &reason));
             }
         }
     }
@@ -138,10 +141,10 @@ impl<P: Planner> Leader<P> {
         mut unknown: Vec<NodeId>,
     ) {
         let ailing =
-            self.roster.nodes().filter_map(|node| Some((node.id(), node.ailment.as_ref()?)));
-        bad.extend(ailing.map(|(id, ailment)| (id.clone(), ailment.to_string())));
+            self.roster.nodes().filter_map(|node| Some((node.id(), node.health_issue.as_ref()?)));
+        bad.extend(ailing.map(|(id, health_issue)| (id.clone(), health_issue.to_string())));
         let (judged, came) = (good.len() + bad.len() + unknown.len(), self.roster.nodes().len());
-        let needed = self.office.terms.min_nodes as usize;
+        let needed = self.config.job_config.min_nodes as usize;
         if came == 1 {
             unknown.clear();
         }

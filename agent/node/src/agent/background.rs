@@ -17,12 +17,12 @@ impl Session<'_> {
         let reboot = rebooter.reboot(self.node.clone(), run, block);
         self.is_rebooting = true;
         self.say("this node runs its reboot action".into());
-        self.errands.spawn_local(async { reboot.await.err().map(News::RebootFailed) });
+        self.background.spawn_local(async { reboot.await.err().map(News::RebootFailed) });
     }
 
     pub(super) fn check(&mut self) {
         let (health, timeout) = (Rc::clone(&self.host.health), self.timeouts.check);
-        self.errands.spawn_local(async move {
+        self.background.spawn_local(async move {
             Some(News::Checked(health.check(Depth::Full, timeout).await))
         });
     }
@@ -35,7 +35,7 @@ impl Session<'_> {
             cluster.plane.open_for_test(test, planes.into());
             ours
         });
-        self.errands.spawn_local(async move {
+        self.background.spawn_local(async move {
             let result = match socket {
                 Ok(socket) => sums::with_peer(rank, socket.into(), timeout).await,
                 Err(error) => Err(format!("no socket: {error}")),

@@ -18,7 +18,7 @@ const NEXT_TRY: Duration = Duration::from_millis(100);
 const DIFFERS: &str =
     "was given other flags or another host file; run the same command on each host";
 
-pub struct Meeting {
+pub struct Rendezvous {
     pub listener: TcpListener,
     /// Where each node listens.
     pub addresses: Vec<Address>,
@@ -30,7 +30,7 @@ fn name(wire: Wire) -> String {
     format!("{:?} {}", wire.ranks, wire.for_messages)
 }
 
-impl Meeting {
+impl Rendezvous {
     pub async fn run(self, bench: &Bench, on_row: &mut impl AsyncFnMut(Row)) -> Result<(), String> {
         let Self { listener, addresses, trust, encrypt } = self;
         peers::allow_bursts(&listener);
