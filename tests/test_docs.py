@@ -17,7 +17,7 @@ from kubernetes import render
 ROOT = EXAMPLES.parent
 PAGES = {
     path: MarkdownIt("commonmark").enable("table").parse(path.read_text())
-    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 SET_UP = """
 import os, shutil, torch, torch.distributed as dist, torch.distributed.checkpoint, reknit

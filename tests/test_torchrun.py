@@ -1,4 +1,4 @@
-"""The same scripts under torchrun and under reknit run. docs/torchrun.md lists what may differ."""
+"""The same scripts under torchrun and under reknit run. docs/guides/torchrun.md lists what may differ."""
 
 import json
 import re
