@@ -17,8 +17,13 @@ from kubernetes import render
 ROOT = EXAMPLES.parent
 PAGES = {
     path: MarkdownIt("commonmark").enable("table").parse(path.read_text())
-    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    for path in [
+        *(ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")),
+        *sorted(ROOT.glob("docs/**/*.md")),
+    ]
 }
+# A snippet's place in a script: the name of its page, and its number there.
+PLACE = re.compile(r"( *)<([\w/-]+ \d+)>")
 SET_UP = """
 import os, shutil, torch, torch.distributed as dist, torch.distributed.checkpoint, reknit
 from torch.nn.parallel import DistributedDataParallel
@@ -46,6 +51,25 @@ dist.init_process_group("reknit")
 model = DistributedDataParallel(Net())
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 """
+# TensorBoard and W&B, with the parameters that the porting guide uses.
+LOGGERS = """
+import sys, types
+
+logged = []
+
+class SummaryWriter:
+    def __init__(self, log_dir, *, purge_step=None): ...
+    def add_scalar(self, tag, scalar_value, global_step): ...
+    def close(self): ...
+
+class Run:
+    def __init__(self, *, project, group=None): ...
+    def log(self, data, step): logged.append(step)
+    def finish(self): ...
+
+sys.modules["torch.utils.tensorboard"] = types.SimpleNamespace(SummaryWriter=SummaryWriter)
+sys.modules["wandb"] = types.SimpleNamespace(init=Run)
+"""
 # The flags, and a script in which each <page number> stands for that page's snippet.
 SCRIPTS = {
     "first job": ("", "<README 0>\nassert step.index == 999"),
@@ -54,7 +78,7 @@ SCRIPTS = {
         MODEL
         + textwrap.dedent("""
         os.makedirs(output_folder := f"old{dist.get_rank()}")
-        <python 5>
+        <steps 0>
         assert os.path.exists(output_folder) == (dist.get_rank() > 0)
         <checks 0>
         <python 0>
@@ -83,8 +107,20 @@ SCRIPTS = {
         for step in job.steps(1000, data=data):
             with step:
                 work(step)
-        <checkpoints 1>
+        <checkpoint-format 0>
         torch.testing.assert_close(state["model"], model.module.state_dict(), rtol=0, atol=0)
+        """),
+    ),
+    "porting": (
+        "",
+        LOGGERS
+        + textwrap.dedent("""
+        <porting 0>
+        assert best < 0.5
+        logged.clear()
+        <porting 1>
+        assert progress.best < 0.5 and logged == (list(range(200)) if job.is_main else [])
+        assert os.path.exists("best.pt") and os.path.exists("saved/step-00000200")
         """),
     ),
     "layout": (
@@ -102,11 +138,15 @@ SCRIPTS = {
 }
 
 
+def name_of(page):
+    return "index" if page == ROOT / "docs" / "README.md" else page.stem
+
+
 def snippets(language):
     found = {}
     for path, tokens in PAGES.items():
         texts = [token.content for token in tokens if token.info == language]
-        found |= {f"{path.stem} {number}": text for number, text in enumerate(texts)}
+        found |= {f"{name_of(path)} {number}": text for number, text in enumerate(texts)}
     return found
 
 
@@ -116,10 +156,24 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
+def links(page):
     marks = [child.attrs for token in PAGES[page] for child in token.children or []]
-    for link in filter(None, (attrs.get("href", attrs.get("src")) for attrs in marks)):
+    return filter(None, (attrs.get("href", attrs.get("src")) for attrs in marks))
+
+
+def test_each_page_has_a_name_of_its_own():
+    assert len(set(map(name_of, PAGES))) == len(PAGES)
+
+
+def test_the_index_lists_each_page():
+    index = ROOT / "docs" / "README.md"
+    listed = {index, *(index.parent / link for link in links(index))}
+    assert {page for page in PAGES if page.parent != ROOT} <= listed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_somewhere(page):
+    for link in links(page):
         file, _, anchor = link.partition("#")
         if "://" not in link:
             target = (page.parent / file).resolve() if file else page
@@ -137,8 +191,15 @@ def test_commands_have_the_flags_that_are_shown():
 
 
 def test_each_python_snippet_has_a_script():
-    used = [name for _, script in SCRIPTS.values() for name in re.findall(r"<(\w+ \d)>", script)]
+    used = [name for _, script in SCRIPTS.values() for _, name in PLACE.findall(script)]
     assert sorted(used) == sorted(snippets("python"))
+
+
+def test_the_porting_guides_changes_lead_from_its_first_script_to_its_last():
+    before, after = (set(snippets("python")[f"porting {n}"].splitlines()) for n in (0, 1))
+    lines = "".join(snippets("diff").values()).splitlines()
+    removed, added = ({line[1:] for line in lines if line[:1] == sign} for sign in "-+")
+    assert removed <= before | added and added <= after | removed
 
 
 @pytest.mark.full
@@ -147,7 +208,7 @@ def test_python_snippets_run(launch, flags, script):
     def fill(place):
         return textwrap.indent(snippets("python")[place[2]], place[1])
 
-    launch(SET_UP + re.sub(r"( *)<(\w+ \d)>", fill, script), ranks=2, flags=flags).finish()
+    launch(SET_UP + PLACE.sub(fill, script), ranks=2, flags=flags).finish()
 
 
 @pytest.mark.parametrize("name", sorted(snippets("yaml").keys() - {"drills 0", "kubernetes 0"}))
@@ -183,9 +244,9 @@ def test_the_chart_takes_the_values():
 
 @pytest.mark.full
 def test_the_policy_can_be_checked_explained_and_run(launch):
-    launch.script(snippets("yaml")["policy 0"], "job.yaml")
+    launch.script(snippets("yaml")["rules 0"], "job.yaml")
     launch.script("print('trained')", "train.py")
-    shell = ["sh", "-ec", snippets("sh")["policy 0"]]
+    shell = ["sh", "-ec", snippets("sh")["rules 0"]]
     env = {"PATH": f"{BIN}:{os.environ['PATH']}"}
     said = launch.command(*shell, cwd=launch.folder, env=env).finish().stdout
     assert 'rule "failing node" matches' in said and said.count("trained") == 4

@@ -1,4 +1,7 @@
-"""The same scripts under torchrun and under reknit run. docs/guides/torchrun.md lists what may differ."""
+"""The same scripts under torchrun and under reknit run.
+
+docs/reference/torchrun-differences.md lists what may differ.
+"""
 
 import json
 import re
