@@ -29,11 +29,13 @@ impl<P: Planner> Leader<P> {
             State::Gathering(_) | State::Halting(_) | State::Saving(_) | State::Storing(_) => {
                 Activity::Recovering
             }
-            _ if attempt.released || !attempt.closed.is_empty() => Activity::Ending,
-            _ if !attempt.opened && (self.has_job || attempt.pids.len() < self.named.len()) => {
+            _ if attempt.loop_state.is_ending() => Activity::Ending,
+            _ if !attempt.loop_state.has_opened()
+                && (self.has_job || attempt.pids.len() < self.named.len()) =>
+            {
                 Activity::Starting
             }
-            _ if !attempt.opened => Activity::Running,
+            _ if !attempt.loop_state.has_opened() => Activity::Running,
             _ if self.plan.hold => Activity::Waiting,
             _ if self.stall.is_some() => Activity::Recovering,
             _ if attempt.entering => Activity::Resizing,
@@ -47,7 +49,7 @@ impl<P: Planner> Leader<P> {
             let state = |seat| match seat {
                 _ if self.planner.parked().contains(&seat) => SeatState::Parked,
                 _ if self.roster.is_kept(at) => SeatState::Away,
-                _ if self.attempt.resting.contains_key(&seat) => SeatState::Joining,
+                _ if self.attempt.vacancies.is_resting(seat) => SeatState::Joining,
                 _ => SeatState::Vacant,
             };
             reports.extend(block.seats().map(|seat| SeatReport {

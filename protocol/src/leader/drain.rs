@@ -59,10 +59,14 @@ impl<P: Planner> Leader<P> {
             return self.end(Outcome::Stopped(signal));
         }
         // Once the loop is closing, the workers get the time that is left to finish.
-        if self.attempt.entering || self.attempt.released || !self.attempt.closed.is_empty() {
+        if self.attempt.entering || self.attempt.loop_state.is_ending() {
             return;
         }
-        match self.planner.shrink(&self.plan, &staying).filter(|_| self.attempt.opened) {
+        match self
+            .planner
+            .shrink(&self.plan, &staying)
+            .filter(|_| self.attempt.loop_state.has_opened())
+        {
             Some(plan) => self.store(plan),
             None if self.can_save() => self.halt_to_part(signal, now),
             None => needed.iter().for_each(|(id, signal)| self.dismiss(id, *signal)),

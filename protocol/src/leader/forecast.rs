@@ -57,9 +57,9 @@ impl<P: Planner> Leader<P> {
     pub(super) fn forecast(&self, now: Time) -> Option<Forecast> {
         let attempt = &self.attempt;
         let trains = self.is_running()
-            && (attempt.opened || !self.has_job)
+            && (attempt.loop_state.has_opened() || !self.has_job)
             && !self.plan.hold
-            && attempt.closed.is_empty();
+            && !attempt.loop_state.is_ending();
         let victim = self.plan.members.iter().rfind(|it| trains && !self.is_entering(it.seat))?;
         let fault = self.fault_of(victim.clone(), Cause::Killed { signal: Signal::KILL });
         let mut decision = self.foresee(&fault, true, now);
@@ -73,7 +73,7 @@ impl<P: Planner> Leader<P> {
             allows_new_members: found.allow_new_members(),
             not_elastic: found.not_elastic.map(|(reason, _)| reason),
             cannot_join: found.cannot_join,
-            has_job: attempt.opened,
+            has_job: attempt.loop_state.has_opened(),
             saves: attempt.saves,
         })
     }

@@ -20,10 +20,10 @@ pub(super) struct Joiner {
 
 impl<P: Planner> Leader<P> {
     pub(super) fn start_joiner(&mut self, seat: Seat, now: Time) {
-        let Attempt { joiners, resting, given_up, .. } = &self.attempt;
+        let Attempt { joiners, vacancies, .. } = &self.attempt;
         let is_due = !joiners.contains_key(&seat)
-            && !resting.contains_key(&seat)
-            && !given_up.contains(&seat)
+            && !vacancies.is_resting(seat)
+            && !vacancies.is_given_up(seat)
             && !self.planner.parked().contains(&seat);
         let node = self.roster.node_of(seat).filter(|_| is_due);
         let Some((node, block)) = node.and_then(|node| Some((node.id().clone(), node.block?)))
@@ -43,7 +43,7 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn start_joiner_after(&mut self, delay: Duration, seat: Seat, now: Time) {
         if !delay.is_zero() && !self.attempt.joiners.contains_key(&seat) {
-            self.attempt.resting.entry(seat).or_insert(now + delay);
+            self.attempt.vacancies.rest(seat, now + delay);
         }
         self.start_joiner(seat, now);
     }
@@ -99,9 +99,8 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn expire_joiners(&mut self, now: Time) {
         if self.is_running() {
-            let rested = self.attempt.resting.extract_if(.., |_, due| *due <= now);
-            for seat in rested.map(|(seat, _)| seat).collect::<Vec<_>>() {
-                if !self.attempt.released && self.vacant().contains(&seat) {
+            for seat in self.attempt.vacancies.take_rested(now) {
+                if !self.attempt.loop_state.is_released() && self.vacant().contains(&seat) {
                     self.start_joiner(seat, now);
                 }
             }
@@ -123,7 +122,7 @@ impl<P: Planner> Leader<P> {
         self.emit(Event::Fault { fault, stage: self.stage(None) });
         match decision.action {
             Action::Restart | Action::Stop => return self.restart_or_stop(decision, now),
-            Action::ScaleIn => drop(self.attempt.given_up.insert(seat)),
+            Action::ScaleIn => self.attempt.vacancies.give_up([seat]),
             _ => self.start_joiner_after(decision.delay, seat, now),
         }
         let ranks = self.plan.members.len() as u32;
@@ -133,7 +132,10 @@ impl<P: Planner> Leader<P> {
     /// Plans the entry of the joiners that are ready, one change at a time.
     pub(super) fn grow(&mut self) {
         let attempt = &self.attempt;
-        if !matches!(self.state, State::Running) || attempt.entering || !attempt.closed.is_empty() {
+        if !matches!(self.state, State::Running)
+            || attempt.entering
+            || attempt.loop_state.is_ending()
+        {
             return;
         }
         let ready = attempt.joiners.values().filter(|joiner| {
@@ -146,7 +148,8 @@ impl<P: Planner> Leader<P> {
         // A repair promises the full size, so it waits for the last of its joiners.
         let wanted = if self.plan.hold { attempt.joiners.len() } else { 1 };
         if ready.len() >= wanted
-            && !(self.plan.hold && (self.absent_nodes() > 0 || !attempt.resting.is_empty()))
+            && !(self.plan.hold
+                && (self.absent_nodes() > 0 || attempt.vacancies.deadline().is_some()))
             && let Some(plan) = self.planner.grow(&self.plan, &ready)
         {
             self.store(plan);
@@ -190,9 +193,8 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn tell_empty_seats(&mut self) {
-        if self.attempt.left_empty != self.attempt.given_up {
-            self.attempt.left_empty.clone_from(&self.attempt.given_up);
-            self.order_all(Order::LeaveEmpty(self.attempt.given_up.iter().copied().collect()));
+        if let Some(seats) = self.attempt.vacancies.take_change() {
+            self.order_all(Order::LeaveEmpty(seats));
         }
     }
 

@@ -1,18 +1,20 @@
 //! The leader: it turns news of nodes and workers into plans and orders.
 //!
 //! This file routes news. `rendezvous` starts all workers, `progress` follows them, `recovery` answers
-//! faults, `growth` brings joiners in, `nodes` follows nodes that come and go, `drain` lets them
+//! faults, and `growth` brings joiners in. `nodes` follows nodes that come and go, `drain` lets them
 //! leave, and `takeover` goes on from an earlier leader. `watch` looks for workers that hang, `triage`
 //! answers symptoms, `remediations` deals with bad nodes, and `node_tests` finds them. `requests` and
-//! `cluster_status` answer an operator, and `forecast` says what a fault would cost. `patience` says who may
-//! pause, and `saving` has the workers save before they are given up.
+//! `cluster_status` answer an operator, and `forecast` says what a fault would cost. `patience` says
+//! who may pause, and `saving` has the workers save before they are given up.
 //!
 //! One recovery brings a notice from every worker, so no notice may cost a walk of the plan.
 
 mod cluster_status;
+mod cuts;
 mod drain;
 mod forecast;
 mod growth;
+mod loop_state;
 mod node_tests;
 mod nodes;
 mod patience;
@@ -26,14 +28,17 @@ mod saving;
 mod stopwatch;
 mod takeover;
 mod triage;
+mod vacancies;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use self::cuts::Cuts;
 use self::growth::Joiner;
+use self::loop_state::{LoopPhase, LoopState};
 use self::node_tests::NodeTests;
-use self::nodes::{Arrival, Cuts};
+use self::nodes::Arrival;
 pub use self::patience::Footing;
 use self::recovery::Halt;
 use self::rendezvous::Wait;
@@ -42,6 +47,7 @@ use self::saving::{Saving, Sequel};
 use self::stopwatch::Stopwatch;
 use self::takeover::Gathering;
 use self::triage::Symptom;
+use self::vacancies::Vacancies;
 use self::watch::Watch;
 use crate::{
     Begin, Commit, Constraints, Epoch, Event, Forecast, FromAgent, Hello, Holder, JobConfig,
@@ -94,10 +100,8 @@ pub struct LeaderConfig {
 struct Attempt {
     pids: BTreeMap<WorkerId, u32>,
     joiners: BTreeMap<Seat, Joiner>,
-    /// Seats that get no more joiners.
-    given_up: BTreeSet<Seat>,
-    /// The same, as the runners were last told.
-    left_empty: BTreeSet<Seat>,
+    vacancies: Vacancies,
+    loop_state: LoopState,
     /// None until a worker of a `reknit.Job` has told of its script.
     constraints: Option<Constraints>,
     is_forecast_due: bool,
@@ -107,16 +111,10 @@ struct Attempt {
     failing: BTreeMap<WorkerId, Time>,
     /// The time since the members came to the edge at which joiners enter.
     pause: Option<Stall>,
-    /// Seats that the present `reknit scale` has asked joiners for.
-    asked_for: BTreeSet<Seat>,
-    /// Seats that get their next joiner after a back-off, and when.
-    resting: BTreeMap<Seat, Time>,
     last_words: BTreeMap<WorkerId, String>,
     watch: Watch,
     /// When the last founder's process began.
     started: Option<Time>,
-    /// Some founder has reached the loop.
-    opening: bool,
     /// The workers keep checkpoints.
     saves: bool,
     /// Workers that save although they have failed.
@@ -127,14 +125,10 @@ struct Attempt {
     sequel: Option<Sequel>,
     /// A worker has failed after the loop: how the job ends, and when at the latest.
     doomed: Option<(Outcome, Time)>,
-    /// The opening vote has passed.
-    opened: bool,
     /// The newest plan is a planned change that the members have yet to enter.
     entering: bool,
     /// The plan's leavers, while they still train.
     leaving: Vec<Holder>,
-    closed: BTreeSet<WorkerId>,
-    released: bool,
     /// Workers that the plan names, and that have ended without a fault or after the loop.
     finished: BTreeSet<WorkerId>,
 }
@@ -281,12 +275,12 @@ impl<P: Planner> Leader<P> {
             }
             State::Running => {
                 let joiners = self.attempt.joiners.values().filter_map(|joiner| joiner.deadline);
-                let cuts = self.cuts.as_ref().map(|cuts| cuts.deadline);
+                let cuts = self.cuts.as_ref().map(Cuts::deadline);
                 let (watch, end) =
                     (self.attempt.watch.due, self.attempt.doomed.as_ref().map(|it| it.1));
                 let others = [self.roster.deadline(), cuts, watch, end, self.node_tests.deadline()];
                 joiners
-                    .chain(self.attempt.resting.values().copied())
+                    .chain(self.attempt.vacancies.deadline())
                     .chain(others.into_iter().flatten())
                     .min()
             }

@@ -1,10 +1,8 @@
 //! Nodes that come, go, or are cut off from one another.
 
-use std::collections::BTreeMap;
-
 use super::rendezvous::MAX_COUNTED;
 use super::roster::Status;
-use super::{Leader, Output, State};
+use super::{Cuts, Leader, Output, State};
 use crate::{
     Cause, Epoch, Event, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange, NodeId,
     NodeSnapshot, Notice, Obstacle, Order, Planner, Profile, Seat, Signal, Time,
@@ -28,13 +26,6 @@ impl Arrival {
             self.news.push(news);
         }
     }
-}
-
-/// Broken tunnels. A node's death breaks them too, so they count only if no fault follows.
-#[derive(Debug)]
-pub(super) struct Cuts {
-    pub(super) deadline: Time,
-    pairs: Vec<(Epoch, NodeId, NodeId)>,
 }
 
 impl<P: Planner> Leader<P> {
@@ -166,7 +157,7 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn takes_joiners(&self) -> bool {
-        self.is_running() && self.attempt.opened && !self.attempt.released
+        self.is_running() && self.attempt.loop_state.is_open()
     }
 
     /// The block that a node without one should take.
@@ -182,7 +173,7 @@ impl<P: Planner> Leader<P> {
         self.emit_node(id, NodeChange::Seated);
         for seat in self.roster.blocks[block].seats() {
             if !left_empty.contains(&seat) {
-                self.attempt.given_up.remove(&seat);
+                self.attempt.vacancies.try_again(seat);
             }
             self.start_joiner(seat, now);
         }
@@ -233,7 +224,7 @@ impl<P: Planner> Leader<P> {
             }
         }
         if self.is_running()
-            && let Some(cuts) = self.cuts.take_if(|cuts| cuts.deadline <= now)
+            && let Some(cuts) = self.cuts.take_if(|cuts| cuts.deadline() <= now)
         {
             self.evict_for(&cuts, now);
         }
@@ -241,10 +232,7 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn on_cut(&mut self, epoch: Epoch, node: NodeId, peer: NodeId, now: Time) {
         let deadline = now + self.config.timeouts.node;
-        let pairs = &mut self.cuts.get_or_insert(Cuts { deadline, pairs: Vec::new() }).pairs;
-        if pairs.len() < MAX_WAITING_NEWS {
-            pairs.push((epoch, node, peer));
-        }
+        self.cuts.get_or_insert(Cuts::until(deadline)).add(epoch, node, peer);
     }
 
     /// Does without the node that is in most of the cuts that still matter.
@@ -252,15 +240,9 @@ impl<P: Planner> Leader<P> {
         let in_use = |epoch: Epoch| {
             epoch == self.plan.epoch || self.attempt.entering && epoch.next() == self.plan.epoch
         };
-        let mut counts: BTreeMap<&NodeId, (usize, &NodeId)> = BTreeMap::new();
-        for (_, a, b) in cuts.pairs.iter().filter(|(epoch, ..)| in_use(*epoch)) {
-            if self.roster.get(a).is_some() && self.roster.get(b).is_some() {
-                counts.entry(a).or_insert((0, b)).0 += 1;
-                counts.entry(b).or_insert((0, a)).0 += 1;
-            }
-        }
-        let worst = counts.into_iter().max_by_key(|&(id, (n, _))| (n, *id != self.config.node));
-        if let Some((id, (_, peer))) = worst {
+        let is_linked = |node: &NodeId| self.roster.get(node).is_some();
+        let matters = |epoch, a: &NodeId, b: &NodeId| in_use(epoch) && is_linked(a) && is_linked(b);
+        if let Some((id, peer)) = cuts.worst(&self.config.node, matters) {
             self.outputs.extend(self.roster.get(id).map(|node| Output::HangUp(node.link)));
             self.on_lost(id, Loss::CutOff(peer.clone()), now);
         }

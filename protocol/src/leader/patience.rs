@@ -14,7 +14,13 @@ impl<P: Planner> Leader<P> {
     pub fn footing(&self) -> Option<Footing> {
         let attempt = &self.attempt;
         let is_fixed = attempt.constraints.as_ref().is_some_and(|it| !it.allow_new_members());
-        let facts = [self.has_job, attempt.opened, attempt.entering, attempt.released, is_fixed];
+        let facts = [
+            self.has_job,
+            attempt.loop_state.has_opened(),
+            attempt.entering,
+            attempt.loop_state.is_released(),
+            is_fixed,
+        ];
         let is_idle = matches!(self.state, State::Rendezvous(_) | State::Gathering(_));
         (!is_idle).then_some(Footing(self.plan.epoch, facts))
     }
@@ -56,7 +62,7 @@ impl<P: Planner> Leader<P> {
         let survivors = self.copies_without(|_| false);
         let others = self.copies_without(|holder| are_silent.contains(&holder.worker));
         self.now < since + self.config.timeouts.pause
-            && self.attempt.opened
+            && self.attempt.loop_state.has_opened()
             && self.planner.has_all_state(&self.plan, &survivors)
             && !self.planner.has_all_state(&self.plan, &others)
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Attempt, Leader};
+use super::{Attempt, Leader, LoopPhase};
 use crate::{
     Cause, Event, Exit, Fault, FromAgent, Loss, Notice, Order, Outcome, Phase, Planner, Signal,
     Stage, Time, WorkerId,
@@ -41,12 +41,12 @@ impl<P: Planner> Leader<P> {
             Notice::LastWords(output) => drop(self.attempt.last_words.insert(worker, output)),
             Notice::Remarked(remark) => self.emit(Event::Remarked(remark)),
             Notice::HasJob => self.has_job = true,
-            Notice::HasNoJob => self.has_job = self.attempt.opening,
+            Notice::HasNoJob => self.has_job = self.attempt.loop_state.is_entered(),
             Notice::Saves => self.attempt.saves = true,
             Notice::Hosting(store_address) => self.order_all(Order::Meet(store_address)),
             Notice::NeedsRecord => self.on_needs_record(&holder),
             Notice::Lent { to, record } => self.on_lent(to, record),
-            Notice::Ready if in_plan => self.attempt.opening = true,
+            Notice::Ready if in_plan => drop(self.attempt.loop_state.reach(LoopPhase::Opening)),
             Notice::Ready => self.on_joiner_ready(holder.seat, now),
             Notice::Halted { epoch, commit } => self.on_halted(worker, epoch, commit),
             Notice::Switched(epoch) if epoch != self.plan.epoch => {}
@@ -56,7 +56,7 @@ impl<P: Planner> Leader<P> {
                 self.on_entered(now);
             }
             Notice::Entered(_) => {
-                if !std::mem::replace(&mut self.attempt.opened, true) {
+                if self.attempt.loop_state.reach(LoopPhase::Open) {
                     self.changed = true;
                     self.mark(Phase::Start, now);
                     self.emit(Event::LoopOpened);
@@ -75,17 +75,22 @@ impl<P: Planner> Leader<P> {
                 }
                 self.end_pause(epoch, step, now);
             }
-            Notice::Closed if in_plan => drop(self.attempt.closed.insert(worker)),
+            Notice::Closed if in_plan => self.attempt.loop_state.close(worker),
             Notice::Closed => self.on_fault(holder, Cause::LeftEarly, now),
             Notice::Failed(Cause::BadInput { message })
-                if in_plan && !self.is_entering(holder.seat) && !self.attempt.released =>
+                if in_plan
+                    && !self.is_entering(holder.seat)
+                    && !self.attempt.loop_state.is_released() =>
             {
                 self.end(Outcome::BadInput(message));
             }
             Notice::Failed(cause) | Notice::Exited(Exit::Failure(cause)) => {
                 self.on_fault(holder, cause, now)
             }
-            Notice::Exited(Exit::Success) if self.attempt.opening && !self.attempt.released => {
+            Notice::Exited(Exit::Success)
+                if self.attempt.loop_state.is_entered()
+                    && !self.attempt.loop_state.is_released() =>
+            {
                 self.on_fault(holder, Cause::LeftEarly, now);
             }
             Notice::Exited(Exit::Success) => {
@@ -127,8 +132,9 @@ impl<P: Planner> Leader<P> {
     /// Lets the scripts past their loop once all have closed it. Until then a death is an ordinary
     /// fault, since nobody has yet acted as the last rank 0.
     pub(super) fn release(&mut self) {
-        let Attempt { closed, released, joiners, .. } = &self.attempt;
-        if *released
+        let Attempt { loop_state, joiners, .. } = &self.attempt;
+        let closed = loop_state.closed();
+        if loop_state.is_released()
             || !self.is_running()
             || self.plan.members.is_empty()
             || closed.is_empty()
@@ -141,16 +147,16 @@ impl<P: Planner> Leader<P> {
             self.attempt.finished.insert(joiner.holder.worker);
             self.order(&joiner.holder.node, Order::Kill(joiner.holder.worker));
         }
-        self.attempt.released = true;
+        self.attempt.loop_state.reach(LoopPhase::Released);
         self.stall = None;
         self.emit(Event::LoopClosed);
         self.order_all(Order::Release(self.plan.epoch));
     }
 
     pub(super) fn stage(&self, step: Option<u64>) -> Stage {
-        if self.attempt.released {
+        if self.attempt.loop_state.is_released() {
             Stage::Closed
-        } else if self.attempt.opened || step.is_some() {
+        } else if self.attempt.loop_state.has_opened() || step.is_some() {
             Stage::Training { step }
         } else if self.has_job {
             Stage::SetUp

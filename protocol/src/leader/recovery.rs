@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Leader, Stall, State, Stopwatch};
+use super::{Leader, LoopPhase, Stall, State, Stopwatch};
 use crate::{
     Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Obstacle, Order,
     Outcome, Phase, Plan, Planner, Rank, Round, Seat, Signal, Situation, Stage, Time, WorkerId,
@@ -59,11 +59,11 @@ impl<P: Planner> Leader<P> {
         if !self.named.contains_key(&worker) {
             let ruled = self.foresee(&fault, true, now);
             // A remediation against its node takes the members there too, so they must halt.
-            if ruled.remediation.is_none() || !self.attempt.closed.is_empty() {
+            if ruled.remediation.is_none() || self.attempt.loop_state.is_ending() {
                 return self.on_joiner_lost(fault, ruled, now);
             }
         }
-        if self.attempt.released && self.is_running() {
+        if self.attempt.loop_state.is_released() && self.is_running() {
             return self.on_fault_after_the_loop(fault, now);
         }
         // An earlier leader may have started the seat's next holder already.
@@ -202,7 +202,9 @@ impl<P: Planner> Leader<P> {
             return self.save_before(sequel, halt.newest, copies, &halt.faults);
         }
         let stage = self.stage_at(&halt, &copies);
-        self.attempt.opened |= halt.newest.is_some();
+        if halt.newest.is_some() {
+            self.attempt.loop_state.reach(LoopPhase::Open);
+        }
         let decision = self.decide(&halt.faults, &copies, stage, now);
         if let (Some((node, remediation)), Some(root)) =
             (&decision.remediation, halt.faults.first())
@@ -349,17 +351,17 @@ impl<P: Planner> Leader<P> {
             if self.is_entering(fault.holder.seat) && !plan.members.is_empty() {
                 let about_joiner = self.planner.decide_joiner(&plan, fault, decision.clone());
                 if about_joiner.action == Action::ScaleIn {
-                    self.attempt.given_up.insert(fault.holder.seat);
+                    self.attempt.vacancies.give_up([fault.holder.seat]);
                     decision.obstacles.extend(about_joiner.obstacles);
                 }
             }
         }
         if self.planner.is_too_small(&plan).is_some() {
             // Nobody can train without more seats, so each of them is worth another try.
-            self.attempt.given_up.clear();
+            self.attempt.vacancies.try_all_again();
         } else if decision.action == Action::ScaleIn && decision.rule.is_some() {
             // The answer to a later fault must not fill what this rule has left empty.
-            self.attempt.given_up.extend(halt.faults.iter().map(|fault| fault.holder.seat));
+            self.attempt.vacancies.give_up(halt.faults.iter().map(|fault| fault.holder.seat));
         }
         self.store(plan);
         let has_more_survivors = halt.answers.len() > self.named.len();
@@ -370,7 +372,7 @@ impl<P: Planner> Leader<P> {
             }
         }
         let mut vacant = self.vacant();
-        vacant.retain(|seat| !self.attempt.given_up.contains(seat));
+        vacant.retain(|seat| !self.attempt.vacancies.is_given_up(*seat));
         if decision.action != Action::ScaleIn {
             vacant.iter().for_each(|&seat| self.start_joiner_after(decision.delay, seat, now));
         }

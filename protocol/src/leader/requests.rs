@@ -13,14 +13,16 @@ impl<P: Planner> Leader<P> {
     pub(super) fn on_request(&mut self, from: &NodeId, number: u64, request: Request, now: Time) {
         let arriving = self.arrivals.get(from).map(|arrival| arrival.link);
         let Some(link) = arriving.or(self.roster.get(from).map(|node| node.link)) else { return };
-        let is_ending = self.attempt.released || !self.attempt.closed.is_empty();
+        let is_ending = self.attempt.loop_state.is_ending();
         let answer = match request {
             Request::ClusterStatus => Ok(Reply::ClusterStatus(Box::new(self.cluster_status()))),
             _ if !matches!(self.state, State::Running | State::Rendezvous(_)) => Ok(Reply::Busy),
             Request::Stop => Ok(self.stop_on_request(from)),
             Request::Resume(node) => self.resume_node(&node, now),
             _ if is_ending => Err("the job is ending".into()),
-            _ if !self.is_running() || self.has_job && !self.attempt.opened => Ok(Reply::Busy),
+            _ if !self.is_running() || self.has_job && !self.attempt.loop_state.has_opened() => {
+                Ok(Reply::Busy)
+            }
             Request::Drain(node) => self.withdraw(&node, now),
             Request::Scale(ranks) => self.scale(ranks, now),
             Request::Checkpoint => self.order_checkpoint(),
@@ -71,7 +73,10 @@ impl<P: Planner> Leader<P> {
             _ => return Ok(Reply::Busy),
         }
         let staying: Vec<_> = self.plan.holders().filter(|h| h.node != *node).cloned().collect();
-        let smaller = self.planner.shrink(&self.plan, &staying).filter(|_| self.attempt.opened);
+        let smaller = self
+            .planner
+            .shrink(&self.plan, &staying)
+            .filter(|_| self.attempt.loop_state.has_opened());
         let others = || self.roster.usable().filter(|other| other.id() != node);
         let size = self.roster.get(node).map(|node| node.profile.seats);
         let has_spare = others().any(|it| it.block.is_none() && Some(it.profile.seats) == size);
@@ -92,7 +97,7 @@ impl<P: Planner> Leader<P> {
             None if !can_restart => {
                 return refuse("the job would have too few nodes to go on");
             }
-            None if self.attempt.opened && !self.can_save() => {
+            None if self.attempt.loop_state.has_opened() && !self.can_save() => {
                 return refuse(
                     "no replica is whole, and the job keeps no checkpoints to restart from",
                 );
@@ -105,7 +110,7 @@ impl<P: Planner> Leader<P> {
         match smaller {
             _ if !is_needed => {}
             Some(plan) => self.store(plan),
-            None if self.attempt.opened => self.halt_to_part(Signal::TERM, now),
+            None if self.attempt.loop_state.has_opened() => self.halt_to_part(Signal::TERM, now),
             None => {
                 let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
                 self.restart_or_stop(decision, now);
@@ -130,7 +135,7 @@ impl<P: Planner> Leader<P> {
     }
 
     fn scale(&mut self, ranks: u32, now: Time) -> Answer {
-        if !self.attempt.opened {
+        if !self.attempt.loop_state.has_opened() {
             return Err("the script has no reknit.Job, so it cannot change its size; \
                         `reknit drain` restarts it without a node"
                 .into());
@@ -144,12 +149,8 @@ impl<P: Planner> Leader<P> {
         self.park(ranks)?;
         let vacant = self.vacant().into_iter().filter(|&seat| self.roster.node_of(seat).is_some());
         for seat in vacant.collect::<Vec<_>>() {
-            // The operator's word gives a seat one more round of tries, but not for ever.
-            if self.attempt.asked_for.insert(seat) {
-                self.attempt.given_up.remove(&seat);
-            }
-            if self.attempt.given_up.contains(&seat) {
-                self.attempt.asked_for.clear();
+            if !self.attempt.vacancies.ask_for(seat) {
+                self.attempt.vacancies.end_request();
                 return Err(format!("seat {seat} cannot be filled; `reknit events` says why"));
             }
             self.start_joiner(seat, now);
@@ -157,7 +158,9 @@ impl<P: Planner> Leader<P> {
         let is_done = self.plan.members.len() as u32 == ranks
             && self.attempt.joiners.is_empty()
             && !self.plan.hold;
-        self.attempt.asked_for.retain(|_| !is_done);
+        if is_done {
+            self.attempt.vacancies.end_request();
+        }
         Ok(if is_done { Reply::Done } else { Reply::Underway })
     }
 
@@ -169,7 +172,7 @@ impl<P: Planner> Leader<P> {
         let is_new = !self.planner.parked().iter().eq(&parked);
         if is_new {
             self.emit(Event::Scaling { ranks, parked });
-            self.attempt.given_up.clear();
+            self.attempt.vacancies.try_all_again();
         }
         Ok(is_new)
     }
@@ -261,7 +264,9 @@ impl<P: Planner> Leader<P> {
                 self.free_seats_of(node, now);
             }
         }
-        let can_shrink = self.is_running() && self.attempt.opened && self.attempt.closed.is_empty();
+        let can_shrink = self.is_running()
+            && self.attempt.loop_state.has_opened()
+            && !self.attempt.loop_state.is_ending();
         if can_shrink && !self.plan.hold && self.plan.holders().any(must_go) {
             let staying: Vec<_> = self.plan.holders().filter(|h| !must_go(h)).cloned().collect();
             // If faults have left too few, this waits until their seats are filled.

@@ -49,9 +49,8 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn can_save(&self) -> bool {
-        let Attempt { saves, opening, opened, released, ref closed, .. } = self.attempt;
-        // Steps may commit before the leader hears that the opening vote has passed.
-        saves && (opening || opened) && !released && closed.is_empty()
+        let Attempt { saves, loop_state, .. } = &self.attempt;
+        *saves && loop_state.is_entered() && !loop_state.is_ending()
     }
 
     /// For a job that is halted. `copies` are the survivors that have the state of `newest`.
@@ -62,7 +61,7 @@ impl<P: Planner> Leader<P> {
         mut copies: Vec<Holder>,
         faults: &[Fault],
     ) {
-        if !self.can_save() || newest.is_none() && !self.attempt.opened {
+        if !self.can_save() || newest.is_none() && !self.attempt.loop_state.has_opened() {
             return self.go_on_to(sequel);
         }
         // A worker that cannot go on saves its part before it says so.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::nodes::Arrival;
 use super::rendezvous::Wait;
-use super::{Leader, LeaderConfig, State};
+use super::{Leader, LeaderConfig, LoopPhase, State};
 use crate::{
     Begin, Block, Cause, Exit, FromAgent, Hello, Holder, Loss, News, NodeChange, NodeId,
     NodeSnapshot, Notice, Order, Plan, Planner, RunId, Seat, Time, WorkerId,
@@ -123,32 +123,36 @@ impl<P: Planner> Leader<P> {
             self.next_worker = self.next_worker.max(node_snapshot.newest_worker.0);
             self.has_job |= node_snapshot.has_job;
             if node_snapshot.start.is_same_attempt(plan.start) {
-                self.attempt.released |= node_snapshot.released;
+                if node_snapshot.released {
+                    self.attempt.loop_state.reach(LoopPhase::Released);
+                }
                 entered |=
                     node_snapshot.notices.iter().any(|(_, n)| *n == Notice::Entered(plan.epoch));
                 departed.extend(&node_snapshot.departed);
                 // A node that has missed the newest plan may have missed that a seat is wanted again.
                 if node_snapshot.epoch == plan.epoch || node_snapshot.epoch.next() == plan.epoch {
-                    self.attempt.given_up.extend(&node_snapshot.left_empty);
+                    self.attempt.vacancies.give_up(node_snapshot.left_empty.iter().copied());
                 }
             }
         }
         self.adopt(plan.clone(), plan.is_at_edge() && !entered);
         for holder in plan.holders() {
-            self.attempt.given_up.remove(&holder.seat);
+            self.attempt.vacancies.try_again(holder.seat);
         }
         if self.planner.is_too_small(plan).is_some() {
-            self.attempt.given_up.clear();
+            self.attempt.vacancies.try_all_again();
         }
         self.state = State::Running;
-        self.attempt.opened = entered || plan.begin != Begin::Afresh;
-        self.attempt.opening = self.attempt.opened;
+        if entered || plan.begin != Begin::Afresh {
+            self.attempt.loop_state.reach(LoopPhase::Open);
+        }
         let wait = self.config.timeouts.join.max(self.config.timeouts.reboot);
         self.roster.inherit(plan.blocks.clone(), now + wait);
         for holder in self.needed().cloned().collect::<Vec<_>>() {
             let is_joiner = self.is_entering(holder.seat);
             // The release has cancelled the joiners.
-            if departed.contains(&holder.seat) || is_joiner && self.attempt.released {
+            if departed.contains(&holder.seat) || is_joiner && self.attempt.loop_state.is_released()
+            {
                 self.attempt.finished.insert(holder.worker);
             } else if is_joiner {
                 self.set_aside(holder, now);
@@ -190,7 +194,7 @@ impl<P: Planner> Leader<P> {
             let mut others = node_snapshot.live;
             others.retain(|holder| !self.named.contains_key(&holder.worker));
             for holder in others {
-                if self.attempt.released || !self.attempt.opened {
+                if !self.attempt.loop_state.is_open() {
                     self.order(&id, Order::Kill(holder.worker));
                 } else {
                     // It may be a leaver that the old leader never got to set aside.
@@ -215,7 +219,7 @@ impl<P: Planner> Leader<P> {
             self.on_news(node, news, now);
         }
         notices.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice, now));
-        if self.attempt.released {
+        if self.attempt.loop_state.is_released() {
             self.order_all(Order::Release(self.plan.epoch));
             let gone = self.needed().filter(|h| self.attempt.finished.contains(&h.worker));
             for seat in gone.map(|holder| holder.seat).collect::<Vec<_>>() {
@@ -234,8 +238,7 @@ impl<P: Planner> Leader<P> {
             self.halt(now);
         }
         if self.is_running()
-            && self.attempt.opened
-            && !self.attempt.released
+            && self.attempt.loop_state.is_open()
             && self.planner.refills(&self.plan)
         {
             self.vacant().into_iter().for_each(|seat| self.start_joiner(seat, now));
@@ -244,7 +247,7 @@ impl<P: Planner> Leader<P> {
     }
 }
 
-/// What the nodes' standings come to.
+/// What the nodes' snapshots come to.
 #[derive(Default)]
 struct Findings {
     notices: Vec<(WorkerId, Notice)>,

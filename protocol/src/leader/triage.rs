@@ -91,7 +91,7 @@ impl<P: Planner> Leader<P> {
 
     /// Once the loop is closing, any loss would fail the job.
     fn can_evict(&self) -> bool {
-        self.attempt.closed.is_empty() && self.attempt.finished.is_empty()
+        !self.attempt.loop_state.is_ending() && self.attempt.finished.is_empty()
     }
 
     /// What the policy would do if this worker were lost now.

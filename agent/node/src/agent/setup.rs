@@ -112,7 +112,9 @@ pub async fn prepare(
         || rendezvous.min_nodes == 0
         || rendezvous.min_nodes > rendezvous.max_nodes
     {
-        return Err(Error::WrongCall("the runner's settings for the rendezvous make no sense".into()));
+        return Err(Error::WrongCall(
+            "the runner's settings for the rendezvous make no sense".into(),
+        ));
     }
     reknit_base::runtime::raise_file_limit();
 
