@@ -27,13 +27,13 @@ test: .venv/built
 test-full: export PATH := $(PATH):$(CURDIR)/.venv/debian/usr/bin:$(CURDIR)/.venv/cluster/bin:/usr/sbin
 test-full: .venv/built .venv/full .venv/tools .venv/cluster/bin/helm .venv-oldest/built
 	cargo test --workspace --locked --quiet -- --ignored
-	$(BIN)/$(PYTEST) -m 'full and not soak' --ignore tests/test_as_root.py
+	$(BIN)/$(PYTEST) -m 'full and not soak' --ignore tests/launch/test_as_root.py
 	@# Alone, since a job beside them would see their kills for memory.
-	$(BIN)/pytest -m 'not soak' tests/test_as_root.py
-	$(ON_GLOO) $(BIN)/$(PYTEST) -m 'not (full or soak)' tests/test_recovery.py
-	.venv-oldest/bin/$(PYTEST) -m 'not (full or soak)' tests/test_backend.py tests/test_private_names.py \
-		tests/test_collectives.py tests/test_job.py
-	.venv-oldest/bin/$(PYTEST) tests/test_layouts.py -k 'compiled or grows_again and (hsdp or inside)'
+	$(BIN)/pytest -m 'not soak' tests/launch/test_as_root.py
+	$(ON_GLOO) $(BIN)/$(PYTEST) -m 'not (full or soak)' tests/recovery/test_recovery.py
+	.venv-oldest/bin/$(PYTEST) -m 'not (full or soak)' tests/backend/test_backend.py tests/backend/test_private_names.py \
+		tests/backend/test_collectives.py tests/recovery/test_job.py
+	.venv-oldest/bin/$(PYTEST) tests/backend/test_layouts.py -k 'compiled or grows_again and (hsdp or inside)'
 
 lint: .venv/built
 	cargo fmt --all --check
@@ -55,10 +55,10 @@ soak: .venv/built .venv-oldest/built
 	$(BIN)/python benches/quiet.py
 	REKNIT_CAMPAIGN_KILLS=200 REKNIT_SOAK_FAULTS=1000 REKNIT_SAVE_INSTANTS=100 \
 		$(BIN)/pytest -k 'test_campaign or at_any_instant or soak'
-	$(ON_GLOO) $(BIN)/pytest tests/test_recovery.py
-	$(ON_GLOO) .venv-oldest/bin/pytest tests/test_recovery.py
-	.venv-oldest/bin/pytest tests/test_recovery.py tests/test_layouts.py tests/test_checkpoints.py \
-		tests/test_delegated.py
+	$(ON_GLOO) $(BIN)/pytest tests/recovery/test_recovery.py
+	$(ON_GLOO) .venv-oldest/bin/pytest tests/recovery/test_recovery.py
+	.venv-oldest/bin/pytest tests/recovery/test_recovery.py tests/backend/test_layouts.py tests/saving/test_checkpoints.py \
+		tests/backend/test_delegated.py
 
 # `make -j` runs several at once. An input that fails is left in build/fuzz.
 fuzz: $(FUZZ_TARGETS:%=fuzz-%) fuzz-state

@@ -136,7 +136,7 @@ fn check_private(path: &Path) -> Result<(), String> {
     if file.mode() & others == 0 || is_mounted_secret(path) {
         return Ok(());
     }
-    Err(format!("other users have access to {0}; run `chmod {chmod} {0}`", path.display()))
+    Err(format!("other users have access to it; run `chmod {chmod} {0}`", path.display()))
 }
 
 /// Kubernetes mounts a Secret for one pod alone, with mode 644. The file then lies in a folder whose

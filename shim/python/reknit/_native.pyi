@@ -75,7 +75,11 @@ class Post:
 
 class Express:
     def __init__(
-        self, communicator: Communicator, progress_page: ProgressPage, group: str, timeout: timedelta
+        self,
+        communicator: Communicator,
+        progress_page: ProgressPage,
+        group: str,
+        timeout: timedelta,
     ) -> None: ...
     def all_reduce(
         self, address: int, bytes: int, dtype: str, op: str, in_backward: bool

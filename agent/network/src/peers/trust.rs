@@ -104,7 +104,7 @@ impl Trust {
         let copy = |path: &Path| {
             let host = super::host_name();
             format!(
-                "the one of {host} is in {}; copy one node's file to all others",
+                "this node, {host}, has its own in {}; copy one node's file to all others",
                 path.display()
             )
         };

@@ -72,6 +72,9 @@ pub async fn rehearse(folder: &Path, steps: u64, show: &dyn Fn(&str)) -> Result<
                 has_differed = true;
                 format!("DIFFERENT: {}", one_line(&difference.to_string()))
             }
+            None if is_scaled => {
+                "the same gradients, up to rounding; only a repair shows plain variables".into()
+            }
             None if comparison::exactly(&calm.records, &hit.records).is_none() => {
                 "the same, bit for bit".into()
             }

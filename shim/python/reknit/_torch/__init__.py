@@ -1,4 +1,4 @@
-"""Every use of a name that PyTorch keeps private; see tests/test_private_names.py."""
+"""Every use of a name that PyTorch keeps private; see tests/backend/test_private_names.py."""
 
 from . import checkpoints, ddp, fsdp, graphs, groups, meshes, pipelines, tensors
 

@@ -356,9 +356,9 @@ class ResilientRounds(Rounds):
         if self.seat != 0:
             self.alert(
                 "resized",
-                f"the loop has ended without seat 0, so seat {self.seat} is rank 0. If the script "
-                "has kept its first rank in a variable, no worker runs what that guards; "
-                "ask job.is_main instead",
+                f"the loop has ended without seat 0, so seat {self.seat} is rank 0. Whatever "
+                "only the first rank 0 has kept outside the Job's dict, such as an average or a "
+                "best value, is gone; and no worker runs code that a stored rank of 0 guards",
             )
         return True
 

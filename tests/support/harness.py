@@ -16,10 +16,9 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 REKNIT = str(BIN / "reknit")
-SCRIPTS = Path(__file__).parent / "scripts"
-PATIENT = Path(__file__).parent.parent / "benches" / "patient.py"
-EXAMPLES = Path(__file__).parent.parent / "examples"
-DEPLOY = Path(__file__).parent.parent / "deploy"
+ROOT = Path(__file__).parents[2]
+SCRIPTS, FIXTURES = ROOT / "tests" / "scripts", ROOT / "tests" / "fixtures"
+EXAMPLES, DEPLOY, PATIENT = ROOT / "examples", ROOT / "deploy", ROOT / "benches" / "patient.py"
 # Nothing waits this long unless something hangs.
 PATIENCE = float(os.environ.get("REKNIT_TEST_PATIENCE", 180))
 

@@ -6,15 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
 from cluster import Cluster, Network, power_off
-from harness import PATIENT, REKNIT, kill
+from harness import FIXTURES, PATIENT, REKNIT, ROOT, kill
 
 full = pytest.mark.full
-HERE = Path(__file__).parent
 IDLE = "import signal\nprint('up')\nsignal.pause()\n"
 
 
@@ -106,7 +104,7 @@ def test_an_xid_replaces_the_worker_that_it_has_hit(launch, tmp_path):
 @full
 def test_nvml_and_infiniband_tell_of_what_goes_wrong(launch, tmp_path):
     library = ["cc", "-shared", "-fPIC", "-o", tmp_path / "libnvidia-ml.so.1"]
-    subprocess.run([*library, HERE / "fixtures" / "nvml.c"], check=True)
+    subprocess.run([*library, FIXTURES / "nvml.c"], check=True)
     ports = [
         launch.script(state, f"class/infiniband/mlx5_{n}/ports/1/state")
         for n, state in enumerate(["4: ACTIVE\n", "1: DOWN\n"])
@@ -145,7 +143,7 @@ def test_a_healthy_device_passes_its_test(launch, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     launch.command(
-        sys.executable, HERE.parent / "agent/node/src/health/_reknit_devices.py", device
+        sys.executable, ROOT / "agent/node/src/health/_reknit_devices.py", device
     ).finish()
 
 

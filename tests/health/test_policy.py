@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 import yaml
 
-from harness import EXAMPLES, PATIENT, REKNIT, kill
+from harness import EXAMPLES, FIXTURES, PATIENT, REKNIT, kill
 from small_jobs import job
 
 POLICIES = sorted((EXAMPLES / "policies").glob("*.yaml"))
@@ -101,8 +101,8 @@ def test_rules_match_exit_codes_and_output_and_a_log_replays_under_another_polic
     assert "it has no events" in reknit(launch, "explain", POLICIES[0], code=2)
 
 
-def test_an_event_log_from_before_rules_still_replays(launch):
-    text = reknit(launch, "explain", EXAMPLES.parent / "tests/fixtures/events-1.jsonl")
+def test_a_stored_event_log_replays(launch):
+    text = reknit(launch, "explain", FIXTURES / "events-1.jsonl")
     assert "was killed by SIGKILL\n" in text and text.endswith(
         "  action: auto (--on-failure auto)\n  in the log: auto\n"
     )

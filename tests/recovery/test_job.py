@@ -4,13 +4,13 @@ import collections
 import json
 import random
 import shutil
-from pathlib import Path
 
 import numpy
 import pytest
 import torch
 
 import reknit
+from harness import FIXTURES
 from reknit._basics import _seeds
 from reknit._checkpoint._files import Part, merge
 from reknit._checkpoint._folder import Folder
@@ -243,7 +243,7 @@ def resumed(folder, steps):
 
 
 def test_a_checkpoint_of_version_1_opens(tmp_path):
-    shutil.copytree(Path(__file__).parent / "fixtures/checkpoints-1", tmp_path / "old")
+    shutil.copytree(FIXTURES / "checkpoints-1", tmp_path / "old")
     assert resumed(tmp_path / "old", 3) == ([2], resumed(tmp_path / "new", 3)[1])
 
 

@@ -11,10 +11,9 @@ import yaml
 from markdown_it import MarkdownIt
 
 from cluster import Cluster
-from harness import BIN, EXAMPLES, REKNIT
+from harness import BIN, REKNIT, ROOT
 from kubernetes import render
 
-ROOT = EXAMPLES.parent
 PAGES = {
     path: MarkdownIt("commonmark").enable("table").parse(path.read_text())
     for path in [

@@ -3,9 +3,10 @@
 import ast
 import graphlib
 from importlib.util import resolve_name
-from pathlib import Path
 
-SOURCE = Path(__file__).parent.parent / "shim" / "python"
+from harness import ROOT
+
+SOURCE = ROOT / "shim" / "python"
 # From the bottom up. The package's own modules stand on all of them.
 LAYERS = "_torch _basics _transport _distributed _state _data _voting _checks _checkpoint _loop"
 FILES = {

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster, power_off
-from harness import REKNIT, kill, wait_until
+from harness import FIXTURES, REKNIT, kill, wait_until
 from small_jobs import job
 
 full = pytest.mark.full
@@ -82,7 +82,7 @@ def test_silent_slow_and_senseless_clients_on_every_socket_hold_nothing_up(launc
 
 
 def test_a_wall_clock_that_jumps_by_years_changes_nothing(launch, tmp_path):
-    source, offset = Path(__file__).parent / "fixtures" / "clock.c", tmp_path / "offset"
+    source, offset = FIXTURES / "clock.c", tmp_path / "offset"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "clock.so", source], check=True)
     env = {"LD_PRELOAD": str(tmp_path / "clock.so"), "CLOCK_OFFSET": str(offset)}
     cluster, _ = pair_with_a_store(launch, env=env)

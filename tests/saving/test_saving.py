@@ -128,6 +128,7 @@ def test_a_job_with_checkpoints_restarts_until_that_leads_nowhere(launch):
     run = launch(script, ranks=1).finish(1)
     assert run.actions() == ["restart"] * 3 + ["stop"]
     assert "3 restarts in a row have led to no newer checkpoint" in run.stderr
+    assert ["2 committed steps are lost" in it for it in alerts(run, "checkpoint")] == [True] * 3
     step, lost, line = ending(run)
     assert (step, lost) == (3, 2) and line.endswith("2 committed steps are lost")
 

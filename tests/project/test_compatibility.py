@@ -8,14 +8,12 @@ import json
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import reknit
-from harness import REKNIT, kill
+from harness import FIXTURES, REKNIT, kill
 from operating import get, http_address
 from small_jobs import job
 
-FIXTURES = Path(__file__).parent / "fixtures"
 RECORD = FIXTURES / "interface.txt"
 # Their keys depend on the run or on the machine.
 OPEN_MAPPINGS = ("phases_ms", "absent", "record")
