@@ -1,6 +1,7 @@
 """status, events, drain, resume, scale, checkpoint and stop."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -16,7 +17,7 @@ SAVER = """
     import time, torch, reknit
     torch.distributed.init_process_group("reknit")
     job = reknit.Job({"model": torch.nn.Identity()}, checkpoint_dir="saved", keep=9)
-    for step in job.steps(None):
+    for step in job.steps(10**6):
         with step:
             time.sleep(0.01)
         if job.is_main:
@@ -62,6 +63,14 @@ def test_a_checkpoint_and_a_stop_on_request_save_the_newest_step(launch, operato
     before = run.printed()[-1]["step"]
     saved = operator.json("checkpoint")
     assert saved["step"] > before and (run.folder / saved["path"] / "reknit.json").exists()
+    status = run.until(
+        lambda: (it := operator.trains_with(2))["checkpoint_step"] and it, "a status"
+    )
+    assert status["checkpoint_step"] == saved["step"] and status["checkpoint_age_ms"] > 0
+    left = (10**6 - status["step"]) * status["step_ms"]
+    assert status["time_left_ms"] == pytest.approx(left, rel=1e-3)
+    shown = rf"steps a second, [\d.]+ h left; checkpoint {saved['step']} is .* old"
+    assert re.search(shown, operator("status").stdout)
 
     assert operator.json("stop")["outcome"] == "stopped"
     assert "stopped on request" in run.finish(75).stderr
