@@ -40,14 +40,14 @@ struct Bell {
 }
 
 #[repr(C, align(128))]
-struct AgentState {
+struct Header {
     reached: AtomicU64,
     /// For each parity, the signature of the collective that began in that round.
     signatures: [[AtomicU64; 3]; 2],
 }
 
 fn slots_offset(members: usize) -> usize {
-    (size_of::<Bell>() + members * size_of::<AgentState>()).next_multiple_of(PAGE)
+    (size_of::<Bell>() + members * size_of::<Header>()).next_multiple_of(PAGE)
 }
 
 fn total_size(members: usize) -> usize {
@@ -120,14 +120,13 @@ impl Channel {
     }
 
     pub(crate) fn post_signature(&self, words: [u64; 3]) {
-        let posted = &self.agent_state(self.rank).signatures[(self.round() % 2) as usize];
+        let posted = &self.header(self.rank).signatures[(self.round() % 2) as usize];
         posted.iter().zip(words).for_each(|(posted, word)| posted.store(word, Relaxed));
     }
 
     /// The signature that `rank` posted in the round that has just ended.
     pub(crate) fn signature(&self, rank: usize) -> [u64; 3] {
-        let posted =
-            &self.agent_state(rank).signatures[(self.round().wrapping_sub(1) % 2) as usize];
+        let posted = &self.header(rank).signatures[(self.round().wrapping_sub(1) % 2) as usize];
         posted.each_ref().map(|word| word.load(Relaxed))
     }
 
@@ -136,10 +135,10 @@ impl Channel {
         unsafe { &*self.map.as_ptr().cast() }
     }
 
-    fn agent_state(&self, rank: usize) -> &AgentState {
+    fn header(&self, rank: usize) -> &Header {
         assert!(rank < self.size);
-        // SAFETY: `size` agent's states follow the bell, aligned as it is, and their atomics allow any bits.
-        unsafe { &*self.map.as_ptr().add(size_of::<Bell>()).cast::<AgentState>().add(rank) }
+        // SAFETY: `size` headers follow the bell, aligned as it is, and their atomics allow any bits.
+        unsafe { &*self.map.as_ptr().add(size_of::<Bell>()).cast::<Header>().add(rank) }
     }
 
     fn slot(&self, rank: usize, age: u64) -> Span {
@@ -171,7 +170,7 @@ impl Barrier for Channel {
     #[inline(always)]
     fn get(&self, word: Word) -> u64 {
         match word {
-            Word::Reached(rank) => self.agent_state(rank).reached.load(SeqCst),
+            Word::Reached(rank) => self.header(rank).reached.load(SeqCst),
             Word::Rings => self.bell().rings.load(SeqCst).into(),
             Word::Sleepers => self.bell().sleepers.load(SeqCst).into(),
             Word::Aborted => self.aborted.load(SeqCst),
@@ -182,7 +181,7 @@ impl Barrier for Channel {
     #[inline(always)]
     fn add(&self, word: Word, amount: i32) {
         match word {
-            Word::Reached(rank) => self.agent_state(rank).reached.fetch_add(amount as u64, SeqCst),
+            Word::Reached(rank) => self.header(rank).reached.fetch_add(amount as u64, SeqCst),
             Word::Rings => self.bell().rings.fetch_add(amount as u32, SeqCst).into(),
             Word::Sleepers => self.bell().sleepers.fetch_add(amount as u32, SeqCst).into(),
             Word::Aborted => self.aborted.fetch_add(amount as u64, SeqCst),

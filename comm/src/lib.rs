@@ -1,5 +1,5 @@
 //! The native plane: collectives over shared memory inside a node and sockets between nodes, and
-//! sends and receives over sockets. Also the page in which a worker publishes its progress page.
+//! sends and receives over sockets. Also the page in which a worker publishes its progress.
 //!
 //! Sums run in a fixed order for every element, so a result does not depend on timing, on chunks or
 //! on how a caller cuts its tensors into buckets. The plane knows nothing of agents or epochs:

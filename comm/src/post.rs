@@ -35,7 +35,7 @@ struct Open {
 }
 
 #[derive(Debug, Default)]
-struct LeaderConfig {
+struct PostState {
     /// A rank's line to itself has two ends: the second has the number `usize::MAX`.
     lines: BTreeMap<usize, Line>,
     sends: BTreeMap<u64, Open>,
@@ -57,7 +57,7 @@ struct Shared {
     rank: usize,
     timeout: Duration,
     bell: OwnedFd,
-    config: Mutex<LeaderConfig>,
+    state: Mutex<PostState>,
 }
 
 #[derive(Debug)]
@@ -69,54 +69,54 @@ impl Post {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (mine, theirs) = std::os::unix::net::UnixStream::pair()?;
         let lines = [(rank, Line::new(mine.into())), (LOOPBACK, Line::new(theirs.into()))].into();
-        let config = Mutex::new(LeaderConfig { lines, ..LeaderConfig::default() });
-        let shared = Arc::new(Shared { rank, timeout, bell, config });
+        let state = Mutex::new(PostState { lines, ..PostState::default() });
+        let shared = Arc::new(Shared { rank, timeout, bell, state });
         let served = Arc::clone(&shared);
         std::thread::Builder::new().name("reknit-post".into()).spawn(move || served.serve())?;
         Ok(Self(shared))
     }
 
     pub fn is_connected(&self, peer: usize) -> bool {
-        self.0.config().lines.contains_key(&peer)
+        self.0.state().lines.contains_key(&peer)
     }
 
     /// `socket` leads to the same group's post on `peer`.
     pub fn connect(&self, peer: usize, socket: OwnedFd) {
-        self.0.with(|config| {
-            config.lines.entry(peer).or_insert_with(|| Line::new(socket));
+        self.0.with(|state| {
+            state.lines.entry(peer).or_insert_with(|| Line::new(socket));
         });
     }
 
     pub fn send(&self, message: Message) -> Result<Pending, Error> {
-        self.0.with(|config| {
-            let (open, number) = (config.admit(message)?, config.numbered);
-            let line = open.message.peer.and_then(|peer| config.lines.get_mut(&peer));
+        self.0.with(|state| {
+            let (open, number) = (state.admit(message)?, state.numbered);
+            let line = open.message.peer.and_then(|peer| state.lines.get_mut(&peer));
             let line = line.ok_or_else(|| Error::Invalid("a send needs a peer".into()))?;
             line.write(Frame::of(Step::Offer, number, &open.message), None);
-            config.numbered += 1;
-            Ok(config.sends.entry(number).or_insert(open).pending.clone())
+            state.numbered += 1;
+            Ok(state.sends.entry(number).or_insert(open).pending.clone())
         })
     }
 
     pub fn receive(&self, message: Message) -> Result<Pending, Error> {
-        self.0.with(|config| {
-            let open = config.admit(message)?;
+        self.0.with(|state| {
+            let open = state.admit(message)?;
             let pending = open.pending.clone();
-            config.receives.push_back(open);
+            state.receives.push_back(open);
             Ok(pending)
         })
     }
 
     /// Makes every send and receive of this rank fail, from any thread.
     pub fn abort(&self) {
-        self.0.with(|config| config.fail(&Error::Aborted));
+        self.0.with(|state| state.fail(&Error::Aborted));
     }
 
     /// Makes those fail that `rank` has not finished its part of.
     pub fn depart(&self, rank: usize) {
-        self.0.with(|config| {
-            if !config.departed.contains(&rank) {
-                config.departed.push(rank);
+        self.0.with(|state| {
+            if !state.departed.contains(&rank) {
+                state.departed.push(rank);
             }
         });
     }
@@ -129,13 +129,13 @@ impl Drop for Post {
 }
 
 impl Shared {
-    fn config(&self) -> MutexGuard<'_, LeaderConfig> {
-        self.config.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, PostState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Works on the leader's config, and has the thread look at it again.
-    fn with<T>(&self, work: impl FnOnce(&mut LeaderConfig) -> T) -> T {
-        let result = work(&mut self.config());
+    /// Works on the shared state, and has the thread look at it again.
+    fn with<T>(&self, work: impl FnOnce(&mut PostState) -> T) -> T {
+        let result = work(&mut self.state());
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
         result
     }
@@ -143,12 +143,12 @@ impl Shared {
     /// Spans are touched only under the lock, so none is in use once `fail` has returned.
     fn serve(&self) {
         loop {
-            let mut config = self.config();
-            let outcome = config.advance(self.rank).and_then(|()| config.time_left(self.timeout));
-            let left = outcome.inspect_err(|error| config.fail(error));
-            let (Ok(left), None) = (left, &config.failure) else { return };
-            let wanted: Vec<_> = config.lines.values().filter_map(Line::interest).collect();
-            drop(config);
+            let mut state = self.state();
+            let outcome = state.advance(self.rank).and_then(|()| state.time_left(self.timeout));
+            let left = outcome.inspect_err(|error| state.fail(error));
+            let (Ok(left), None) = (left, &state.failure) else { return };
+            let wanted: Vec<_> = state.lines.values().filter_map(Line::interest).collect();
+            drop(state);
             let mut waits: Vec<_> = wanted.iter().map(|(fd, on)| PollFd::new(fd, *on)).collect();
             waits.push(PollFd::new(&self.bell, PollFlags::IN));
             // A wait that ends for any reason leads to another look.
@@ -158,7 +158,7 @@ impl Shared {
     }
 }
 
-impl LeaderConfig {
+impl PostState {
     fn open(&self) -> impl Iterator<Item = &Open> {
         self.sends.values().chain(&self.receives).chain(self.accepted.values())
     }

@@ -136,7 +136,7 @@ fn waiters(seen: &[Seen<'_>], waits: &Waits<'_>, at: usize) -> u32 {
     waits.count_waiters(at) + blocked(seen).count() as u32
 }
 
-/// Hang verdicts those who have kept others waiting for too long.
+/// Blames those who have kept others waiting for too long.
 fn awaited(seen: &[Seen<'_>], waits: &Waits<'_>) -> Vec<Finding> {
     let mut longest_first: Vec<usize> = (0..waits.waits.len()).collect();
     longest_first.sort_by_key(|&index| Reverse(waits.waits[index].waited));

@@ -88,7 +88,7 @@ impl Paces {
     fn compare(&mut self, now: Time) {
         let mut positions: BTreeMap<u32, Vec<&Pace>> = BTreeMap::new();
         self.workers.values().for_each(|w| positions.entry(w.position).or_default().push(&w.pace));
-        // Of two middle ones the lower, so that of two workers the slow one is not the remediation.
+        // Of two middle ones the lower, so that of two workers the slow one is not the yardstick.
         let median = |mut times: Vec<Duration>| {
             let middle = (times.len() - 1) / 2;
             *times.select_nth_unstable(middle).1

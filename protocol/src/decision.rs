@@ -14,7 +14,7 @@ pub enum Action {
     Auto,
     ScaleIn,
     Repair,
-    /// Reboot the worker's node. Only overrides name it: a decision says what is done meanwhile.
+    /// Reboot the worker's node. Only a policy asks for it: a decision says what is done meanwhile.
     Reboot,
     Restart,
     Stop,

@@ -141,7 +141,7 @@ pub struct PairTest {
 pub enum Query {
     /// The stacks of this job's workers, or of any job's.
     Stacks(Option<String>),
-    /// The memory in which this worker publishes its progress page. Answered by `ToWorker::Memory`.
+    /// The memory in which this worker publishes its progress. Answered by `ToWorker::Memory`.
     ProgressPage(WorkerId),
 }
 

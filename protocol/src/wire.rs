@@ -21,7 +21,7 @@ pub const SOCKET_VARIABLE: &str = "REKNIT_WORKER_SOCKET";
 /// The variable that tells a worker its [`WorkerId`].
 pub const WORKER_VARIABLE: &str = "REKNIT_WORKER_ID";
 
-/// The variable that tells `reknit run` and its workers which node test of a rehearsal they are.
+/// The variable that tells `reknit run` and its workers which run of a rehearsal they are.
 pub const REHEARSAL_VARIABLE: &str = "REKNIT_WORKER_REHEARSAL";
 
 const MAGIC: [u8; 4] = *b"RKNT";

@@ -1,4 +1,4 @@
-//! The shortest way for the commonest call: a blocking all-reduce, with its progress page, in one step.
+//! The shortest way for the commonest call: a blocking all-reduce, and its note in the progress page.
 
 use std::time::Duration;
 

@@ -80,6 +80,23 @@ def test_a_signal_to_all_after_job_save_is_saved_again_before_the_scripts_own_ha
 
 
 @full
+def test_a_save_before_the_block_leaves_out_what_the_resume_does_again(launch, tmp_path):
+    script = job("""
+        job = reknit.Job(state, checkpoint_dir="../saved", keep=None)
+        for step in job.steps(2):
+            optimizer.param_groups[0]["lr"] /= 2
+            if step.index == 1:
+                job.save()
+            with step:
+                work(step)
+                optimizer.step()
+    """)
+    launch(script, ranks=1).finish()
+    states = map(checkpoints.read, sorted(tmp_path.glob("saved/step-*")))
+    assert [it["optimizer"]["param_groups"][0]["lr"] for it in states] == [0.05, 0.025]
+
+
+@full
 def test_the_only_copy_saves_although_it_hangs_in_native_code_and_the_job_restarts(launch):
     # A mutex that is locked twice heeds no signal.
     hang = "wait(lambda: [ctypes.CDLL(None).pthread_mutex_lock(mutex) for _ in 'ab'])"

@@ -187,7 +187,7 @@ impl<P: Planner + Clone> Agent<P> {
         output
     }
 
-    /// Takes up a policy that was read again. `job_config` have the same layout as before.
+    /// Takes up a policy that was read again. `job_config` has the same layout as before.
     pub fn adopt_policy(&mut self, planner: &P, job_config: JobConfig, checksum: u64) {
         self.planner.adopt_policy(planner);
         (self.agent_state.me.job_config, self.agent_state.me.policy) = (job_config, checksum);

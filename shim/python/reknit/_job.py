@@ -198,11 +198,9 @@ class Job:
         if step and step.committed:
             step._reach(Place.SAVE)
             saved = self._checkpoints.save(step._for_rerun(Place.SAVE))
-        elif step and step._entered:
-            with self._rounds.back_at_edge():
-                saved = self._checkpoints.save()
         else:
-            saved = self._checkpoints.save()
+            with self._rounds.back_at_edge() if step else contextlib.nullcontext():
+                saved = self._checkpoints.save()
         if self._loop.has_closed:
             self._rounds.end_collectives()
         return saved

@@ -20,7 +20,7 @@ const CALL: Duration = Duration::from_secs(15);
 
 pub struct Operator {
     identity: Identity,
-    /// The job's nodes on this machine, of which there are several only in a node test.
+    /// The job's nodes on this machine, of which there are several only when it is tried out there.
     pub nodes: Vec<NodeId>,
     /// Those that are still worth a call, best first.
     sockets: RefCell<VecDeque<String>>,

@@ -300,7 +300,9 @@ class Checkpoints:
         """Begins a checkpoint if one is due. False if a fault has come between."""
         latest = self._flight.step if self._flight else self._tried
         is_asked = (self._is_asked or self._is_time) and step > latest
-        is_due = is_asked or (self.every and step // self.every > latest // self.every)
+        # A fault has dropped the one that was to replace a provisional checkpoint.
+        is_owed = not self._flight and self._provisional not in (None, step)
+        is_due = is_asked or is_owed or (self.every and step // self.every > latest // self.every)
         if not is_due and self._provisional != step:
             return True
         began = time.monotonic()

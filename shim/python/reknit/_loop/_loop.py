@@ -235,6 +235,8 @@ class Loop:
     def _close(self, early: bool) -> bool:
         if self.place != "loop":
             return True
+        if _step.given:
+            _step.given._reach(Place.EDGE)
         self.place = "closed"
         if not self._rounds.close(early, self._compare_and_save):
             self.place = "loop"
@@ -263,7 +265,10 @@ class Loop:
         with contextlib.suppress(UsageError, Interrupted, SystemExit):
             checkpoints = checkpoints or self._make_checkpoints()
             checkpoints.distrusted, checkpoints.verify = drifted, lambda: False
-            saved = checkpoints.save()
+            given = _step.given if self.place == "loop" else None
+            saved = checkpoints.save(
+                given._for_rerun(Place.SAVE) if given and given.committed else None
+            )
         kept = f"is saved in {saved}" if saved else "could not be saved"
         rounds.stop(
             f"a joiner has drifted from the others by step {step}: {difference}. The script keeps "

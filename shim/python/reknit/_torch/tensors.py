@@ -49,7 +49,8 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
 
 def is_unwritten(tensor: Tensor, copy: Tensor) -> bool:
     """Whether a tensor has not been written to since this `lazy_copy` of it."""
-    return bool(torch._C._data_address(tensor) == torch._C._data_address(copy))
+    address = torch._C._data_address  # type: ignore[attr-defined]
+    return bool(address(tensor) == address(copy))
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

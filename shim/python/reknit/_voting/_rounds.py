@@ -96,7 +96,7 @@ class Rounds:
 
     @contextlib.contextmanager
     def back_at_edge(self) -> Iterator[None]:
-        """After a block that did not commit: for a while, undoes what has come after it too."""
+        """In a step that has not committed: for a while, undoes what its body has done."""
         yield
 
     def check(self) -> None:

@@ -1,4 +1,4 @@
-//! Looks at every worker a few times a second, and examines those that the leader hang verdicts.
+//! Looks at every worker a few times a second, and examines those that the leader blames.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
