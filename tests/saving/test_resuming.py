@@ -1,8 +1,10 @@
 """Which folder and which checkpoint a job takes, and what it leaves of the others."""
 
 import contextlib
+import errno
 import os
 import pickle
+import threading
 import time
 import types
 
@@ -11,8 +13,8 @@ import torch
 
 import checkpoints
 import reknit
-from harness import kill
-from reknit._checkpoint import _files
+from harness import kill, wait_until
+from reknit._checkpoint import _files, _locks
 from small_jobs import alerts, job, the_one_error
 
 full = pytest.mark.full
@@ -151,6 +153,22 @@ def test_with_no_interval_it_saves_by_the_clock_and_less_often_if_that_is_dear(
             break
     assert checkpoints.names(tmp_path)[0] == "step-00000001"
     assert loop._checkpoints._interval >= 100 * loop._checkpoints._cost > 0
+
+
+def test_without_locks_a_folder_is_taken_for_as_long_as_its_owner_lives(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(_locks.fcntl, "lockf", refuse)
+    monkeypatch.setattr(_locks, "_BEAT_SECONDS", 0.01)
+    first, second = (_locks.Locks(tmp_path, lambda: True) for _ in "ab")
+    assert first.own(alone=True) and first.own(alone=False)
+    wait_until((tmp_path / ".heartbeat").exists, "a heartbeat")
+    assert not second.own(alone=True)
+    first.disown()
+    wait_until(lambda: all(it.name != "reknit-folder" for it in threading.enumerate()), "its end")
+    monkeypatch.setattr(_locks, "_LAST_BREATH_SECONDS", 0.1)
+    assert second.own(alone=True)
 
 
 @full

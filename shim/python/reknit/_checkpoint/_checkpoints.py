@@ -161,15 +161,18 @@ class Checkpoints:
             first = self._session and self._session.link.first_folder()
             theirs = "" if first in (None, str(self._folder.path)) else f", who save to {first}"
             raise JoinRefused(f"its node does not share {self._named} with the others{theirs}")
-        self._locks = Locks(self._folder.path)
+        self._locks = self._new_locks()
         self._locks.own(alone=False)
+
+    def _new_locks(self) -> Locks:
+        return Locks(self._folder.path, lambda: self._rounds.rank == 0)
 
     def _take_over(self) -> str:
         """Rank 0 does that for all. Workers that an earlier start of this run has left may stay."""
         folder, run = self._folder, _resume.name_of_run()
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
-            self._locks = Locks(folder.path)
+            self._locks = self._new_locks()
             if not self._locks.own(alone=not (run and folder.is_of(run))):
                 raise UsageError(
                     f"another job that is still running keeps its checkpoints in {folder.path}; "
@@ -181,9 +184,6 @@ class Checkpoints:
                 f"checkpoint_dir cannot be written to: {error}; give another, or mend it"
             ) from error
         self._locks.own(alone=False)
-        if not self._locks.are_supported:
-            text = f"{folder.path} has no locks, so a second job there would not be refused"
-            self._rounds.alert("checkpoint", f"{text}; mount it with them, as by -o flock")
         return token
 
     def take_folder(self) -> None:
@@ -203,7 +203,7 @@ class Checkpoints:
                     "checkpoint_dir must be one folder that all nodes share"
                 )
         if rounds.rank:
-            self._locks = Locks(self._folder.path)
+            self._locks = self._new_locks()
             self._locks.own(alone=False)
         elif self._folder.path != self._named:
             text = f"checkpoint_dir is now {self._named}, but the job keeps its first, {first}"

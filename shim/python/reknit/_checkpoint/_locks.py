@@ -6,7 +6,9 @@ import contextlib
 import errno
 import fcntl
 import os
+import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,16 +17,18 @@ _OWNER, PUBLISHING, FIRST_POSITION = 0, 1, 2
 # The workers of a job that was just killed may take this long to be gone.
 _LAST_BREATH_SECONDS = 5.0
 _LONGEST_TURN_SECONDS = 600.0
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS, _BEAT_SECONDS = 0.05, 0.5
 _ALONE, _SHARED = fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_SH | fcntl.LOCK_NB
 
 
 class Locks:
     """They are POSIX locks, which NFS passes to its server and no forked loader inherits."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_first: Callable[[], bool]) -> None:
+        """`is_first` says whether this worker speaks for its job at present."""
         self._file = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        self.are_supported = True
+        self._are_supported, self._heartbeat = True, folder / ".heartbeat"
+        self._is_owner, self._is_first = threading.Event(), is_first
 
     def _take(self, byte: int, kind: int) -> bool:
         try:
@@ -32,7 +36,7 @@ class Locks:
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 return False
-            self.are_supported = False
+            self._are_supported = False
         return True
 
     def own(self, alone: bool) -> bool:
@@ -42,9 +46,35 @@ class Locks:
             if time.monotonic() > deadline:
                 return False
             time.sleep(_LOOK_SECONDS)
+        if self._are_supported:
+            return True
+        if alone:
+            return not self._hears_a_heartbeat()
+        if not self._is_owner.is_set():
+            self._is_owner.set()
+            threading.Thread(target=self._beat, name="reknit-folder", daemon=True).start()
         return True
 
+    def _beat(self) -> None:
+        """Stands in for the lock on a file system that has none. It needs no clocks that agree."""
+        while self._is_owner.is_set():
+            if self._is_first():
+                with contextlib.suppress(OSError):
+                    self._heartbeat.write_text(uuid.uuid4().hex)
+            time.sleep(_BEAT_SECONDS)
+
+    def _hears_a_heartbeat(self) -> bool:
+        if not self._heartbeat.exists():
+            return False
+        first, deadline = self._heartbeat.read_bytes(), time.monotonic() + _LAST_BREATH_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(_BEAT_SECONDS)
+            if self._heartbeat.read_bytes() != first:
+                return True
+        return False
+
     def disown(self) -> None:
+        self._is_owner.clear()
         self._take(_OWNER, fcntl.LOCK_UN)
 
     @contextlib.contextmanager
