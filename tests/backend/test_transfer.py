@@ -14,7 +14,7 @@ def digest():
     moments = [value for kept in optimizer.state.values() for value in kept.values()]
     return [float(t.double().sum()) for t in [*model.parameters(), *model.buffers(), *moments]]
 
-from reknit import _transfer
+from reknit._state import _transfer
 start, given = _transfer._Pair.start, [0]
 def counted(pair, parts, *args, **options):
     given[0] += sum(part.nbytes for part in parts)

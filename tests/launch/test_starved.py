@@ -1,6 +1,7 @@
 """A job that lacks files, disk, a steady clock or decent clients goes on, or stops and says why."""
 
 import contextlib
+import json
 import os
 import resource
 import socket
@@ -195,7 +196,7 @@ def test_a_starved_runners_workers_save_every_position(launch):
 
 
 @full
-def test_a_step_that_was_cut_short_after_its_commit_point_is_not_saved(launch):
+def test_a_step_that_was_cut_short_after_its_commit_point_is_saved_as_unfinished(launch):
     script = starving("""
         loop = reknit.Job(state, checkpoint_dir="saved", checkpoint_every=99)
         for step in loop.steps(9):
@@ -204,8 +205,9 @@ def test_a_step_that_was_cut_short_after_its_commit_point_is_not_saved(launch):
                 optimizer.step()
                 loop.run("evaluation", lambda: starve_the_runner_and_die(2))
     """)
-    run = launch(script, ranks=3).finish(1)
-    assert "Too many open files" in run.stderr and not run.events("checkpoint_saved")
+    run = launch(script, ranks=3, flags="--max-restarts 0").finish(1)
+    assert "Too many open files" in run.stderr
+    assert json.loads((run.folder / "saved/step-00000001/reknit.json").read_text())["rerun"]
 
 
 @pytest.mark.parametrize(

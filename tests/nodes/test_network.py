@@ -197,7 +197,7 @@ def test_etcd_takes_tls_and_a_password_and_a_wrong_one_is_named(launch, tmp_path
     job.script(
         "import os, signal\nprint('try', os.environ['TORCHELASTIC_RESTART_COUNT'])\nsignal.pause()"
     )
-    right, wrong = launch.script("root:right\n", "right"), launch.script("root:wrong\n", "wrong")
+    right, wrong = launch.secret("root:right\n", "right"), launch.secret("root:wrong\n", "wrong")
     files = ("--etcd-ca", cert, "--rdzv-conf", f"cert={cert},key={key}")
     assert "check --etcd-ca" in job.start("a").finish(2).stderr
     assert "check --etcd-auth-file" in job.start("a", *files).finish(2).stderr

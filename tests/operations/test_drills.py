@@ -93,7 +93,8 @@ def test_only_a_forced_drill_ends_a_job_and_none_hits_a_node_that_refuses(launch
         ("faults:\n  - {fault: kill, rank: 1, times: 1001}", "1000 faults at most"),
         ("faults: [{fault: kill, rank: 1}]\nexpect:\n  stall: 1s", "d.yaml:3: unknown key `stall`"),
         ("nnodes: 2", "d.yaml:1: unknown key `nnodes`"),
-        ("\ufeffFaults:\r\n\r\n\t- Fault: KILL\r\n\t  Rank: Random \r\n", "no job named"),
+        ("\ufeffFaults:\r\n\r\n  - Fault: KILL\r\n    Rank: Random \r\n", "no job named"),
+        ("faults:\n\t- fault: kill", "d.yaml:2: this line has a tab"),
     ],
 )
 def test_a_drills_file_is_read_as_people_save_it_or_refused(launch, operator, text, problem):

@@ -78,7 +78,7 @@ def test_http_only_reads_and_outlasts_silent_clients(launch, agent):
 
 def test_a_webhook_is_tried_again_and_gets_the_end(launch, hook):
     hook.codes = [503, 200, 400]
-    token = launch.script("a-token\n", "token")
+    token = launch.secret("a-token\n", "token")
     run = launch(
         PLAIN, ranks=1, flags=f"{hook.flag} --webhook-auth-file {token} --node-name <!here>"
     )

@@ -90,7 +90,7 @@ def test_systemd_finds_nothing_wrong_with_the_units(launch):
     verify = launch.command("systemd-analyze", "verify", *units_in(launch.folder / "units"))
     assert verify.finish().stderr == verify.stdout == ""
     text = (DEPLOY / "systemd/job.yaml").read_text().replace("/etc/reknit/", "")
-    (launch.folder / "secret").write_text("a secret for the tests alone")
+    launch.secret("a secret for the tests alone", "secret")
     config = launch.script(text, "job.yaml")
     launch.command(REKNIT, "config", "check", config, cwd=launch.folder).finish()
 

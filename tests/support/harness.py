@@ -139,6 +139,10 @@ class Launcher:
         path.write_text(textwrap.dedent(source))
         return path
 
+    def secret(self, text, name):
+        (path := self.script(text, name)).chmod(0o600)
+        return path
+
     def command(self, *command, **options):
         self.runs.append(Run(self.folder / f"run{len(self.runs)}", command, **options))
         return self.runs[-1]

@@ -9,8 +9,8 @@ use super::rendezvous::Wait;
 use super::roster::Status;
 use super::{Attempt, Input, Leader, Output, State};
 use crate::{
-    Alert, Cause, Commit, Event, Fault, Holder, News, NodeId, Notice, Order, Outcome, Planner,
-    Progress, Remark, Request, Seat, Time,
+    Cause, Commit, Event, Fault, Holder, News, NodeId, Notice, Order, Outcome, Planner, Progress,
+    Request, Seat, Time,
 };
 
 /// What follows once the workers have saved.
@@ -114,14 +114,7 @@ impl<P: Planner> Leader<P> {
 
     fn go_on_to(&mut self, sequel: Sequel) {
         match sequel {
-            Sequel::Restart(wait) => {
-                if let Some(progress) = self.progress.as_ref().filter(|it| it.lost() > 0) {
-                    let (kind, step, message) =
-                        (Alert::Checkpoint, progress.committed, progress.to_string());
-                    self.emit(Event::Remarked(Remark::Alert { kind, step, message }));
-                }
-                (self.state, self.changed) = (State::Rendezvous(wait), true);
-            }
+            Sequel::Restart(wait) => (self.state, self.changed) = (State::Rendezvous(wait), true),
             Sequel::End(mut outcome) => {
                 if let Some(progress) = self.progress.clone() {
                     outcome = progress.judge(outcome);

@@ -240,6 +240,7 @@ impl Runner {
             (self.halted, self.ends, self.progress) = (None, Vec::new(), None);
         }
         if before.is_none_or(|before| !before.start.is_same_attempt(plan.start)) {
+            self.tell_of_lost_steps();
             self.end_all(Signal::TERM, now);
             self.dismiss_all();
             (self.released, self.last_save) = (false, LastSave::Unspoken);

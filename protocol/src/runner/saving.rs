@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::local::Save;
 use super::{Output, Runner};
-use crate::{Cause, Commit, Notice, Progress, Remark, Signal, Span, Time, ToWorker, WorkerId};
+use crate::{
+    Alert, Cause, Commit, Notice, Progress, Remark, Signal, Span, Time, ToWorker, WorkerId,
+};
 
 /// The least time that a worker gets to begin its save.
 const TO_BEGIN: Duration = Duration::from_secs(5);
@@ -41,6 +43,15 @@ impl Runner {
             self.tell_all(&ToWorker::Folder(progress.folder.clone()));
         }
         Progress::merge(&mut self.progress, progress)
+    }
+
+    /// At a restart.
+    pub(super) fn tell_of_lost_steps(&mut self) {
+        if let Some(progress) = self.progress.as_ref().filter(|it| it.lost() > 0) {
+            let (kind, step, message) =
+                (Alert::Checkpoint, progress.committed, progress.to_string());
+            self.outputs.push_back(Output::Remark(Remark::Alert { kind, step, message }));
+        }
     }
 
     pub(super) fn on_last_commit(&mut self, worker: WorkerId, committed: u64) {
