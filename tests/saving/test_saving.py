@@ -97,6 +97,16 @@ def test_a_save_before_the_block_leaves_out_what_the_resume_does_again(launch, t
 
 
 @full
+def test_workers_that_have_saved_and_then_hang_in_their_exit_hold_nobody_up(launch):
+    before = "import atexit; atexit.register(time.sleep, 600)"
+    script = loop("wait(lambda: dist.barrier() if job.is_main else time.sleep(600))", before=before)
+    run = launch(script, "waits", ranks=2, flags="--shutdown-timeout 1h")
+    run.said("waiting", 2)
+    run.process.terminate()
+    assert ending(run.finish(75))[:2] == (5, 0)
+
+
+@full
 def test_the_only_copy_saves_although_it_hangs_in_native_code_and_the_job_restarts(launch):
     # A mutex that is locked twice heeds no signal.
     hang = "wait(lambda: [ctypes.CDLL(None).pthread_mutex_lock(mutex) for _ in 'ab'])"

@@ -28,6 +28,8 @@ _HOLD = signal.SIGRTMAX - 3
 _PATIENCE_SECONDS = 1.0
 # With less of a core than this, a script that does not heed the signal is blocked in native code.
 _IDLE_SHARE = 0.05
+# A script that has saved by itself gets this long to tell of its error, before it may be ended.
+_TO_EXIT_SECONDS = 5.0
 _WORD_OF_THE_LEADER = timedelta(seconds=5)
 
 
@@ -35,13 +37,22 @@ class LastSave:
     def __init__(self, rounds: ResilientRounds, session: Session, checkpoints: Checkpoints) -> None:
         self._rounds, self._link, self._checkpoints = rounds, session.link, checkpoints
         self._is_held, self._is_over, self._turn = threading.Event(), False, threading.Lock()
+        self._script_saves = False
         self._has_handler = threading.current_thread() is threading.main_thread()
         if self._has_handler:
             signal.signal(_HOLD, self._hold)
         self._link.on_parting(threading.Thread(target=self._on_parting, daemon=True).start)
 
     def save(self) -> bool:
-        """Gives whether the state could be taken back to a place that is worth saving."""
+        """For the script's own thread. Gives whether the state could be taken back to a place that
+        is worth saving."""
+        self._script_saves = True
+        try:
+            return self._save()
+        finally:
+            self._script_saves = False
+
+    def _save(self) -> bool:
         with self._turn:
             number, step = self._link.step_to_save, _step.given
             if self._is_over or number is None or not self._can_go_back(number):
@@ -83,13 +94,18 @@ class LastSave:
         return number is not None and _step.given is not None and self._can_go_back(number)
 
     def _hold(self, *_: object) -> None:
-        if self._is_held.is_set() or (not self._turn.locked() and self._can_be_held()):
+        if self._script_saves:
+            return
+        if self._is_held.is_set() or (not self._is_over and self._can_be_held()):
             self._is_held.set()
             self._link.await_end()
 
     def _on_parting(self) -> None:
-        if self._save_for_the_script():
-            self._link.report_saved()
+        if not self._save_for_the_script():
+            with self._turn:
+                pass
+            time.sleep(_TO_EXIT_SECONDS)
+        self._link.report_saved()
         with contextlib.suppress(SystemExit):
             self._link.await_end()
         # A handler in Python cannot end a script that is stuck in native code.
@@ -98,7 +114,7 @@ class LastSave:
             os._exit(1)
 
     def _save_for_the_script(self) -> bool:
-        """False if the script's own thread has begun to save, and so will answer."""
+        """False if the script's own thread has begun to save."""
         has_signalled = False
         while not self._is_over:
             number = self._link.step_to_save
@@ -113,6 +129,6 @@ class LastSave:
                 if main and self._has_handler:
                     signal.pthread_kill(main, _HOLD)
             if self._is_held.is_set():
-                self.save()
+                self._save()
                 return True
         return False
