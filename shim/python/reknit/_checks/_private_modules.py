@@ -41,11 +41,13 @@ class PrivateModules:
         return {_KEY + name: (self._session.balance(digest), 1) for name, digest in digests.items()}
 
     def on_tally(self, round: Round, sums: Sums) -> None:
+        if not (sums or self._suspect):
+            return
         ours = {key: sums.pop(key)[0] for key in sorted(sums) if key.startswith(_KEY)}
         if round != "step" or self._is_certain:
             return
         name = next((key.removeprefix(_KEY) for key, balance in ours.items() if balance), None)
-        worker = self._first_worker()
+        worker = self._first_worker() if name else None
         self._is_certain = bool(name and self._suspect)
         self._suspect = (name, worker) if name and worker is not None else None
         if self._is_certain:
