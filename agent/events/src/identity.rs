@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::hash::Hasher;
 
+use serde_json::Value;
 use twox_hash::XxHash3_64;
 
 use super::{Entry, Record};
@@ -18,12 +19,11 @@ pub struct Identities {
 }
 
 impl Identities {
-    /// `record` is the next of one node's events.
-    pub fn of(&mut self, record: &Record) -> u64 {
+    /// `record` is the next of one node's events, and `json` what it is written as.
+    pub fn of(&mut self, record: &Record, json: &Value) -> u64 {
         let is_plan = matches!(record.entry, Entry::Plan(_));
         let mut hash = XxHash3_64::with_seed(if is_plan { 0 } else { self.plan });
         // Only a worker's own node may know its pid, and the root cause.
-        let json = record.to_json();
         let fields = json.as_object().into_iter().flatten();
         for (key, value) in
             fields.filter(|(key, _)| !["time", "pid", "root_cause"].contains(&key.as_str()))
@@ -54,7 +54,11 @@ mod tests {
             let record = |&(event, n): &(&str, u32)| {
                 serde_json::from_value(json!({ "time": time, "event": event, "epoch": n })).unwrap()
             };
-            events.iter().map(|event| identities.of(&record(event))).collect::<Vec<_>>()
+            events
+                .iter()
+                .map(record)
+                .map(|event: Record| identities.of(&event, &event.to_json()))
+                .collect::<Vec<_>>()
         };
         let all = [("plan", 0), ("grown", 1), ("plan", 1), ("grown", 1), ("grown", 1)];
         let (there, late) = (ids(&all, "noon"), ids(&all[2..], "dusk"));

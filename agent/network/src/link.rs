@@ -74,7 +74,7 @@ pub async fn greet(stream: &mut UnixStream) -> Result<Greeting, Error> {
 /// As `greet`, for the side that listens: root serves no other user's process.
 pub async fn welcome(stream: &mut UnixStream) -> Result<Greeting, Error> {
     match stream.peer_cred()?.uid() {
-        uid if uid == 0 || uid == rustix::process::geteuid().as_raw() => greet(stream).await,
+        uid if is_own_or_root(uid) => greet(stream).await,
         uid => Err(Error::Stranger(uid)),
     }
 }
@@ -136,4 +136,9 @@ pub fn send_with_fds(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) ->
         return Err(io::Error::other("too many file descriptors for one message"));
     }
     Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
+}
+
+/// The users that a node's local sockets serve.
+pub fn is_own_or_root(uid: u32) -> bool {
+    uid == 0 || uid == rustix::process::geteuid().as_raw()
 }

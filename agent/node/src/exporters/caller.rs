@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use reknit_network::link;
+
 /// Whether the socket at `client` that is connected to `server` is this user's or root's.
 pub(super) fn is_own_user(client: SocketAddr, server: SocketAddr) -> bool {
     let as_v6 = |address: SocketAddr| match address.ip() {
@@ -10,7 +12,7 @@ pub(super) fn is_own_user(client: SocketAddr, server: SocketAddr) -> bool {
     };
     owner("tcp", client, server)
         .or_else(|| owner("tcp6", as_v6(client), as_v6(server)))
-        .is_some_and(|uid| uid == 0 || uid == rustix::process::geteuid().as_raw())
+        .is_some_and(link::is_own_or_root)
 }
 
 fn owner(table: &str, from: SocketAddr, to: SocketAddr) -> Option<u32> {

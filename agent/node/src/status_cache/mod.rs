@@ -215,7 +215,8 @@ impl StatusCache {
                 _ => return,
             };
             let record = Record::now(&job.name, entry);
-            let (id, json) = (job.identities.of(&record), record.to_json());
+            let json = record.to_json();
+            let id = job.identities.of(&record, &json);
             let (kind, json) =
                 (json["event"].as_str().unwrap_or_default().into(), json.to_string());
             let told = Rc::new(Told { id, age: Duration::ZERO, kind, line, json });

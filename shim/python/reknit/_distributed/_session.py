@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -29,6 +28,8 @@ class Session:
     def __init__(self, link: Link) -> None:
         self.link, self.seat, self.mesh, self.pid = link, link.seat, link.mesh, os.getpid()
         self.world = Members("world", tuple(range(link.full_seats)), timedelta(minutes=30))
+        # The seats that hold the same state as this one.
+        self.copies = self._find_copies()
         self.delegated = DelegatedPlane(link)
         # Until a joiner enters a plan, the job looks to it as if it were at full size.
         self.epoch, self.seats = 0, list(self.world.seats)
@@ -88,14 +89,13 @@ class Session:
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.world = self.world._replace(timeout=timeout)
+        self.copies = self.copies._replace(timeout=timeout)
 
     @property
     def is_halted(self) -> bool:
         return self.link.is_halted(self.epoch)
 
-    @functools.cached_property
-    def copies(self) -> Members:
-        """The seats that hold the same state as this one."""
+    def _find_copies(self) -> Members:
         seats = tuple(self.mesh.copies_of(self.seat))
         is_all = seats == self.world.seats
         return self.world if is_all else Members(f"copies of {seats[0]}", seats, self.world.timeout)
