@@ -100,11 +100,6 @@ impl Plan {
         self.members.iter().chain(&self.keepers)
     }
 
-    /// The one at this place among the members, the keepers and the leavers.
-    pub(crate) fn holders_then_leavers(&self, at: usize) -> Option<&Holder> {
-        self.members.iter().chain(&self.keepers).chain(&self.leavers).nth(at)
-    }
-
     pub fn holder(&self, worker: WorkerId) -> Option<&Holder> {
         self.holders().find(|h| h.worker == worker)
     }

@@ -18,7 +18,7 @@ impl<P: Planner> Leader<P> {
             start: self.plan.start,
             seats: self.seat_reports(),
             nodes: self.node_reports(),
-            forecast: self.forecast(self.now),
+            forecast: self.forecast(),
         }
     }
 
@@ -31,21 +31,21 @@ impl<P: Planner> Leader<P> {
             }
             _ if attempt.loop_state.is_ending() => Activity::Ending,
             _ if !attempt.loop_state.has_opened()
-                && (self.has_job || attempt.pids.len() < self.named.len()) =>
+                && (self.has_job || attempt.processes.count() < attempt.members.count()) =>
             {
                 Activity::Starting
             }
             _ if !attempt.loop_state.has_opened() => Activity::Running,
             _ if self.plan.hold => Activity::Waiting,
-            _ if self.stall.is_some() => Activity::Recovering,
-            _ if attempt.entering => Activity::Resizing,
+            _ if self.stalls.is_recovering() => Activity::Recovering,
+            _ if attempt.members.is_changing() => Activity::Resizing,
             _ => Activity::Training,
         }
     }
 
     fn seat_reports(&self) -> Vec<SeatReport> {
         let mut reports = Vec::new();
-        for (at, block) in self.roster.blocks.iter().enumerate() {
+        for (at, block) in self.roster.blocks().iter().enumerate() {
             let state = |seat| match seat {
                 _ if self.planner.parked().contains(&seat) => SeatState::Parked,
                 _ if self.roster.is_kept(at) => SeatState::Away,
@@ -68,17 +68,17 @@ impl<P: Planner> Leader<P> {
             let (worker, Seat(at)) = (holder.worker, holder.seat);
             if let (Some(report), Some(_)) = (reports.get_mut(at as usize), self.live(worker)) {
                 (report.state, report.rank, report.worker) = (state, rank, Some(worker));
-                report.pid = self.attempt.pids.get(&worker).copied();
+                report.pid = self.attempt.processes.pid(worker);
                 (report.pace, report.still) = self.attempt.watch.of(holder, self.now);
                 report.is_straggler = self.planner.is_straggler(worker);
             }
         };
         self.plan.keepers.iter().for_each(|holder| fill(holder, SeatState::Keeping, None));
-        self.attempt.leaving.iter().for_each(|holder| fill(holder, SeatState::Leaving, None));
+        self.attempt.members.leavers().iter().for_each(|holder| fill(holder, SeatState::Leaving, None));
         for (rank, holder) in self.plan.members.iter().enumerate() {
             fill(holder, SeatState::Member, Some(Rank(rank as u32)));
         }
-        self.attempt.joiners.values().for_each(|new| fill(&new.holder, SeatState::Joining, None));
+        self.attempt.joiners.holders().for_each(|holder| fill(holder, SeatState::Joining, None));
         reports
     }
 
@@ -92,13 +92,13 @@ impl<P: Planner> Leader<P> {
                 Status::Checking => NodeState::Checking,
                 Status::Barred => NodeState::Barred,
                 Status::Rebooting => NodeState::Rebooting,
-                Status::Withdrawn if !self.withdrawing.contains(node.id()) => NodeState::Drained,
+                Status::Withdrawn if !self.roster.withdrawing().contains(node.id()) => NodeState::Drained,
                 Status::Withdrawn | Status::Draining(_) | Status::Left(_) => NodeState::Draining,
             },
-            seats: node.block.iter().flat_map(|&at| self.roster.blocks[at].seats()).collect(),
+            seats: node.block.iter().flat_map(|&at| self.roster.blocks()[at].seats()).collect(),
             health_issue: node.health_issue.as_ref().map(ToString::to_string),
         });
-        let expected = self.roster.blocks.iter().flat_map(|block| &block.node).map(|it| &it.node);
+        let expected = self.roster.blocks().iter().flat_map(|block| &block.node).map(|it| &it.node);
         let away: BTreeSet<_> = expected.filter(|node| self.roster.get(node).is_none()).collect();
         let away = away.into_iter().cloned().map(|node| NodeReport {
             node,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::WorkerId;
+use crate::{Outcome, Time, WorkerId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum LoopPhase {
@@ -22,9 +22,34 @@ pub(super) struct LoopState {
     phase: LoopPhase,
     /// Workers that have passed the closing vote.
     closed: BTreeSet<WorkerId>,
+    /// When the last founder's process began.
+    started: Option<Time>,
+    /// A worker has failed after the loop: how the job ends, and when at the latest.
+    failure: Option<(Outcome, Time)>,
 }
 
 impl LoopState {
+    pub(super) fn on_founder_started(&mut self, now: Time) {
+        self.started = Some(now);
+    }
+
+    pub(super) fn started(&self) -> Option<Time> {
+        self.started
+    }
+
+    pub(super) fn fail(&mut self, outcome: Outcome, deadline: Time) {
+        self.failure = Some((outcome, deadline));
+    }
+
+    /// When a job that has failed after the loop is ended.
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.failure.as_ref().map(|(_, deadline)| *deadline)
+    }
+
+    pub(super) fn outcome(&self) -> Outcome {
+        self.failure.clone().map_or(Outcome::Succeeded, |(outcome, _)| outcome)
+    }
+
     /// Gives whether that is news.
     pub(super) fn reach(&mut self, phase: LoopPhase) -> bool {
         let before = self.phase;

@@ -1,11 +1,16 @@
 //! The leader: it turns news of nodes and workers into plans and orders.
 //!
-//! This file routes news. `rendezvous` starts all workers, `progress` follows them, `recovery` answers
-//! faults, and `growth` brings joiners in. `nodes` follows nodes that come and go, `drain` lets them
-//! leave, and `takeover` goes on from an earlier leader. `watch` looks for workers that hang, `triage`
-//! answers symptoms, `remediations` deals with bad nodes, and `node_tests` finds them. `requests` and
-//! `cluster_status` answer an operator, and `forecast` says what a fault would cost. `patience` says
-//! who may pause, and `saving` has the workers save before they are given up.
+//! The leader's parts are types that own their state, and know nothing of the leader: `roster` (the
+//! nodes), `members`, `joiners`, `vacancies`, `processes`, `script`, `loop_state`, `halt`, `stalls`
+//! and `last_save`. The policy makes its decisions.
+//!
+//! This file routes news to the procedures that work on those parts. `rendezvous` starts all workers,
+//! `progress` follows them, `recovery` answers faults, and `growth` brings joiners in. `nodes` follows
+//! nodes that come and go, `drain` lets them leave, and `takeover` goes on from an earlier leader.
+//! `watch` looks for workers that hang, `triage` answers symptoms, `remediations` deals with bad
+//! nodes, and `node_tests` finds them. `requests` and `cluster_status` answer an operator, and
+//! `forecast` says what a fault would cost. `patience` says who may pause, and `saving` has the
+//! workers save before they are given up.
 //!
 //! One recovery brings a notice from every worker, so no notice may cost a walk of the plan.
 
@@ -14,7 +19,14 @@ mod cuts;
 mod drain;
 mod forecast;
 mod growth;
+mod halt;
+mod joiners;
+mod last_save;
 mod loop_state;
+mod members;
+mod processes;
+mod script;
+mod stalls;
 mod node_tests;
 mod nodes;
 mod patience;
@@ -31,26 +43,31 @@ mod triage;
 mod vacancies;
 mod watch;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use self::cuts::Cuts;
-use self::growth::Joiner;
+use self::forecast::Forecasts;
+use self::joiners::Joiners;
+use self::last_save::{LastSave, Sequel};
+use self::members::Members;
+use self::processes::Processes;
+use self::script::Script;
+use self::stalls::Stalls;
 use self::loop_state::{LoopPhase, LoopState};
 use self::node_tests::NodeTests;
 use self::nodes::Arrival;
 pub use self::patience::Footing;
-use self::recovery::Halt;
+use self::halt::Halt;
 use self::rendezvous::Wait;
 use self::roster::Roster;
-use self::saving::{Saving, Sequel};
-use self::stopwatch::Stopwatch;
+use self::saving::Saving;
 use self::takeover::Gathering;
 use self::triage::Symptom;
 use self::vacancies::Vacancies;
 use self::watch::Watch;
 use crate::{
-    Begin, Commit, Constraints, Epoch, Event, Forecast, FromAgent, Hello, Holder, JobConfig,
+    Begin, Event, FromAgent, Hello, Holder, JobConfig,
     LinkId, Loss, News, NodeChange, NodeId, Order, Outcome, Phase, Plan, Planner, Progress, RunId,
     Seat, Time, Timeouts, WorkerId,
 };
@@ -98,39 +115,14 @@ pub struct LeaderConfig {
 /// What the leader knows of the workers since they last started together.
 #[derive(Debug, Default)]
 struct Attempt {
-    pids: BTreeMap<WorkerId, u32>,
-    joiners: BTreeMap<Seat, Joiner>,
+    members: Members,
+    joiners: Joiners,
     vacancies: Vacancies,
+    processes: Processes,
+    script: Script,
     loop_state: LoopState,
-    /// None until a worker of a `reknit.Job` has told of its script.
-    constraints: Option<Constraints>,
-    is_forecast_due: bool,
-    /// The newest epoch whose steps need not be held back.
-    goes_on: Option<Epoch>,
-    /// Workers that are about to fail, and since when they have been of no use.
-    failing: BTreeMap<WorkerId, Time>,
-    /// The time since the members came to the edge at which joiners enter.
-    pause: Option<Stall>,
-    last_words: BTreeMap<WorkerId, String>,
     watch: Watch,
-    /// When the last founder's process began.
-    started: Option<Time>,
-    /// The workers keep checkpoints.
-    saves: bool,
-    /// Workers that save although they have failed.
-    savers: BTreeMap<WorkerId, Holder>,
-    /// Workers whose scripts have failed, each with its commit. They count as copies no more.
-    exiting: BTreeMap<WorkerId, Commit>,
-    /// What the present halt is for, if the workers are to be given up.
-    sequel: Option<Sequel>,
-    /// A worker has failed after the loop: how the job ends, and when at the latest.
-    doomed: Option<(Outcome, Time)>,
-    /// The newest plan is a planned change that the members have yet to enter.
-    entering: bool,
-    /// The plan's leavers, while they still train.
-    leaving: Vec<Holder>,
-    /// Workers that the plan names, and that have ended without a fault or after the loop.
-    finished: BTreeSet<WorkerId>,
+    last_save: LastSave,
 }
 
 #[derive(Debug)]
@@ -146,41 +138,25 @@ enum State {
     Ended,
 }
 
-/// The time since a fault, until a step commits in `epoch` or later.
-#[derive(Debug)]
-struct Stall {
-    epoch: Epoch,
-    watch: Stopwatch,
-}
-
 pub struct Leader<P> {
     planner: P,
     config: LeaderConfig,
     /// Has no blocks before the first plan.
     plan: Arc<Plan>,
-    /// The plan's holders, and its leavers while they train, with their places in that order.
-    named: BTreeMap<WorkerId, usize>,
     state: State,
     roster: Roster,
     /// Nodes that have said hello, and cannot be taken in yet.
     arrivals: BTreeMap<NodeId, Arrival>,
     cuts: Option<Cuts>,
-    /// The node to reboot, once the plan that does without it is stored.
-    reboot: Option<(NodeId, u32)>,
     symptoms: VecDeque<Symptom>,
     node_tests: NodeTests,
-    /// Nodes that an operator is draining.
-    withdrawing: BTreeSet<NodeId>,
     progress: Option<Progress>,
     attempt: Attempt,
     has_job: bool,
-    /// The last that was told.
-    forecast: Option<Forecast>,
+    forecasts: Forecasts,
     /// Something has happened that may call for a planned change.
     changed: bool,
-    stall: Option<Stall>,
-    /// While a loss is being handled: when the stall really began.
-    trouble_since: Option<Time>,
+    stalls: Stalls,
     next_worker: u64,
     /// Of the input that is being handled.
     now: Time,
@@ -196,22 +172,18 @@ impl<P: Planner> Leader<P> {
         Self {
             planner,
             plan: Arc::default(),
-            named: BTreeMap::new(),
             state,
             roster: Roster::default(),
             arrivals: BTreeMap::new(),
             cuts: None,
-            reboot: None,
             symptoms: VecDeque::new(),
             node_tests: NodeTests::default(),
-            withdrawing: BTreeSet::new(),
             progress: None,
             attempt: Attempt::default(),
             has_job: false,
-            forecast: None,
+            forecasts: Forecasts::default(),
             changed: false,
-            stall: None,
-            trouble_since: None,
+            stalls: Stalls::default(),
             // An earlier leader may have started joiners on nodes that this one never hears from.
             next_worker: u64::from(config.term) << 32,
             now,
@@ -222,37 +194,37 @@ impl<P: Planner> Leader<P> {
 
     pub fn handle(&mut self, input: Input, now: Time) {
         self.now = now;
-        self.take(input, now);
-        self.settle(now);
+        self.take(input);
+        self.settle();
     }
 
-    fn take(&mut self, input: Input, now: Time) {
+    fn take(&mut self, input: Input) {
         self.changed |= !matches!(input, Input::News(_, News::Notice(..)));
         match (&mut self.state, input) {
             (State::Ended, _) => {}
             (_, Input::Silent(node)) => {
                 self.emit_node(&node, NodeChange::Silent(self.config.timeouts.pause));
             }
-            (State::Saving(_), input) => self.while_saving(input, now),
+            (State::Saving(_), input) => self.while_saving(input),
             (State::Storing(backlog), Input::Stored) => {
                 let backlog = std::mem::take(backlog);
-                self.on_stored(now);
-                backlog.into_iter().for_each(|input| self.handle(input, now));
+                self.on_stored();
+                backlog.into_iter().for_each(|input| self.handle(input, self.now));
             }
             (State::Storing(_), Input::News(_, news)) if news.is_fleeting() => {}
             (State::Storing(backlog), input) => backlog.push_back(input),
-            (_, Input::Arrived(link, hello)) => self.on_arrived(link, *hello, now),
+            (_, Input::Arrived(link, hello)) => self.on_arrived(link, *hello),
             (_, Input::Lost(node, loss, since)) => {
-                self.trouble_since = Some(since);
-                self.on_lost(&node, loss, now);
-                self.trouble_since = None;
+                self.stalls.set_trouble_since(Some(since));
+                self.on_lost(&node, loss);
+                self.stalls.set_trouble_since(None);
             }
-            (_, Input::News(node, news)) => self.on_news(node, news, now),
+            (_, Input::News(node, news)) => self.on_news(node, news),
             (_, Input::Tick) => {
-                self.expire_halt(now);
-                self.expire_joiners(now);
-                self.expire_nodes(now);
-                self.judge_stall_reports(now);
+                self.expire_halt();
+                self.expire_joiners();
+                self.expire_nodes();
+                self.judge_stall_reports();
             }
             (_, Input::Stored) => {}
         }
@@ -266,25 +238,25 @@ impl<P: Planner> Leader<P> {
         match &self.state {
             State::Gathering(gathering) => Some(gathering.deadline(&self.config)),
             State::Rendezvous(wait) => {
-                let start = self
-                    .node_tests
-                    .deadline()
-                    .or(wait.not_before)
-                    .unwrap_or(wait.deadline(&self.config));
+                let start = self.node_tests.deadline().unwrap_or(wait.next(&self.config));
                 self.roster.next_check().into_iter().chain([start]).min()
             }
             State::Running => {
-                let joiners = self.attempt.joiners.values().filter_map(|joiner| joiner.deadline);
-                let cuts = self.cuts.as_ref().map(Cuts::deadline);
-                let (watch, end) =
-                    (self.attempt.watch.due, self.attempt.doomed.as_ref().map(|it| it.1));
-                let others = [self.roster.deadline(), cuts, watch, end, self.node_tests.deadline()];
-                joiners
-                    .chain(self.attempt.vacancies.deadline())
-                    .chain(others.into_iter().flatten())
-                    .min()
+                let Attempt { joiners, vacancies, loop_state, watch, .. } = &self.attempt;
+                let deadlines = [
+                    joiners.deadline(),
+                    vacancies.deadline(),
+                    loop_state.deadline(),
+                    watch.deadline(),
+                    self.roster.deadline(),
+                    self.cuts.as_ref().map(Cuts::deadline),
+                    self.node_tests.deadline(),
+                ];
+                deadlines.into_iter().flatten().min()
             }
-            State::Halting(halt) => self.attempt.watch.due.into_iter().chain([halt.deadline]).min(),
+            State::Halting(halt) => {
+                self.attempt.watch.deadline().into_iter().chain([halt.deadline()]).min()
+            }
             State::Saving(_) | State::Storing(_) | State::Ended => None,
         }
     }
@@ -296,47 +268,47 @@ impl<P: Planner> Leader<P> {
 
     /// How many nodes it is waiting to hear from, while it takes over.
     pub fn expected_nodes(&self) -> Option<usize> {
-        if let State::Gathering(gathering) = &self.state { Some(gathering.expected) } else { None }
+        if let State::Gathering(gathering) = &self.state { Some(gathering.expected()) } else { None }
     }
 
     /// Takes every step that the news so far allows. Each looks at the state for itself.
-    fn settle(&mut self, now: Time) {
-        self.take_over(now);
-        self.conclude_halt(now);
-        self.conclude_saving(now);
+    fn settle(&mut self) {
+        self.take_over();
+        self.conclude_halt();
+        self.conclude_saving();
         self.release();
-        self.finish(now);
+        self.finish();
         while matches!(self.state, State::Running | State::Rendezvous(_))
             && std::mem::take(&mut self.changed)
         {
-            self.admit_arrivals(now);
-            self.advance_node_tests(now);
-            self.triage(now);
-            self.drain(now);
-            self.follow_requests(now);
-            self.seat_spares(now);
+            self.admit_arrivals();
+            self.advance_node_tests();
+            self.triage();
+            self.drain();
+            self.follow_requests();
+            self.seat_spares();
             self.grow();
-            self.start(now);
+            self.start();
         }
         // A symptom may have begun a halt that nobody is left to answer.
         if matches!(&self.state, State::Halting(halt) if halt.is_answered()) {
-            return self.settle(now);
+            return self.settle();
         }
         self.tell_empty_seats();
-        self.tell_forecast(now);
+        self.tell_forecast();
     }
 
-    fn on_stored(&mut self, now: Time) {
+    fn on_stored(&mut self) {
         self.state = State::Running;
-        self.mark(if self.plan.is_at_edge() { Phase::Start } else { Phase::Plan }, now);
+        self.stalls.mark(if self.plan.is_at_edge() { Phase::Start } else { Phase::Plan }, self.now);
         self.tell_all(&FromAgent::Plan(Arc::clone(&self.plan)));
         self.order_reboot();
         self.borrow_records();
     }
 
-    fn on_news(&mut self, node: NodeId, news: News, now: Time) {
+    fn on_news(&mut self, node: NodeId, news: News) {
         if let News::Request(number, request) = news {
-            return self.on_request(&node, number, request, now);
+            return self.on_request(&node, number, request);
         } else if let Some(arrival) = self.arrivals.get_mut(&node) {
             return arrival.keep(news);
         }
@@ -345,16 +317,16 @@ impl<P: Planner> Leader<P> {
         }
         self.changed |= !matches!(news, News::Notice(..));
         match news {
-            News::Notice(worker, notice) => self.on_notice(worker, notice, now),
+            News::Notice(worker, notice) => self.on_notice(worker, notice),
             News::Drain(signal) => self.on_drain(&node, signal),
-            News::Ended(outcome) => self.on_runner_ended(&node, outcome, now),
-            News::Cut(epoch, peer) => self.on_cut(epoch, node, peer, now),
-            News::RebootFailed(reason) => self.on_reboot_failed(&node, reason, now),
-            News::Checked(result) => self.on_checked(&node, result, now),
+            News::Ended(outcome) => self.on_runner_ended(&node, outcome),
+            News::Cut(epoch, peer) => self.on_cut(epoch, node, peer),
+            News::RebootFailed(reason) => self.on_reboot_failed(&node, reason),
+            News::Checked(result) => self.on_checked(&node, result),
             News::Paired(round, result) => self.on_paired(node, round, result),
             News::Unwell(health_issue) => self.on_unwell(node, health_issue),
             News::Well => self.roster.set_health_issue(&node, None),
-            News::OutOfMemory => self.on_out_of_memory(&node, now),
+            News::OutOfMemory => self.on_out_of_memory(&node),
             News::Request(..) | News::Saved => {}
         }
     }
@@ -366,29 +338,17 @@ impl<P: Planner> Leader<P> {
             State::Rendezvous(_) | State::Gathering(_) | State::Saving(_) => false,
             _ => true,
         };
-        if !counts || self.attempt.finished.contains(&worker) {
+        if !counts || self.attempt.members.has_finished(worker) {
             return None;
         }
-        let mut joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
-        let named = self.named.get(&worker).and_then(|&at| self.plan.holders_then_leavers(at));
-        named.or_else(|| joiners.find(|holder| holder.worker == worker))
+        let Attempt { members, joiners, .. } = &self.attempt;
+        members.get(worker).or_else(|| joiners.holders().find(|holder| holder.worker == worker))
     }
 
     /// Whether this worker is of no more use, even if it still answers a halt.
     fn has_failed(&self, worker: WorkerId) -> bool {
-        self.attempt.savers.contains_key(&worker)
-            || self.attempt.exiting.contains_key(&worker)
+        self.attempt.last_save.has_failed(worker)
             || matches!(&self.state, State::Halting(halt) if halt.has_lost(worker))
-    }
-
-    /// The workers that the job cannot end without.
-    fn needed(&self) -> impl Iterator<Item = &Holder> {
-        self.plan.holders().chain(&self.attempt.leaving)
-    }
-
-    /// Whether the newest plan gives this seat to a joiner that has yet to confirm.
-    fn is_entering(&self, seat: Seat) -> bool {
-        self.attempt.entering && self.plan.is_joining(seat)
     }
 
     fn is_running(&self) -> bool {
@@ -402,25 +362,18 @@ impl<P: Planner> Leader<P> {
     fn store(&mut self, mut plan: Plan) {
         if plan.begin == Begin::Afresh {
             (self.attempt, self.cuts) = (Attempt::default(), None);
+            self.stalls.cancel_growth();
         }
-        plan.blocks.clone_from(&self.roster.blocks);
-        let entering = plan.is_at_edge();
-        self.adopt(plan, entering);
+        plan.blocks = self.roster.blocks().to_vec();
+        let is_changing = plan.is_at_edge();
+        self.adopt(plan, is_changing);
         self.outputs.push_back(Output::Store(Arc::clone(&self.plan)));
         self.state = State::Storing(VecDeque::new());
     }
 
-    fn adopt(&mut self, plan: Plan, entering: bool) {
-        self.attempt.entering = entering;
-        self.attempt.leaving = if entering { plan.leavers.clone() } else { Vec::new() };
+    fn adopt(&mut self, plan: Plan, is_changing: bool) {
         self.plan = Arc::new(plan);
-        self.named = self.needed().enumerate().map(|(at, holder)| (holder.worker, at)).collect();
-    }
-
-    fn mark(&mut self, phase: Phase, now: Time) {
-        if let Some(stall) = &mut self.stall {
-            stall.watch.mark(phase, now);
-        }
+        self.attempt.members.adopt(Arc::clone(&self.plan), is_changing);
     }
 
     fn new_holder(&mut self, seat: Seat, node: NodeId) -> Holder {
@@ -454,7 +407,7 @@ impl<P: Planner> Leader<P> {
     }
 
     fn node_event(&self, node: &NodeId, change: NodeChange) -> Event {
-        let block = self.roster.blocks.iter().filter(|block| block.belongs_to(node));
+        let block = self.roster.blocks().iter().filter(|block| block.belongs_to(node));
         Event::Node { node: node.clone(), change, seats: block.flat_map(|b| b.seats()).collect() }
     }
 

@@ -11,7 +11,7 @@ use crate::{Event, HealthIssue, Need, NodeId, Order, Outcome, PairTest, Planner,
 pub(super) struct NodeTests {
     present: Option<Round>,
     /// Nodes that have passed their own check after a quarantine.
-    pub(super) waiting: BTreeSet<NodeId>,
+    waiting: BTreeSet<NodeId>,
     rounds: u64,
 }
 
@@ -25,6 +25,10 @@ struct Round {
 }
 
 impl NodeTests {
+    pub(super) fn enqueue(&mut self, node: NodeId) {
+        self.waiting.insert(node);
+    }
+
     pub(super) fn deadline(&self) -> Option<Time> {
         self.present.as_ref().map(|round| round.deadline)
     }
@@ -41,12 +45,12 @@ impl NodeTests {
 
 impl<P: Planner> Leader<P> {
     /// Tests all usable nodes, unless a node test is under way.
-    pub(super) fn test_nodes(&mut self, now: Time) {
+    pub(super) fn test_nodes(&mut self) {
         let nodes: Vec<NodeId> = self.roster.usable().map(|node| node.id().clone()).collect();
         if self.node_tests.present.is_none()
             && (nodes.len() > 1 || self.config.job_config.only_checks)
         {
-            self.begin_round(NodeTest::new(nodes, Vec::new()), now);
+            self.begin_round(NodeTest::new(nodes, Vec::new()));
         }
     }
 
@@ -59,8 +63,8 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub(super) fn advance_node_tests(&mut self, now: Time) {
-        let is_over = |round: &mut Round| round.awaited.is_empty() || round.deadline <= now;
+    pub(super) fn advance_node_tests(&mut self) {
+        let is_over = |round: &mut Round| round.awaited.is_empty() || round.deadline <= self.now;
         if let Some(Round { mut node_test, pairs, awaited, failures, .. }) =
             self.node_tests.present.take_if(is_over)
         {
@@ -75,13 +79,13 @@ impl<P: Planner> Leader<P> {
                 ((a, b), failure)
             };
             node_test.learn(pairs.into_iter().map(judge).collect());
-            self.begin_round(node_test, now);
+            self.begin_round(node_test);
         }
         if self.node_tests.present.is_none() && !self.node_tests.waiting.is_empty() {
             let suspects: Vec<_> =
                 std::mem::take(&mut self.node_tests.waiting).into_iter().collect();
             let good = self.roster.usable().take(suspects.len()).map(|node| node.id().clone());
-            self.begin_round(NodeTest::new(suspects, good.collect()), now);
+            self.begin_round(NodeTest::new(suspects, good.collect()));
         }
     }
 
@@ -90,12 +94,12 @@ impl<P: Planner> Leader<P> {
         u64::from(self.config.term) << 32 | self.node_tests.rounds
     }
 
-    fn begin_round(&mut self, mut node_test: NodeTest, now: Time) {
+    fn begin_round(&mut self, mut node_test: NodeTest) {
         node_test.good.retain(|node| self.roster.get(node).is_some());
         node_test.suspects.retain(|node| self.roster.get(node).is_some());
         let pairs = node_test.next_round();
         if pairs.is_empty() {
-            return self.conclude_node_test(node_test, now);
+            return self.conclude_node_test(node_test);
         }
         self.node_tests.rounds += 1;
         let (round, timeout) = (self.round_number(), self.config.timeouts.check);
@@ -104,13 +108,13 @@ impl<P: Planner> Leader<P> {
                 self.order(node, Order::Pair(PairTest { round, peer, timeout }));
             }
         }
-        let deadline = now + timeout + self.config.timeouts.node;
+        let deadline = self.now + timeout + self.config.timeouts.node;
         let awaited = pairs.iter().flat_map(|(a, b)| [a.clone(), b.clone()]).collect();
         self.node_tests.present =
             Some(Round { node_test, pairs, awaited, failures: BTreeMap::new(), deadline });
     }
 
-    fn conclude_node_test(&mut self, NodeTest { good, bad, suspects, .. }: NodeTest, now: Time) {
+    fn conclude_node_test(&mut self, NodeTest { good, bad, suspects, .. }: NodeTest) {
         let is_checking =
             |id: &&NodeId| self.roster.get(id).is_some_and(|node| node.status == Status::Checking);
         // With nobody to be tested with, its own check is all that speaks for a node.
@@ -127,7 +131,7 @@ impl<P: Planner> Leader<P> {
         }
         for (node, reason) in bad {
             if is_return {
-                self.quarantine(&node, reason, now);
+                self.quarantine(&node, reason);
             } else {
                 self.on_unwell(node, HealthIssue::new(Source::Check, Need::Quarantine, &reason));
             }

@@ -5,7 +5,7 @@ use super::roster::Status;
 use super::{Cuts, Leader, Output, State};
 use crate::{
     Cause, Epoch, Event, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange, NodeId,
-    NodeSnapshot, Notice, Obstacle, Order, Planner, Profile, Seat, Signal, Time,
+    NodeSnapshot, Notice, Obstacle, Order, Planner, Profile, Seat, Signal,
 };
 
 /// How much news of a node is kept while it waits to be taken in.
@@ -29,9 +29,9 @@ impl Arrival {
 }
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn on_arrived(&mut self, link: LinkId, hello: Hello, now: Time) {
+    pub(super) fn on_arrived(&mut self, link: LinkId, hello: Hello) {
         let waiting = match &mut self.state {
-            State::Gathering(gathering) => gathering.on_arrived(&hello, now),
+            State::Gathering(gathering) => gathering.on_arrived(&hello, self.now),
             _ => None,
         };
         let Hello { profile, node_snapshot, news, .. } = hello;
@@ -43,55 +43,55 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub(super) fn on_lost(&mut self, id: &NodeId, loss: Loss, now: Time) {
+    pub(super) fn on_lost(&mut self, id: &NodeId, loss: Loss) {
         self.arrivals.remove(id);
         let Some(node) = self.roster.get(id) else { return };
         let loss = match node.status {
             Status::Draining(_) | Status::Left(_) => Loss::Drained,
             Status::Rebooting => Loss::Rebooting,
             _ => {
-                self.roster.count_loss(id, now);
+                self.roster.count_loss(id, self.now);
                 self.emit_node(id, NodeChange::Lost(loss.clone()));
                 loss
             }
         };
-        self.lose_workers(id, &loss, now);
+        self.lose_workers(id, &loss);
         self.node_tests.on_lost(id);
         self.roster.remove(id);
     }
 
     /// Its agent is about to leave too.
-    pub(super) fn on_out_of_memory(&mut self, id: &NodeId, now: Time) {
+    pub(super) fn on_out_of_memory(&mut self, id: &NodeId) {
         self.emit_node(id, NodeChange::Lost(Loss::OutOfMemory));
         self.roster.set_status(id, Status::Left(Signal::KILL));
-        self.lose_workers(id, &Loss::OutOfMemory, now);
+        self.lose_workers(id, &Loss::OutOfMemory);
     }
 
     /// Frees the node's seats, and counts the workers in them as failed.
-    pub(super) fn lose_workers(&mut self, node: &NodeId, loss: &Loss, now: Time) {
-        self.roster.vacate(node, now + self.config.timeouts.join);
+    pub(super) fn lose_workers(&mut self, node: &NodeId, loss: &Loss) {
+        self.roster.vacate(node, self.now + self.config.timeouts.join);
         let cause = match loss {
             Loss::OutOfMemory => Cause::OutOfMemory,
             _ => Cause::NodeLost(loss.clone()),
         };
         let here = |holder: &&Holder| holder.node == *node && self.live(holder.worker).is_some();
-        for holder in self.needed().filter(here).cloned().collect::<Vec<_>>() {
-            self.on_fault(holder, cause.clone(), now);
+        for holder in self.attempt.members.needed().filter(here).cloned().collect::<Vec<_>>() {
+            self.on_fault(holder, cause.clone());
         }
-        self.attempt.joiners.retain(|_, joiner| joiner.holder.node != *node);
+        self.attempt.joiners.take(|joiner| joiner.node == *node);
         self.changed = true;
     }
 
     /// Takes in the nodes that the plan no longer names. Whatever they held counts for nothing.
-    pub(super) fn admit_arrivals(&mut self, now: Time) {
+    pub(super) fn admit_arrivals(&mut self) {
         for id in self.arrivals.keys().cloned().collect::<Vec<_>>() {
             let may = match self.state {
-                State::Running => self.needed().all(|holder| holder.node != id),
+                State::Running => !self.attempt.members.need(&id),
                 State::Rendezvous(_) => true,
                 _ => false,
             };
             if let Some(arrival) = may.then(|| self.arrivals.remove(&id)).flatten() {
-                self.admit(&id, arrival, now);
+                self.admit(&id, arrival);
             }
         }
     }
@@ -99,8 +99,7 @@ impl<P: Planner> Leader<P> {
     fn admit(
         &mut self,
         id: &NodeId,
-        Arrival { link, profile, node_snapshot, news }: Arrival,
-        now: Time,
+        Arrival { link, profile, node_snapshot, news }: Arrival
     ) {
         self.roster.insert(link, profile);
         for news in &news {
@@ -112,7 +111,7 @@ impl<P: Planner> Leader<P> {
                 _ => {}
             }
         }
-        self.recall_remediations(id, now);
+        self.recall_remediations(id);
         if let Some(&News::Drain(signal)) = news.iter().find(|news| matches!(news, News::Drain(_)))
         {
             self.roster.set_status(id, Status::Draining(signal));
@@ -122,13 +121,13 @@ impl<P: Planner> Leader<P> {
         if let Some(node_snapshot) = node_snapshot {
             let may_stay = node_snapshot.start.is_same_attempt(self.plan.start);
             let seats: Vec<_> =
-                block.iter().flat_map(|&at| self.roster.blocks[at].seats()).collect();
+                block.iter().flat_map(|&at| self.roster.blocks()[at].seats()).collect();
             self.next_worker = self.next_worker.max(node_snapshot.newest_worker.0);
             for holder in node_snapshot.live {
                 let has_closed = node_snapshot.notices.contains(&(holder.worker, Notice::Closed));
                 if may_stay && !has_closed && seats.contains(&holder.seat) {
                     self.order(id, Order::SetAside(holder.worker));
-                    self.await_joiner(holder, now);
+                    self.await_joiner(holder);
                 } else {
                     self.order(id, Order::Kill(holder.worker));
                 }
@@ -144,16 +143,16 @@ impl<P: Planner> Leader<P> {
             self.brief(id);
         }
         if let Some(block) = block {
-            self.seat(id, block, &left_empty, now);
+            self.seat(id, block, &left_empty);
         }
         for (worker, notice) in notices {
             match notice {
-                Notice::Started { pid, .. } => drop(self.attempt.pids.insert(worker, pid)),
-                Notice::NeedsRecord => self.on_notice(worker, notice, now),
+                Notice::Started { pid, .. } => self.attempt.processes.add(worker, pid),
+                Notice::NeedsRecord => self.on_notice(worker, notice),
                 _ => {}
             }
         }
-        news.into_iter().for_each(|news| self.on_news(id.clone(), news, now));
+        news.into_iter().for_each(|news| self.on_news(id.clone(), news));
     }
 
     pub(super) fn takes_joiners(&self) -> bool {
@@ -168,31 +167,31 @@ impl<P: Planner> Leader<P> {
     }
 
     /// A node's seats get another try, but for those that it was itself told to leave empty.
-    fn seat(&mut self, id: &NodeId, block: usize, left_empty: &[Seat], now: Time) {
+    fn seat(&mut self, id: &NodeId, block: usize, left_empty: &[Seat]) {
         self.roster.seat(id, Some(block));
         self.emit_node(id, NodeChange::Seated);
-        for seat in self.roster.blocks[block].seats() {
+        for seat in self.roster.blocks()[block].seats() {
             if !left_empty.contains(&seat) {
                 self.attempt.vacancies.try_again(seat);
             }
-            self.start_joiner(seat, now);
+            self.start_joiner(seat);
         }
     }
 
     /// Gives free blocks to nodes that have none.
-    pub(super) fn seat_spares(&mut self, now: Time) {
+    pub(super) fn seat_spares(&mut self) {
         let Some(spares) = self.is_running().then(|| self.roster.usable()) else { return };
         let spares = spares.filter(|node| node.block.is_none());
         for (id, is_new) in spares.map(|n| (n.id().clone(), n.is_new)).collect::<Vec<_>>() {
-            let has_no_job = !self.has_job && !self.attempt.pids.is_empty();
-            let has_room = || self.roster.blocks.iter().any(|block| block.node.is_none());
-            let may_restart = has_no_job && self.attempt.finished.is_empty();
+            let has_no_job = !self.has_job && self.attempt.processes.count() > 0;
+            let has_room = || self.roster.blocks().iter().any(|block| block.node.is_none());
+            let may_restart = has_no_job && !self.attempt.members.have_any_finished();
             match self.vacancy(&id) {
-                Some(block) if self.takes_joiners() => self.seat(&id, block, &[], now),
+                Some(block) if self.takes_joiners() => self.seat(&id, block, &[]),
                 // As under torchrun, a script that cannot take a node in starts again with it.
                 block if may_restart && (block.is_some() || has_room()) => {
                     let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
-                    return self.restart_or_stop(decision, now);
+                    return self.restart_or_stop(decision);
                 }
                 None if is_new => {
                     self.roster.seat(&id, None);
@@ -203,48 +202,46 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub(super) fn expire_nodes(&mut self, now: Time) {
-        self.end_cool_downs(now);
+    pub(super) fn expire_nodes(&mut self) {
+        self.end_cool_downs();
         // A spare that can take the seats comes before giving them up.
-        self.seat_spares(now);
+        self.seat_spares();
         while self.is_running()
-            && let Some(block) = self.roster.give_up(now)
+            && let Some(block) = self.roster.give_up(self.now)
         {
             let seats: Vec<_> = block.seats().collect();
             let is_wanted = seats.iter().any(|seat| !self.planner.parked().contains(seat));
             let Some(node) = block.node.map(|contact| contact.node) else { continue };
             // That of a barred or a drained node was told at the time.
-            let status = self.roster.get(&node).map(|node| node.status);
+            let status = self.roster.status(&node);
             if !matches!(status, Some(Status::Barred | Status::Withdrawn)) {
                 self.emit(Event::Node { node, change: NodeChange::GivenUp, seats });
             }
             if let Some(obstacle) = self.planner.is_too_small(&self.plan).filter(|_| is_wanted) {
                 let decision = self.planner.decide_stuck(&self.plan, obstacle);
-                self.restart_or_stop(decision, now);
+                self.restart_or_stop(decision);
             }
         }
         if self.is_running()
-            && let Some(cuts) = self.cuts.take_if(|cuts| cuts.deadline() <= now)
+            && let Some(cuts) = self.cuts.take_if(|cuts| cuts.deadline() <= self.now)
         {
-            self.evict_for(&cuts, now);
+            self.evict_for(&cuts);
         }
     }
 
-    pub(super) fn on_cut(&mut self, epoch: Epoch, node: NodeId, peer: NodeId, now: Time) {
-        let deadline = now + self.config.timeouts.node;
+    pub(super) fn on_cut(&mut self, epoch: Epoch, node: NodeId, peer: NodeId) {
+        let deadline = self.now + self.config.timeouts.node;
         self.cuts.get_or_insert(Cuts::until(deadline)).add(epoch, node, peer);
     }
 
     /// Does without the node that is in most of the cuts that still matter.
-    fn evict_for(&mut self, cuts: &Cuts, now: Time) {
-        let in_use = |epoch: Epoch| {
-            epoch == self.plan.epoch || self.attempt.entering && epoch.next() == self.plan.epoch
-        };
+    fn evict_for(&mut self, cuts: &Cuts) {
+        let in_use = |epoch| self.attempt.members.use_epoch(epoch);
         let is_linked = |node: &NodeId| self.roster.get(node).is_some();
         let matters = |epoch, a: &NodeId, b: &NodeId| in_use(epoch) && is_linked(a) && is_linked(b);
         if let Some((id, peer)) = cuts.worst(&self.config.node, matters) {
             self.outputs.extend(self.roster.get(id).map(|node| Output::HangUp(node.link)));
-            self.on_lost(id, Loss::CutOff(peer.clone()), now);
+            self.on_lost(id, Loss::CutOff(peer.clone()));
         }
     }
 }

@@ -13,13 +13,12 @@ impl<P: Planner> Leader<P> {
     /// None while no workers run.
     pub fn footing(&self) -> Option<Footing> {
         let attempt = &self.attempt;
-        let is_fixed = attempt.constraints.as_ref().is_some_and(|it| !it.allow_new_members());
         let facts = [
             self.has_job,
             attempt.loop_state.has_opened(),
-            attempt.entering,
+            attempt.members.is_changing(),
             attempt.loop_state.is_released(),
-            is_fixed,
+            attempt.script.allows_new_members(),
         ];
         let is_idle = matches!(self.state, State::Rendezvous(_) | State::Gathering(_));
         (!is_idle).then_some(Footing(self.plan.epoch, facts))
@@ -50,7 +49,7 @@ impl<P: Planner> Leader<P> {
         {
             let copies = self.copies_without(|other| other.worker == holder.worker);
             let cause = Cause::Hung(Box::new(hang_verdict.hang.clone()));
-            hang_verdict.is_fatal = !self.named.contains_key(&holder.worker)
+            hang_verdict.is_fatal = !self.attempt.members.contains(holder.worker)
                 || !self.would_give_up(holder, cause, &copies);
         }
         hang_verdict
@@ -69,14 +68,14 @@ impl<P: Planner> Leader<P> {
 
     fn copies_without(&self, is_gone: impl Fn(&Holder) -> bool) -> Vec<Holder> {
         let has_state = |it: &&Holder| {
-            !is_gone(it) && !self.has_failed(it.worker) && !self.is_entering(it.seat)
+            !is_gone(it) && !self.has_failed(it.worker) && !self.attempt.members.is_entering(it.seat)
         };
         self.plan.holders().filter(has_state).cloned().collect()
     }
 
     fn would_give_up(&self, holder: &Holder, cause: Cause, copies: &[Holder]) -> bool {
         let faults = [self.fault_of(holder.clone(), cause)];
-        let situation = self.situation(&self.plan, &faults, copies, self.stage(None), self.now);
+        let situation = self.situation(&self.plan, &faults, copies, self.stage(None));
         matches!(self.planner.foresee(&situation, true).action, Action::Restart | Action::Stop)
     }
 }

@@ -5,63 +5,65 @@ use std::time::Duration;
 use super::{Attempt, Leader, LoopPhase};
 use crate::{
     Cause, Event, Exit, Fault, FromAgent, Loss, Notice, Order, Outcome, Phase, Planner, Signal,
-    Stage, Time, WorkerId,
+    Stage, WorkerId,
 };
 
 /// How long workers may go on after the loop once one of them has failed there.
 const TO_FINISH: Duration = Duration::from_secs(3600);
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn on_notice(&mut self, worker: WorkerId, notice: Notice, now: Time) {
+    pub(super) fn on_notice(&mut self, worker: WorkerId, notice: Notice) {
         let Some(holder) = self.live(worker).cloned() else { return };
-        let in_plan = self.named.contains_key(&worker);
+        let in_plan = self.attempt.members.contains(worker);
         match notice {
             Notice::Started { pid, warm } => {
-                self.changed |= self.attempt.pids.is_empty();
-                self.attempt.pids.insert(worker, pid);
-                self.attempt.is_forecast_due |= in_plan;
-                self.attempt.started = self.attempt.started.max(in_plan.then_some(now));
+                self.changed |= self.attempt.processes.count() == 0;
+                self.attempt.processes.add(worker, pid);
+                if in_plan {
+                    self.forecasts.renew();
+                    self.attempt.loop_state.on_founder_started(self.now);
+                }
                 let node = holder.node.clone();
                 let event = Event::WorkerStarted { holder, pid, warm, joiner: !in_plan };
                 self.tell(&node, FromAgent::Event(event));
             }
-            Notice::Pace(pace) => self.on_pace(holder, pace, now),
+            Notice::Pace(pace) => self.on_pace(holder, pace),
             Notice::Sighted(stall_report) => {
-                self.on_sighted(holder, stall_report.map(|boxed| *boxed), now)
+                self.on_sighted(holder, stall_report.map(|boxed| *boxed))
             }
             Notice::Stalled(cause) => self.warn(holder.node.clone(), Some(holder), cause, None),
             Notice::Symptom(cause) => self.on_symptom(holder.node, Some(worker), cause),
             Notice::Failing(time) => {
-                self.attempt.failing.insert(worker, now.saturating_sub(time));
+                self.attempt.processes.set_failing(worker, self.now.saturating_sub(time));
             }
             Notice::Exiting(commit) => self.on_exiting(holder, commit),
             Notice::Progress(progress) => self.on_progress(progress),
-            Notice::Constrained(found) => self.on_constrained(*found, now),
-            Notice::HoldsBack { epoch, ranks } => self.on_holds_back(epoch, ranks, now),
-            Notice::LastWords(output) => drop(self.attempt.last_words.insert(worker, output)),
+            Notice::Constrained(found) => self.on_constrained(*found),
+            Notice::HoldsBack { epoch, ranks } => self.on_holds_back(epoch, ranks),
+            Notice::LastWords(output) => self.attempt.processes.set_last_words(worker, output),
             Notice::Remarked(remark) => self.emit(Event::Remarked(remark)),
             Notice::HasJob => self.has_job = true,
             Notice::HasNoJob => self.has_job = self.attempt.loop_state.is_entered(),
-            Notice::Saves => self.attempt.saves = true,
+            Notice::Saves => self.attempt.last_save.enable(),
             Notice::Hosting(store_address) => self.order_all(Order::Meet(store_address)),
             Notice::NeedsRecord => self.on_needs_record(&holder),
             Notice::Lent { to, record } => self.on_lent(to, record),
             Notice::Ready if in_plan => drop(self.attempt.loop_state.reach(LoopPhase::Opening)),
-            Notice::Ready => self.on_joiner_ready(holder.seat, now),
+            Notice::Ready => self.changed |= self.attempt.joiners.on_ready(holder.seat, self.now),
             Notice::Halted { epoch, commit } => self.on_halted(worker, epoch, commit),
             Notice::Switched(epoch) if epoch != self.plan.epoch => {}
-            Notice::Switched(_) if self.plan.is_at_edge() => self.on_edge_reached(now),
-            Notice::Switched(_) => self.mark(Phase::Switch, now),
+            Notice::Switched(_) if self.plan.is_at_edge() => self.on_edge_reached(),
+            Notice::Switched(_) => self.stalls.mark(Phase::Switch, self.now),
             Notice::Entered(epoch) if epoch == self.plan.epoch && self.plan.is_at_edge() => {
-                self.on_entered(now);
+                self.on_entered();
             }
             Notice::Entered(_) => {
                 if self.attempt.loop_state.reach(LoopPhase::Open) {
                     self.changed = true;
-                    self.mark(Phase::Start, now);
+                    self.stalls.mark(Phase::Start, self.now);
                     self.emit(Event::LoopOpened);
-                    if let Some(started) = self.attempt.started {
-                        self.planner.set_up_took(now.saturating_sub(started));
+                    if let Some(started) = self.attempt.loop_state.started() {
+                        self.planner.set_up_took(self.now.saturating_sub(started));
                     }
                 }
             }
@@ -69,32 +71,34 @@ impl<P: Planner> Leader<P> {
                 if epoch == self.plan.epoch {
                     self.planner.stepped();
                 }
-                if let Some(mut stall) = self.stall.take_if(|stall| stall.epoch <= epoch) {
-                    stall.watch.mark(Phase::Step, now);
-                    self.emit(Event::Recovered { epoch, step, phases: stall.watch.phases });
+                if let Some(phases) = self.stalls.end_recovery(epoch, self.now) {
+                    self.emit(Event::Recovered { epoch, step, phases });
                 }
-                self.end_pause(epoch, step, now);
+                let usual_step = || self.attempt.watch.usual_step();
+                if let Some(phases) = self.stalls.end_growth(epoch, usual_step, self.now) {
+                    self.emit(Event::Grown { epoch, step, phases });
+                }
             }
             Notice::Closed if in_plan => self.attempt.loop_state.close(worker),
-            Notice::Closed => self.on_fault(holder, Cause::LeftEarly, now),
+            Notice::Closed => self.on_fault(holder, Cause::LeftEarly),
             Notice::Failed(Cause::BadInput { message })
                 if in_plan
-                    && !self.is_entering(holder.seat)
+                    && !self.attempt.members.is_entering(holder.seat)
                     && !self.attempt.loop_state.is_released() =>
             {
                 self.end(Outcome::BadInput(message));
             }
             Notice::Failed(cause) | Notice::Exited(Exit::Failure(cause)) => {
-                self.on_fault(holder, cause, now)
+                self.on_fault(holder, cause)
             }
             Notice::Exited(Exit::Success)
                 if self.attempt.loop_state.is_entered()
                     && !self.attempt.loop_state.is_released() =>
             {
-                self.on_fault(holder, Cause::LeftEarly, now);
+                self.on_fault(holder, Cause::LeftEarly);
             }
             Notice::Exited(Exit::Success) => {
-                self.attempt.finished.insert(worker);
+                self.attempt.members.finish(worker);
                 self.excuse(worker);
                 self.order_all(Order::Departed(holder.seat));
             }
@@ -102,30 +106,29 @@ impl<P: Planner> Leader<P> {
     }
 
     /// The others may be writing the job's results, so they go on. A call that needs this worker fails.
-    pub(super) fn on_fault_after_the_loop(&mut self, fault: Fault, now: Time) {
-        self.attempt.finished.insert(fault.holder.worker);
+    pub(super) fn on_fault_after_the_loop(&mut self, fault: Fault) {
+        self.attempt.members.finish(fault.holder.worker);
         self.order_all(Order::Departed(fault.holder.seat));
-        if self.attempt.doomed.is_some() {
+        if self.attempt.loop_state.deadline().is_some() {
             return;
         }
         let outcome = match fault.cause {
             Cause::NodeLost(Loss::Drained) => Outcome::Stopped(Signal::TERM),
             Cause::BadInput { message } => Outcome::BadInput(message),
             _ => {
-                let decision = self.decide(&[fault], &[], Stage::Closed, now);
-                self.announce(decision, now);
+                let decision = self.decide(&[fault], &[], Stage::Closed);
+                self.announce(decision);
                 Outcome::Failed
             }
         };
-        self.attempt.doomed = Some((outcome, now + TO_FINISH));
+        self.attempt.loop_state.fail(outcome, self.now + TO_FINISH);
     }
 
-    pub(super) fn finish(&mut self, now: Time) {
-        let Attempt { finished, doomed, .. } = &self.attempt;
-        let have_all_ended = finished.len() >= self.named.len()
-            && self.needed().all(|holder| finished.contains(&holder.worker));
-        if self.is_running() && (have_all_ended || doomed.as_ref().is_some_and(|it| it.1 <= now)) {
-            self.end(doomed.clone().map_or(Outcome::Succeeded, |(outcome, _)| outcome));
+    pub(super) fn finish(&mut self) {
+        let Attempt { members, loop_state, .. } = &self.attempt;
+        let is_late = loop_state.deadline().is_some_and(|deadline| deadline <= self.now);
+        if self.is_running() && (members.have_all_finished() || is_late) {
+            self.end(loop_state.outcome());
         }
     }
 
@@ -138,17 +141,17 @@ impl<P: Planner> Leader<P> {
             || !self.is_running()
             || self.plan.members.is_empty()
             || closed.is_empty()
-            || closed.len() + joiners.len() < self.named.len()
-            || !self.needed().all(|h| self.is_entering(h.seat) || closed.contains(&h.worker))
+            || closed.len() + joiners.count() < self.attempt.members.count()
+            || !self.attempt.members.needed().all(|h| self.attempt.members.is_entering(h.seat) || closed.contains(&h.worker))
         {
             return;
         }
-        for joiner in std::mem::take(&mut self.attempt.joiners).into_values() {
-            self.attempt.finished.insert(joiner.holder.worker);
-            self.order(&joiner.holder.node, Order::Kill(joiner.holder.worker));
+        for joiner in self.attempt.joiners.take(|_| true) {
+            self.attempt.members.finish(joiner.worker);
+            self.order(&joiner.node, Order::Kill(joiner.worker));
         }
         self.attempt.loop_state.reach(LoopPhase::Released);
-        self.stall = None;
+        self.stalls.cancel_recovery();
         self.emit(Event::LoopClosed);
         self.order_all(Order::Release(self.plan.epoch));
     }

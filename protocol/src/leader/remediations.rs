@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Leader;
 use super::roster::Status;
-use crate::{Bar, NodeChange, NodeId, Order, Planner, Remediation, Time};
+use crate::{Bar, NodeChange, NodeId, Order, Planner, Remediation};
 
 /// Each quarantine of a node is twice as long as its last, up to this or to `--cool-down`.
 const LONGEST_QUARANTINE: Duration = Duration::from_secs(3600);
@@ -15,45 +15,40 @@ impl<P: Planner> Leader<P> {
         &mut self,
         node: &NodeId,
         remediation: Remediation,
-        why: String,
-        now: Time,
+        why: String
     ) {
-        let joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
-        let here = self.needed().chain(joiners).filter(|holder| holder.node == *node);
-        let here = here.filter(|holder| !self.attempt.savers.contains_key(&holder.worker));
+        let joiners = self.attempt.joiners.holders();
+        let here = self.attempt.members.needed().chain(joiners).filter(|holder| holder.node == *node);
+        let here = here.filter(|holder| !self.attempt.last_save.is_saver(holder.worker));
         for worker in here.map(|holder| holder.worker).collect::<Vec<_>>() {
             self.order(node, Order::Kill(worker));
         }
-        self.attempt.joiners.retain(|_, joiner| joiner.holder.node != *node);
+        self.attempt.joiners.take(|joiner| joiner.node == *node);
         match remediation {
             // It is told once the job can do without it.
-            Remediation::Reboot => {
-                self.roster.set_status(node, Status::Rebooting);
-                let block = self.roster.vacate(node, now + self.config.timeouts.reboot);
-                self.reboot = block.map(|block| (node.clone(), block as u32));
-            }
-            Remediation::Quarantine => self.quarantine(node, why, now),
+            Remediation::Reboot => self.roster.begin_reboot(node, self.now + self.config.timeouts.reboot),
+            Remediation::Quarantine => self.quarantine(node, why),
             Remediation::GiveUp => {
                 self.emit_node(node, NodeChange::Barred(why));
                 self.roster.set_status(node, Status::Barred);
-                self.roster.stop_keeping_for(node, now);
+                self.roster.stop_keeping_for(node, self.now);
             }
         }
     }
 
     /// For a node that has no workers.
-    pub(super) fn quarantine(&mut self, node: &NodeId, reason: String, now: Time) {
+    pub(super) fn quarantine(&mut self, node: &NodeId, reason: String) {
         let first = self.config.timeouts.cool_down;
         let doubled = first * (1 << self.planner.record(node).quarantines.min(12));
         let time = doubled.min(LONGEST_QUARANTINE.max(first));
         self.emit_node(node, NodeChange::Quarantined { time, reason });
-        self.roster.set_status(node, Status::CoolingDown(now + time));
-        self.roster.vacate(node, now + self.config.timeouts.join);
+        self.roster.set_status(node, Status::CoolingDown(self.now + time));
+        self.roster.vacate(node, self.now + self.config.timeouts.join);
         self.changed = true;
     }
 
     /// What was decided about a node holds under any leader, and when it comes again.
-    pub(super) fn recall_remediations(&mut self, node: &NodeId, now: Time) {
+    pub(super) fn recall_remediations(&mut self, node: &NodeId) {
         let record = self.planner.record(node);
         let health_issue = self.roster.get(node).and_then(|node| node.health_issue.clone());
         if record.is_rebooting {
@@ -63,13 +58,13 @@ impl<P: Planner> Leader<P> {
             (Some(Bar::ForGood), _) => self.roster.set_status(node, Status::Barred),
             (Some(Bar::UntilResumed), _) => {
                 self.roster.set_status(node, Status::Withdrawn);
-                self.free_seats_of(node, now);
+                self.free_seats_of(node);
             }
             (Some(Bar::Until(end)), _) => self.roster.set_status(node, Status::CoolingDown(end)),
-            (None, Some(health_issue)) => self.quarantine(node, health_issue.to_string(), now),
+            (None, Some(health_issue)) => self.quarantine(node, health_issue.to_string()),
             (None, None) if self.roster.keeps_being_lost(node) => {
                 let time = self.config.timeouts.cool_down;
-                self.roster.set_status(node, Status::CoolingDown(now + time));
+                self.roster.set_status(node, Status::CoolingDown(self.now + time));
                 self.emit_node(node, NodeChange::CoolingDown(time));
             }
             (None, None) => {}
@@ -77,38 +72,38 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn order_reboot(&mut self) {
-        if let Some((node, block)) = self.reboot.take() {
+        if let Some((node, block)) = self.roster.take_reboot() {
             self.order(&node, Order::Reboot(block));
         }
     }
 
-    pub(super) fn on_reboot_failed(&mut self, id: &NodeId, reason: String, now: Time) {
+    pub(super) fn on_reboot_failed(&mut self, id: &NodeId, reason: String) {
         let Some(node) = self.roster.get(id).filter(|node| node.status == Status::Rebooting) else {
             return;
         };
         let health_issue = node.health_issue.clone();
         self.emit_node(id, NodeChange::RebootFailed(reason));
         match health_issue {
-            Some(health_issue) => self.quarantine(id, health_issue.to_string(), now),
+            Some(health_issue) => self.quarantine(id, health_issue.to_string()),
             None => self.roster.set_status(id, Status::Usable),
         }
     }
 
-    pub(super) fn end_cool_downs(&mut self, now: Time) {
-        for node in self.roster.cooled_down(now) {
+    pub(super) fn end_cool_downs(&mut self) {
+        for node in self.roster.cooled_down(self.now) {
             self.roster.set_status(&node, Status::Checking);
             self.order(&node, Order::Check);
         }
     }
 
-    pub(super) fn on_checked(&mut self, id: &NodeId, result: Result<(), String>, now: Time) {
+    pub(super) fn on_checked(&mut self, id: &NodeId, result: Result<(), String>) {
         if result.is_ok() {
             self.roster.set_health_issue(id, None);
         }
         if self.roster.get(id).is_some_and(|node| node.status == Status::Checking) {
             match result {
-                Ok(()) => drop(self.node_tests.waiting.insert(id.clone())),
-                Err(reason) => self.quarantine(id, reason, now),
+                Ok(()) => self.node_tests.enqueue(id.clone()),
+                Err(reason) => self.quarantine(id, reason),
             }
         }
     }

@@ -1,5 +1,7 @@
 //! The start of all workers: wait for enough nodes, give each its seats, and plan.
 
+use std::time::Duration;
+
 use super::roster::Status;
 use super::{Leader, LeaderConfig, Sequel, State};
 use crate::{Action, Decision, Event, MAX_SEATS, MeshError, NodeId, Outcome, Planner, Start, Time};
@@ -18,7 +20,7 @@ pub(super) struct Wait {
     /// The number of nodes that was last told of.
     told: usize,
     /// The end of a back-off.
-    pub(super) not_before: Option<Time>,
+    not_before: Option<Time>,
 }
 
 impl Wait {
@@ -26,19 +28,24 @@ impl Wait {
         Self { due, restarts: 0, enough_since: None, told: 0, not_before: None }
     }
 
-    pub(super) fn deadline(&self, LeaderConfig { timeouts, .. }: &LeaderConfig) -> Time {
+    /// When there is next something to do.
+    pub(super) fn next(&self, config: &LeaderConfig) -> Time {
+        self.not_before.unwrap_or(self.deadline(config))
+    }
+
+    fn deadline(&self, LeaderConfig { timeouts, .. }: &LeaderConfig) -> Time {
         self.enough_since.map_or(self.due, |since| since + timeouts.last_call)
     }
 }
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn restart_or_stop(&mut self, decision: Decision, now: Time) {
-        let sequel = self.announce(decision, now);
+    pub(super) fn restart_or_stop(&mut self, decision: Decision) {
+        let sequel = self.announce(decision);
         self.wind_down(sequel);
     }
 
     /// Tells of a decision to restart or to stop.
-    pub(super) fn announce(&mut self, mut decision: Decision, now: Time) -> Sequel {
+    pub(super) fn announce(&mut self, mut decision: Decision) -> Sequel {
         if decision.action == Action::Restart
             && decision.wanted != Action::Restart
             && let Some(obstacle) =
@@ -64,28 +71,25 @@ impl<P: Planner> Leader<P> {
             return Sequel::End(Outcome::Failed);
         }
         let timeouts = self.config.timeouts;
-        let due = now
-            + self
-                .reboot
-                .as_ref()
-                .map_or(timeouts.rendezvous, |_| timeouts.rendezvous.max(timeouts.reboot));
+        let reboot = if self.roster.is_reboot_due() { timeouts.reboot } else { Duration::ZERO };
+        let due = self.now + timeouts.rendezvous.max(reboot);
         Sequel::Restart(Wait {
             restarts,
-            not_before: Some(now + delay),
+            not_before: Some(self.now + delay),
             ..Wait::first(due + delay)
         })
     }
 
     /// The ranks that a restart is sure to have: those of the usable nodes, or of the least number.
     fn least_to_restart(&self) -> u32 {
-        let nodes = self.roster.blocks.iter().take(self.config.job_config.min_nodes as usize);
+        let nodes = self.roster.blocks().iter().take(self.config.job_config.min_nodes as usize);
         let usable: u32 = self.roster.usable().map(|node| node.profile.seats).sum();
         usable.max(nodes.map(|block| block.size).sum())
     }
 
-    pub(super) fn start(&mut self, now: Time) {
+    pub(super) fn start(&mut self) {
         let State::Rendezvous(wait) = &mut self.state else { return };
-        wait.not_before.take_if(|end| *end <= now);
+        wait.not_before.take_if(|end| *end <= self.now);
         if wait.not_before.is_some() || self.node_tests.deadline().is_some() {
             return;
         }
@@ -94,7 +98,7 @@ impl<P: Planner> Leader<P> {
         let is_first = self.plan.blocks.is_empty();
         let linked = self.roster.nodes().len();
         let worth_counting =
-            linked >= least || linked <= MAX_COUNTED as usize || wait.deadline(&self.config) <= now;
+            linked >= least || linked <= MAX_COUNTED as usize || wait.deadline(&self.config) <= self.now;
         if !worth_counting {
             return;
         }
@@ -105,15 +109,15 @@ impl<P: Planner> Leader<P> {
         if present < least {
             wait.enough_since = None;
             let is_news = std::mem::replace(&mut wait.told, present) != present;
-            let is_late = wait.deadline(&self.config) <= now;
+            let is_late = wait.deadline(&self.config) <= self.now;
             return self.wait_for_nodes(present, is_news, is_late);
         }
-        wait.enough_since.get_or_insert(now);
-        if is_first && present < most && now < wait.deadline(&self.config) {
+        wait.enough_since.get_or_insert(self.now);
+        if is_first && present < most && self.now < wait.deadline(&self.config) {
             return;
         }
         if job_config.only_checks {
-            return self.test_nodes(now);
+            return self.test_nodes();
         }
         let restarts = wait.restarts;
         let largest = self.roster.usable().map(|node| u64::from(node.profile.seats)).max();
@@ -124,11 +128,11 @@ impl<P: Planner> Leader<P> {
 
         match self.founding_nodes(&order) {
             Err(misfit) => return self.end(Outcome::BadInput(format!("--mesh: {misfit}"))),
-            Ok(0) => return self.wait_for_a_replica(present, now),
+            Ok(0) => return self.wait_for_a_replica(present),
             Ok(nodes) => order.truncate(nodes),
         }
         self.roster.lay_out(&order, job_config.max_nodes);
-        let blocks = self.roster.blocks.clone();
+        let blocks = self.roster.blocks().to_vec();
         let mut members = Vec::new();
         for (block, node) in blocks.iter().zip(&order) {
             members.extend(block.seats().map(|seat| self.new_holder(seat, node.clone())));
@@ -157,11 +161,11 @@ impl<P: Planner> Leader<P> {
     }
 
     /// There are as many nodes as `--nnodes` asks for, but no whole replica among them.
-    fn wait_for_a_replica(&mut self, present: usize, now: Time) {
+    fn wait_for_a_replica(&mut self, present: usize) {
         let State::Rendezvous(wait) = &mut self.state else { return };
         wait.enough_since = None;
         let is_news = std::mem::replace(&mut wait.told, present) != present;
-        if wait.due <= now {
+        if wait.due <= self.now {
             self.end(Outcome::CannotGoOn(format!(
                 "the {present} nodes that came in time hold no whole replica of --mesh {}, or fewer than --min-ranks; \
                  start more of them, or raise --rdzv-conf join_timeout",

@@ -4,13 +4,13 @@ use super::roster::Status;
 use super::{Leader, Output, State};
 use crate::{
     Block, Cause, Event, Fault, FromAgent, Holder, NodeChange, NodeId, Obstacle, Order, Outcome,
-    Plan, Planner, Reply, Request, Seat, Signal, Time,
+    Plan, Planner, Reply, Request, Seat, Signal,
 };
 
 type Answer = Result<Reply, String>;
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn on_request(&mut self, from: &NodeId, number: u64, request: Request, now: Time) {
+    pub(super) fn on_request(&mut self, from: &NodeId, number: u64, request: Request) {
         let arriving = self.arrivals.get(from).map(|arrival| arrival.link);
         let Some(link) = arriving.or(self.roster.get(from).map(|node| node.link)) else { return };
         let is_ending = self.attempt.loop_state.is_ending();
@@ -18,15 +18,15 @@ impl<P: Planner> Leader<P> {
             Request::ClusterStatus => Ok(Reply::ClusterStatus(Box::new(self.cluster_status()))),
             _ if !matches!(self.state, State::Running | State::Rendezvous(_)) => Ok(Reply::Busy),
             Request::Stop => Ok(self.stop_on_request(from)),
-            Request::Resume(node) => self.resume_node(&node, now),
+            Request::Resume(node) => self.resume_node(&node),
             _ if is_ending => Err("the job is ending".into()),
             _ if !self.is_running() || self.has_job && !self.attempt.loop_state.has_opened() => {
                 Ok(Reply::Busy)
             }
-            Request::Drain(node) => self.withdraw(&node, now),
-            Request::Scale(ranks) => self.scale(ranks, now),
+            Request::Drain(node) => self.withdraw(&node),
+            Request::Scale(ranks) => self.scale(ranks),
             Request::Checkpoint => self.order_checkpoint(),
-            Request::Foresee(seats, cause) => Ok(self.foresee_loss(&seats, &cause, now)),
+            Request::Foresee(seats, cause) => Ok(self.foresee_loss(&seats, &cause)),
         };
         let reply = FromAgent::Reply(number, answer.unwrap_or_else(Reply::Refused));
         self.outputs.push_back(Output::Send(link, reply));
@@ -39,11 +39,11 @@ impl<P: Planner> Leader<P> {
     }
 
     fn order_checkpoint(&mut self) -> Answer {
-        if !self.attempt.saves {
+        if !self.attempt.last_save.is_enabled() {
             return Err("the job keeps no checkpoints; give its reknit.Job a checkpoint_dir".into());
         }
         // One ballot is enough to tell all, and several could lead to several checkpoints.
-        let first = self.plan.members.first().filter(|_| !self.plan.hold && !self.attempt.entering);
+        let first = self.plan.members.first().filter(|_| !self.plan.hold && !self.attempt.members.is_changing());
         let Some(Holder { node, worker, .. }) = first.cloned() else { return Ok(Reply::Busy) };
         self.order(&node, Order::Checkpoint(worker));
         Ok(Reply::Underway)
@@ -51,25 +51,25 @@ impl<P: Planner> Leader<P> {
 
     fn status_of(&self, node: &NodeId) -> Result<Status, String> {
         let unknown = || format!("no node {node} is linked to the job; `reknit status` lists them");
-        self.roster.get(node).map(|node| node.status).ok_or_else(unknown)
+        self.roster.status(node).ok_or_else(unknown)
     }
 
-    fn withdraw(&mut self, node: &NodeId, now: Time) -> Answer {
-        let is_needed = self.needed().any(|holder| holder.node == *node);
+    fn withdraw(&mut self, node: &NodeId) -> Answer {
+        let is_needed = self.attempt.members.need(node);
         match self.status_of(node)? {
-            Status::Withdrawn if self.withdrawing.contains(node) => return Ok(Reply::Underway),
+            Status::Withdrawn if self.roster.withdrawing().contains(node) => return Ok(Reply::Underway),
             Status::Withdrawn => return Ok(Reply::Done),
             Status::Draining(_) | Status::Left(_) | Status::Rebooting => {
                 return Err(format!("node {node} is leaving already"));
             }
-            _ if self.attempt.entering => return Ok(Reply::Busy),
+            _ if self.attempt.members.is_changing() => return Ok(Reply::Busy),
             _ if self.plan.hold && self.roster.get(node).is_some_and(|it| it.block.is_some()) => {
                 return Err("the job waits for a repair, and needs every node that has seats; ask again once it trains".into());
             }
-            _ if is_needed && !self.attempt.finished.is_empty() => {
+            _ if is_needed && self.attempt.members.have_any_finished() => {
                 return Err("the job is ending".into());
             }
-            _ if self.withdrawing.is_empty() => {}
+            _ if self.roster.withdrawing().is_empty() => {}
             _ => return Ok(Reply::Busy),
         }
         let staying: Vec<_> = self.plan.holders().filter(|h| h.node != *node).cloned().collect();
@@ -104,46 +104,45 @@ impl<P: Planner> Leader<P> {
             }
             None => {}
         }
-        self.roster.set_status(node, Status::Withdrawn);
-        self.withdrawing.insert(node.clone());
+        self.roster.withdraw(node);
         self.emit_node(node, NodeChange::Draining);
         match smaller {
             _ if !is_needed => {}
             Some(plan) => self.store(plan),
-            None if self.attempt.loop_state.has_opened() => self.halt_to_part(Signal::TERM, now),
+            None if self.attempt.loop_state.has_opened() => self.halt_to_part(Signal::TERM),
             None => {
                 let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
-                self.restart_or_stop(decision, now);
+                self.restart_or_stop(decision);
             }
         }
         Ok(Reply::Underway)
     }
 
     /// Any node that is set aside may be resumed. It must pass its check, as after a quarantine.
-    fn resume_node(&mut self, node: &NodeId, now: Time) -> Answer {
+    fn resume_node(&mut self, node: &NodeId) -> Answer {
         match self.status_of(node)? {
             Status::Usable => Ok(Reply::Done),
             Status::Checking => Ok(Reply::Underway),
-            Status::Withdrawn if self.withdrawing.contains(node) => Ok(Reply::Busy),
+            Status::Withdrawn if self.roster.withdrawing().contains(node) => Ok(Reply::Busy),
             Status::Withdrawn | Status::Barred | Status::CoolingDown(_) => {
-                self.roster.set_status(node, Status::CoolingDown(now));
-                self.end_cool_downs(now);
+                self.roster.set_status(node, Status::CoolingDown(self.now));
+                self.end_cool_downs();
                 Ok(Reply::Underway)
             }
             _ => Err(format!("node {node} is leaving; start it again once it has")),
         }
     }
 
-    fn scale(&mut self, ranks: u32, now: Time) -> Answer {
+    fn scale(&mut self, ranks: u32) -> Answer {
         if !self.attempt.loop_state.has_opened() {
             return Err("the script has no reknit.Job, so it cannot change its size; \
                         `reknit drain` restarts it without a node"
                 .into());
-        } else if self.attempt.constraints.as_ref().is_some_and(|it| !it.allow_new_members()) {
+        } else if !self.attempt.script.allows_new_members() {
             return Err(
                 "the job's state cannot move between workers; `reknit status` says why".into()
             );
-        } else if self.attempt.entering {
+        } else if self.attempt.members.is_changing() {
             return Ok(Reply::Busy);
         }
         self.park(ranks)?;
@@ -153,10 +152,10 @@ impl<P: Planner> Leader<P> {
                 self.attempt.vacancies.end_request();
                 return Err(format!("seat {seat} cannot be filled; `reknit events` says why"));
             }
-            self.start_joiner(seat, now);
+            self.start_joiner(seat);
         }
         let is_done = self.plan.members.len() as u32 == ranks
-            && self.attempt.joiners.is_empty()
+            && self.attempt.joiners.count() == 0
             && !self.plan.hold;
         if is_done {
             self.attempt.vacancies.end_request();
@@ -178,7 +177,7 @@ impl<P: Planner> Leader<P> {
     }
 
     /// Parked seats stand in for those whose node is gone.
-    fn keep_the_size(&mut self, now: Time) {
+    fn keep_the_size(&mut self) {
         let parked = self.planner.parked().len() as u32;
         let has_no_node =
             |seat| !self.planner.parked().contains(&seat) && self.roster.node_of(seat).is_none();
@@ -187,16 +186,16 @@ impl<P: Planner> Leader<P> {
             && (0..self.plan.start.seats).map(Seat).any(has_no_node)
             && self.park(self.plan.start.seats.saturating_sub(parked)) == Ok(true)
         {
-            self.vacant().into_iter().for_each(|seat| self.start_joiner(seat, now));
+            self.vacant().into_iter().for_each(|seat| self.start_joiner(seat));
         }
     }
 
     /// A job that cannot train waits for a spare to take a drained node's seats. Any other gives them up.
-    pub(super) fn free_seats_of(&mut self, node: &NodeId, now: Time) {
+    pub(super) fn free_seats_of(&mut self, node: &NodeId) {
         if self.plan.hold || self.planner.is_too_small(&self.plan).is_some() {
-            self.roster.vacate(node, now + self.config.timeouts.join);
+            self.roster.vacate(node, self.now + self.config.timeouts.join);
         } else {
-            self.roster.stop_keeping_for(node, now);
+            self.roster.stop_keeping_for(node, self.now);
         }
     }
 
@@ -224,44 +223,43 @@ impl<P: Planner> Leader<P> {
     }
 
     /// Faults may have left a node with state that no replica can be made whole without.
-    fn call_off_drains(&mut self, now: Time) {
+    fn call_off_drains(&mut self) {
         let keeps = |node: &NodeId| self.plan.keepers.iter().any(|holder| holder.node == *node);
-        let needed = self.withdrawing.iter().filter(|node| self.is_running() && keeps(node));
+        let needed = self.roster.withdrawing().iter().filter(|node| self.is_running() && keeps(node));
         for node in needed.cloned().collect::<Vec<_>>() {
-            self.withdrawing.remove(&node);
+            self.roster.end_withdrawal(&node);
             if self.status_of(&node) == Ok(Status::Withdrawn) {
                 self.roster.set_status(&node, Status::Usable);
-                self.vacant().into_iter().for_each(|seat| self.start_joiner(seat, now));
+                self.vacant().into_iter().for_each(|seat| self.start_joiner(seat));
             }
         }
     }
 
     /// Takes the next step of each drain and of a scaling, also after a fault has come between.
-    pub(super) fn follow_requests(&mut self, now: Time) {
+    pub(super) fn follow_requests(&mut self) {
         if !matches!(self.state, State::Running | State::Rendezvous(_))
-            || self.attempt.entering && self.is_running()
+            || self.attempt.members.is_changing() && self.is_running()
         {
             return;
         }
-        self.keep_the_size(now);
-        self.call_off_drains(now);
+        self.keep_the_size();
+        self.call_off_drains();
         let parked = self.planner.parked().clone();
-        if parked.is_empty() && self.withdrawing.is_empty() {
+        if parked.is_empty() && self.roster.withdrawing().is_empty() {
             return;
         }
-        let mut withdrawing = std::mem::take(&mut self.withdrawing);
-        withdrawing.retain(|node| self.status_of(node) == Ok(Status::Withdrawn));
+        let (withdrawing, gone): (Vec<_>, Vec<_>) = (self.roster.withdrawing().iter().cloned())
+            .partition(|node| self.roster.status(node) == Some(Status::Withdrawn));
+        gone.iter().for_each(|node| self.roster.end_withdrawal(node));
         let must_go = |h: &Holder| parked.contains(&h.seat) || withdrawing.contains(&h.node);
-        let idle = self.attempt.joiners.extract_if(.., |_, joiner| must_go(&joiner.holder));
-        for holder in idle.map(|(_, joiner)| joiner.holder).collect::<Vec<_>>() {
+        for holder in self.attempt.joiners.take(must_go) {
             self.order(&holder.node, Order::Kill(holder.worker));
         }
         for node in &withdrawing {
-            if self.is_running() && self.needed().any(|holder| holder.node == *node) {
-                self.withdrawing.insert(node.clone());
-            } else {
+            if !(self.is_running() && self.attempt.members.need(node)) {
+                self.roster.end_withdrawal(node);
                 self.emit_node(node, NodeChange::Drained);
-                self.free_seats_of(node, now);
+                self.free_seats_of(node);
             }
         }
         let can_shrink = self.is_running()
@@ -272,21 +270,21 @@ impl<P: Planner> Leader<P> {
             // If faults have left too few, this waits until their seats are filled.
             let plan = self.planner.shrink(&self.plan, &staying);
             if let Some(plan) = plan.filter(|plan| self.planner.is_too_small(plan).is_none()) {
-                self.store(Plan { hold: plan.hold && !self.withdrawing.is_empty(), ..plan });
+                self.store(Plan { hold: plan.hold && !self.roster.withdrawing().is_empty(), ..plan });
             }
         }
     }
 
-    fn foresee_loss(&self, seats: &[Seat], cause: &Cause, now: Time) -> Reply {
+    fn foresee_loss(&self, seats: &[Seat], cause: &Cause) -> Reply {
         let holder = |seat: &Seat| self.plan.holders().find(|holder| holder.seat == *seat);
         let holders = seats.iter().filter_map(holder).cloned();
         let faults: Vec<Fault> = holders.map(|it| self.fault_of(it, cause.clone())).collect();
         if faults.is_empty() {
             return Reply::Busy;
         }
-        let has_state = |h: &&Holder| !seats.contains(&h.seat) && !self.is_entering(h.seat);
+        let has_state = |h: &&Holder| !seats.contains(&h.seat) && !self.attempt.members.is_entering(h.seat);
         let copies: Vec<Holder> = self.plan.holders().filter(has_state).cloned().collect();
-        let mut situation = self.situation(&self.plan, &faults, &copies, self.stage(None), now);
+        let mut situation = self.situation(&self.plan, &faults, &copies, self.stage(None));
         if matches!(cause, Cause::NodeLost(_)) {
             situation.absent_nodes += 1;
         }

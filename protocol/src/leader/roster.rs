@@ -1,6 +1,6 @@
 //! The nodes that are linked to the leader, and which block of seats each has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::{Block, HealthIssue, LinkId, NodeId, Profile, Seat, Signal, Time};
@@ -46,12 +46,16 @@ impl Node {
 #[derive(Debug, Default)]
 pub(super) struct Roster {
     nodes: BTreeMap<NodeId, Node>,
-    pub(super) blocks: Vec<Block>,
+    blocks: Vec<Block>,
     /// Blocks whose node is away, and when each is given up.
     kept: BTreeMap<usize, Time>,
     /// These two follow the nodes' status, so that finding them is no walk of all nodes.
     cooling: BTreeMap<NodeId, Time>,
-    pub(super) draining: BTreeMap<NodeId, Signal>,
+    draining: BTreeMap<NodeId, Signal>,
+    /// Nodes that an operator has drained, and that the job cannot do without yet.
+    withdrawing: BTreeSet<NodeId>,
+    /// The node to reboot, and its block, once the plan that does without it is stored.
+    reboot: Option<(NodeId, u32)>,
     losses: BTreeMap<NodeId, Vec<Time>>,
 }
 
@@ -62,6 +66,50 @@ impl Roster {
 
     pub(super) fn nodes(&self) -> impl ExactSizeIterator<Item = &Node> {
         self.nodes.values()
+    }
+
+    pub(super) fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    pub(super) fn draining(&self) -> Vec<(NodeId, Signal)> {
+        self.draining.clone().into_iter().collect()
+    }
+
+    pub(super) fn status(&self, node: &NodeId) -> Option<Status> {
+        self.get(node).map(|node| node.status)
+    }
+
+    pub(super) fn is_leaving(&self, node: &NodeId) -> bool {
+        matches!(self.status(node), Some(Status::Draining(_) | Status::Left(_)))
+    }
+
+    pub(super) fn withdraw(&mut self, node: &NodeId) {
+        self.set_status(node, Status::Withdrawn);
+        self.withdrawing.insert(node.clone());
+    }
+
+    pub(super) fn withdrawing(&self) -> &BTreeSet<NodeId> {
+        &self.withdrawing
+    }
+
+    /// The drain is done, or called off.
+    pub(super) fn end_withdrawal(&mut self, node: &NodeId) {
+        self.withdrawing.remove(node);
+    }
+
+    /// Frees the node's block, and keeps it for the node until the deadline.
+    pub(super) fn begin_reboot(&mut self, node: &NodeId, deadline: Time) {
+        self.set_status(node, Status::Rebooting);
+        self.reboot = self.vacate(node, deadline).map(|block| (node.clone(), block as u32));
+    }
+
+    pub(super) fn is_reboot_due(&self) -> bool {
+        self.reboot.is_some()
+    }
+
+    pub(super) fn take_reboot(&mut self) -> Option<(NodeId, u32)> {
+        self.reboot.take()
     }
 
     pub(super) fn usable(&self) -> impl Iterator<Item = &Node> {

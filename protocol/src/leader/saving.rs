@@ -5,20 +5,12 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::rendezvous::Wait;
 use super::roster::Status;
-use super::{Attempt, Input, Leader, Output, State};
+use super::{Attempt, Input, Leader, Output, Sequel, State};
 use crate::{
     Cause, Commit, Event, Fault, Holder, News, NodeId, Notice, Order, Outcome, Planner, Progress,
-    Request, Seat, Time,
+    Request, Seat,
 };
-
-/// What follows once the workers have saved.
-#[derive(Debug)]
-pub(super) enum Sequel {
-    Restart(Wait),
-    End(Outcome),
-}
 
 #[derive(Debug)]
 pub(super) struct Saving {
@@ -37,11 +29,9 @@ impl<P: Planner> Leader<P> {
     pub(super) fn wind_down(&mut self, sequel: Sequel) {
         match self.state {
             State::Running | State::Halting(_) if self.can_save() => {
-                if !matches!(self.attempt.sequel, Some(Sequel::End(_))) {
-                    self.attempt.sequel = Some(sequel);
-                }
+                self.attempt.last_save.set_sequel(sequel);
                 if self.is_running() {
-                    self.halt(self.now);
+                    self.halt();
                 }
             }
             _ => self.go_on_to(sequel),
@@ -49,8 +39,8 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn can_save(&self) -> bool {
-        let Attempt { saves, loop_state, .. } = &self.attempt;
-        *saves && loop_state.is_entered() && !loop_state.is_ending()
+        let Attempt { last_save, loop_state, .. } = &self.attempt;
+        last_save.is_enabled() && loop_state.is_entered() && !loop_state.is_ending()
     }
 
     /// For a job that is halted. `copies` are the survivors that have the state of `newest`.
@@ -67,7 +57,7 @@ impl<P: Planner> Leader<P> {
         // A worker that cannot go on saves its part before it says so.
         let stranded = faults.iter().filter(|fault| matches!(fault.cause, Cause::Stranded { .. }));
         copies.extend(
-            stranded.map(|fault| &fault.holder).chain(self.attempt.savers.values()).cloned(),
+            stranded.map(|fault| &fault.holder).chain(self.attempt.last_save.savers()).cloned(),
         );
         if !self.planner.has_all_state(&self.plan, &copies) {
             self.order_all(Order::Discard);
@@ -81,7 +71,7 @@ impl<P: Planner> Leader<P> {
         self.state = State::Saving(Saving { nodes, sequel, backlog: VecDeque::new() });
     }
 
-    pub(super) fn while_saving(&mut self, input: Input, now: Time) {
+    pub(super) fn while_saving(&mut self, input: Input) {
         let State::Saving(saving) = &mut self.state else { return };
         match input {
             Input::News(_, News::Notice(_, Notice::Progress(progress))) => {
@@ -90,7 +80,7 @@ impl<P: Planner> Leader<P> {
             Input::News(_, News::Notice(_, Notice::Remarked(it))) => self.emit(Event::Remarked(it)),
             Input::News(_, News::Notice(..)) | Input::Tick => {}
             Input::News(node, News::Request(number, request @ Request::ClusterStatus)) => {
-                self.on_request(&node, number, request, now);
+                self.on_request(&node, number, request);
             }
             Input::News(node, News::Saved) => drop(saving.nodes.remove(&node)),
             input => {
@@ -102,13 +92,13 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub(super) fn conclude_saving(&mut self, now: Time) {
+    pub(super) fn conclude_saving(&mut self) {
         if matches!(&self.state, State::Saving(saving) if saving.nodes.is_empty())
             && let State::Saving(saving) = std::mem::replace(&mut self.state, State::Running)
         {
             self.go_on_to(saving.sequel);
             // No worker may start before the leader knows which nodes have gone meanwhile.
-            saving.backlog.into_iter().for_each(|input| self.take(input, now));
+            saving.backlog.into_iter().for_each(|input| self.take(input));
         }
     }
 
@@ -141,8 +131,10 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn on_exiting(&mut self, holder: Holder, commit: Commit) {
         let (worker, saves) = (holder.worker, self.has_last_copy(&holder));
-        self.attempt.exiting.insert(worker, commit);
-        self.attempt.savers.extend(saves.then(|| (worker, holder.clone())));
+        self.attempt.last_save.add_exiting(worker, commit);
+        if saves {
+self.attempt.last_save.add_saver(holder.clone());
+}
         self.order(&holder.node, Order::Exit { worker, saves });
     }
 
@@ -157,7 +149,7 @@ impl<P: Planner> Leader<P> {
         );
         let is_spared = lives && self.has_last_copy(holder);
         if is_spared {
-            self.attempt.savers.insert(holder.worker, holder.clone());
+            self.attempt.last_save.add_saver(holder.clone());
         }
         is_spared
     }
@@ -167,13 +159,13 @@ impl<P: Planner> Leader<P> {
             let held = [&self.plan.members, &self.plan.keepers].into_iter().find_map(|holders| {
                 Some(holders[holders.binary_search_by_key(seat, |it| it.seat).ok()?].worker)
             });
-            held.is_some_and(|worker| !self.has_failed(worker) && !self.is_entering(*seat))
+            held.is_some_and(|worker| !self.has_failed(worker) && !self.attempt.members.is_entering(*seat))
         };
         // Workers often fail all at once. Each looks at the seats after its own first.
         let seats = || self.plan.start.mesh.replica_axis().group_of(holder.seat);
         let later = seats().filter(|seat| *seat > holder.seat);
         self.can_save()
-            && self.named.contains_key(&holder.worker)
+            && self.attempt.members.contains(holder.worker)
             && !later.chain(seats().take_while(|seat| *seat < holder.seat)).any(|s| is_a_copy(&s))
     }
 }

@@ -5,7 +5,7 @@ use crate::{Phase, Phases, Time};
 #[derive(Clone, Debug)]
 pub(super) struct Stopwatch {
     last: Time,
-    pub(super) phases: Phases,
+    phases: Phases,
 }
 
 impl Stopwatch {
@@ -17,5 +17,10 @@ impl Stopwatch {
     pub(super) fn mark(&mut self, phase: Phase, now: Time) {
         *self.phases.entry(phase).or_default() += now.saturating_sub(self.last);
         self.last = now;
+    }
+
+    pub(super) fn stop(mut self, last: Phase, now: Time) -> Phases {
+        self.mark(last, now);
+        self.phases
     }
 }

@@ -17,7 +17,7 @@ use crate::{
 pub(super) struct Gathering {
     began: Time,
     run: RunId,
-    pub(super) expected: usize,
+    expected: usize,
     missing: BTreeSet<NodeId>,
     drained: BTreeSet<NodeId>,
     arrived: u32,
@@ -44,6 +44,10 @@ impl Gathering {
             arrived: 0,
             alive_since: None,
         }
+    }
+
+    pub(super) fn expected(&self) -> usize {
+        self.expected
     }
 
     /// Gives the number of nodes so far, while none of them is part of the run.
@@ -77,9 +81,9 @@ impl Gathering {
 }
 
 impl<P: Planner> Leader<P> {
-    pub(super) fn take_over(&mut self, now: Time) {
+    pub(super) fn take_over(&mut self) {
         let State::Gathering(gathering) = &self.state else { return };
-        if now < gathering.deadline(&self.config) {
+        if self.now < gathering.deadline(&self.config) {
             return;
         }
         self.changed = true;
@@ -91,17 +95,17 @@ impl<P: Planner> Leader<P> {
             return;
         };
         let drained = gathering.drained.clone();
-        self.inherit(plan, now);
+        self.inherit(plan);
 
         let mut holders: BTreeMap<NodeId, Vec<Holder>> = BTreeMap::new();
-        self.needed().for_each(|h| holders.entry(h.node.clone()).or_default().push(h.clone()));
+        self.attempt.members.needed().for_each(|h| holders.entry(h.node.clone()).or_default().push(h.clone()));
         let mut found = Findings::default();
         for (id, holders) in holders {
             let block = Block::find(&plan.blocks, holders[0].seat);
             let missed = self.arrivals.get(&id).and_then(|arrival| missed(&plans, block, arrival));
             match missed.and_then(|missed| Some((missed, self.arrivals.remove(&id)?))) {
                 Some((missed, arrival)) => {
-                    self.resume(block, &holders, missed, arrival, &mut found, now)
+                    self.resume(block, &holders, missed, arrival, &mut found)
                 }
                 None if drained.contains(&id) => found.lost.insert(0, (id, Loss::Drained)),
                 None if self.config.predecessor.as_ref() == Some(&id) => {
@@ -110,13 +114,13 @@ impl<P: Planner> Leader<P> {
                 None => found.lost.push((id, Loss::Missing)),
             }
         }
-        self.trouble_since = Some(self.config.leaderless_since);
-        self.go_on(found, now);
-        self.trouble_since = None;
+        self.stalls.set_trouble_since(Some(self.config.leaderless_since));
+        self.go_on(found);
+        self.stalls.set_trouble_since(None);
     }
 
     /// Takes up the plan, and what any node knows of the attempt as a whole.
-    fn inherit(&mut self, plan: &Plan, now: Time) {
+    fn inherit(&mut self, plan: &Plan) {
         let node_snapshots = self.arrivals.values().flat_map(|arrival| &arrival.node_snapshot);
         let (mut entered, mut departed) = (false, BTreeSet::<Seat>::new());
         for node_snapshot in node_snapshots {
@@ -147,15 +151,15 @@ impl<P: Planner> Leader<P> {
             self.attempt.loop_state.reach(LoopPhase::Open);
         }
         let wait = self.config.timeouts.join.max(self.config.timeouts.reboot);
-        self.roster.inherit(plan.blocks.clone(), now + wait);
-        for holder in self.needed().cloned().collect::<Vec<_>>() {
-            let is_joiner = self.is_entering(holder.seat);
+        self.roster.inherit(plan.blocks.clone(), self.now + wait);
+        for holder in self.attempt.members.needed().cloned().collect::<Vec<_>>() {
+            let is_joiner = self.attempt.members.is_entering(holder.seat);
             // The release has cancelled the joiners.
             if departed.contains(&holder.seat) || is_joiner && self.attempt.loop_state.is_released()
             {
-                self.attempt.finished.insert(holder.worker);
+                self.attempt.members.finish(holder.worker);
             } else if is_joiner {
-                self.set_aside(holder, now);
+                self.attempt.joiners.set_aside(holder, self.now);
             }
         }
     }
@@ -167,8 +171,7 @@ impl<P: Planner> Leader<P> {
         holders: &[Holder],
         missed: &[Arc<Plan>],
         Arrival { link, profile, node_snapshot, news }: Arrival,
-        found: &mut Findings,
-        now: Time,
+        found: &mut Findings
     ) {
         let id = profile.contact.node.clone();
         // Its tunnels have died with the agent that the plan names.
@@ -184,7 +187,7 @@ impl<P: Planner> Leader<P> {
             for (worker, notice) in node_snapshot.notices {
                 match notice {
                     Notice::Failed(_) | Notice::Exited(_) => ends.push((worker, notice)),
-                    Notice::Started { pid, .. } => drop(self.attempt.pids.insert(worker, pid)),
+                    Notice::Started { pid, .. } => self.attempt.processes.add(worker, pid),
                     notice => found.notices.push((worker, notice)),
                 }
             }
@@ -192,14 +195,14 @@ impl<P: Planner> Leader<P> {
             ends.extend(vanished.map(|h| (h.worker, Notice::Failed(Cause::Unresponsive))));
             found.ends.extend(ends);
             let mut others = node_snapshot.live;
-            others.retain(|holder| !self.named.contains_key(&holder.worker));
+            others.retain(|holder| !self.attempt.members.contains(holder.worker));
             for holder in others {
                 if !self.attempt.loop_state.is_open() {
                     self.order(&id, Order::Kill(holder.worker));
                 } else {
                     // It may be a leaver that the old leader never got to set aside.
                     self.order(&id, Order::SetAside(holder.worker));
-                    self.await_joiner(holder, now);
+                    self.await_joiner(holder);
                 }
             }
         }
@@ -208,42 +211,41 @@ impl<P: Planner> Leader<P> {
 
     fn go_on(
         &mut self,
-        Findings { notices, ends, mut news, lost, must_halt }: Findings,
-        now: Time,
+        Findings { notices, ends, mut news, lost, must_halt }: Findings
     ) {
         if self.config.job_config.max_nodes > 1 {
             self.emit_node(&self.config.node.clone(), NodeChange::Leads);
         }
         // A worker's end is judged by whether its node is leaving.
         for (node, news) in news.extract_if(.., |(_, news)| matches!(news, News::Drain(_))) {
-            self.on_news(node, news, now);
+            self.on_news(node, news);
         }
-        notices.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice, now));
+        notices.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice));
         if self.attempt.loop_state.is_released() {
             self.order_all(Order::Release(self.plan.epoch));
-            let gone = self.needed().filter(|h| self.attempt.finished.contains(&h.worker));
+            let gone = self.attempt.members.needed().filter(|h| self.attempt.members.has_finished(h.worker));
             for seat in gone.map(|holder| holder.seat).collect::<Vec<_>>() {
                 self.order_all(Order::Departed(seat));
             }
         }
         let (successes, failures): (Vec<_>, Vec<_>) =
             ends.into_iter().partition(|(_, notice)| *notice == Notice::Exited(Exit::Success));
-        successes.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice, now));
+        successes.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice));
         for (node, loss) in lost {
             self.emit_node(&node, NodeChange::Lost(loss.clone()));
-            self.lose_workers(&node, &loss, now);
+            self.lose_workers(&node, &loss);
         }
-        failures.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice, now));
+        failures.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice));
         if must_halt && self.is_running() {
-            self.halt(now);
+            self.halt();
         }
         if self.is_running()
             && self.attempt.loop_state.is_open()
             && self.planner.refills(&self.plan)
         {
-            self.vacant().into_iter().for_each(|seat| self.start_joiner(seat, now));
+            self.vacant().into_iter().for_each(|seat| self.start_joiner(seat));
         }
-        news.into_iter().for_each(|(node, news)| self.on_news(node, news, now));
+        news.into_iter().for_each(|(node, news)| self.on_news(node, news));
     }
 }
 

@@ -3,7 +3,7 @@
 use super::Leader;
 use super::roster::Status;
 use crate::{
-    Action, Cause, Decision, Event, Fault, HealthIssue, Holder, Need, NodeId, Planner, Time,
+    Action, Cause, Decision, Event, Fault, HealthIssue, Holder, Need, NodeId, Planner,
     Warning, WorkerId,
 };
 
@@ -22,9 +22,8 @@ impl<P: Planner> Leader<P> {
         if health_issue.need.bars_the_node() {
             self.roster.set_health_issue(&node, Some(health_issue.clone()));
         }
-        let mut hit = self.attempt.pids.iter().filter(|&(_, &pid)| Some(pid) == health_issue.pid);
-        let worker = hit.find(|&(&w, _)| self.live(w).is_some_and(|holder| holder.node == node));
-        let worker = worker.map(|(&worker, _)| worker);
+        let is_here = |worker: &WorkerId| self.live(*worker).is_some_and(|it| it.node == node);
+        let worker = self.attempt.processes.with_pid(health_issue.pid).find(is_here);
         // The process is another job's, or has ended and is answered for that.
         if worker.is_none() && health_issue.need == Need::NewProcess {
             health_issue.need = Need::Look;
@@ -40,7 +39,7 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub(super) fn triage(&mut self, now: Time) {
+    pub(super) fn triage(&mut self) {
         let mut for_later = Vec::new();
         while (self.is_running() || self.is_in_rendezvous())
             && let Some(Symptom { node, worker, cause }) = self.symptoms.pop_front()
@@ -51,9 +50,9 @@ impl<P: Planner> Leader<P> {
             let is_mine =
                 |holder: &&Holder| holder.node == node && self.live(holder.worker).is_some();
             let culprit = worker.and_then(|worker| self.live(worker)).cloned();
-            let joiners = self.attempt.joiners.values().map(|joiner| &joiner.holder);
+            let joiners = self.attempt.joiners.holders();
             // For a symptom of the whole node, its first worker stands for all.
-            let holder = culprit.clone().or(self.needed().chain(joiners).find(is_mine).cloned());
+            let holder = culprit.clone().or(self.attempt.members.needed().chain(joiners).find(is_mine).cloned());
             match (holder, &cause) {
                 (_, Cause::Unhealthy(health_issue))
                     if health_issue.need.bars_the_node() && !is_ill => {}
@@ -62,17 +61,17 @@ impl<P: Planner> Leader<P> {
                         Status::Usable if self.restart_needs_every_node() => {
                             for_later.push(Symptom { node, worker, cause })
                         }
-                        Status::Usable => self.quarantine(&node, health_issue.to_string(), now),
+                        Status::Usable => self.quarantine(&node, health_issue.to_string()),
                         _ => {}
                     }
                 }
                 (Some(holder), _) if status == Status::Usable && self.can_evict() => {
                     let fault = self.fault_of(holder.clone(), cause.clone());
-                    let decision = self.foresee(&fault, culprit.is_some(), now);
+                    let decision = self.foresee(&fault, culprit.is_some());
                     if decision.action == Action::Report {
                         self.warn(node, culprit, cause, Some(decision));
                     } else {
-                        self.on_fault(holder, cause, now);
+                        self.on_fault(holder, cause);
                     }
                 }
                 _ => self.warn(node, culprit, cause, None),
@@ -91,18 +90,18 @@ impl<P: Planner> Leader<P> {
 
     /// Once the loop is closing, any loss would fail the job.
     fn can_evict(&self) -> bool {
-        !self.attempt.loop_state.is_ending() && self.attempt.finished.is_empty()
+        !self.attempt.loop_state.is_ending() && !self.attempt.members.have_any_finished()
     }
 
     /// What the policy would do if this worker were lost now.
-    pub(super) fn foresee(&self, fault: &Fault, is_culprit: bool, now: Time) -> Decision {
+    pub(super) fn foresee(&self, fault: &Fault, is_culprit: bool) -> Decision {
         let has_state = |holder: &&Holder| {
-            holder.worker != fault.holder.worker && !self.is_entering(holder.seat)
+            holder.worker != fault.holder.worker && !self.attempt.members.is_entering(holder.seat)
         };
         let copies: Vec<Holder> = self.plan.holders().filter(has_state).cloned().collect();
         let faults = std::slice::from_ref(fault);
         self.planner.foresee(
-            &self.situation(&self.plan, faults, &copies, self.stage(None), now),
+            &self.situation(&self.plan, faults, &copies, self.stage(None)),
             is_culprit,
         )
     }
@@ -114,7 +113,7 @@ impl<P: Planner> Leader<P> {
         cause: Cause,
         decision: Option<Decision>,
     ) {
-        let pid = holder.as_ref().and_then(|holder| self.attempt.pids.get(&holder.worker).copied());
+        let pid = holder.as_ref().and_then(|holder| self.attempt.processes.pid(holder.worker));
         let seat = holder.map(|holder| holder.seat);
         self.emit(Event::Warning(Box::new(Warning { node, seat, pid, cause, decision })));
     }

@@ -21,12 +21,16 @@ pub(super) struct Watch {
     stall_reports: BTreeMap<WorkerId, (Time, Holder, StallReport)>,
     /// The newest of each seat's present or last holder.
     paces: BTreeMap<Seat, (WorkerId, Pace)>,
-    pub(super) due: Option<Time>,
+    due: Option<Time>,
     /// The call, by key and number, for which the nodes were last tested.
     unexplained: Option<(u64, u64)>,
 }
 
 impl Watch {
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.due
+    }
+
     /// Zero until a worker has told of its pace.
     pub(super) fn usual_step(&self) -> Duration {
         self.paces.values().map(|(_, pace)| pace.step).min().unwrap_or_default()
@@ -47,49 +51,48 @@ impl<P: Planner> Leader<P> {
     pub(super) fn on_sighted(
         &mut self,
         holder: Holder,
-        stall_report: Option<StallReport>,
-        now: Time,
+        stall_report: Option<StallReport>
     ) {
         let watch = &mut self.attempt.watch;
         let Some(stall_report) = stall_report else {
             return drop(watch.stall_reports.remove(&holder.worker));
         };
-        watch.stall_reports.insert(holder.worker, (now, holder, stall_report));
+        watch.stall_reports.insert(holder.worker, (self.now, holder, stall_report));
         let thousands = (watch.stall_reports.len() / 1000) as u32;
-        watch.due.get_or_insert(now + GATHER + GATHER_PER_THOUSAND * thousands);
+        watch.due.get_or_insert(self.now + GATHER + GATHER_PER_THOUSAND * thousands);
     }
 
-    pub(super) fn on_pace(&mut self, holder: Holder, pace: Pace, now: Time) {
+    pub(super) fn on_pace(&mut self, holder: Holder, pace: Pace) {
         self.attempt.watch.paces.insert(holder.seat, (holder.worker, pace));
         // A node that is lost takes all newer knowledge with it.
         if let Some((progress, at)) = self.progress.as_mut().zip(pace.at) {
             progress.committed = progress.committed.max(at);
         }
-        if let Some(slow) = self.planner.pace(&self.plan, &holder, pace, now) {
+        if let Some(slow) = self.planner.pace(&self.plan, &holder, pace, self.now) {
             self.on_symptom(holder.node, Some(holder.worker), slow);
         }
     }
 
-    pub(super) fn judge_stall_reports(&mut self, now: Time) {
-        if self.attempt.watch.due.take_if(|due| *due <= now).is_none() {
+    pub(super) fn judge_stall_reports(&mut self) {
+        if self.attempt.watch.due.take_if(|due| *due <= self.now).is_none() {
             return;
         }
         let mut stall_reports = std::mem::take(&mut self.attempt.watch.stall_reports);
-        stall_reports.retain(|&worker, (at, ..)| now < *at + FRESH && self.live(worker).is_some());
+        stall_reports.retain(|&worker, (at, ..)| self.now < *at + FRESH && self.live(worker).is_some());
         let seen = stall_reports.values().map(|(_, holder, stall_report)| Seen {
             holder,
             stall_report,
-            is_member: self.named.contains_key(&holder.worker),
+            is_member: self.attempt.members.contains(holder.worker),
         });
         let seen: Vec<Seen<'_>> = seen.collect();
-        let findings = self.planner.blame(&seen, self.named.len(), now);
+        let findings = self.planner.blame(&seen, self.attempt.members.count(), self.now);
         self.attempt.watch.stall_reports = stall_reports;
         for finding in findings {
-            self.on_finding(finding, now);
+            self.on_finding(finding);
         }
     }
 
-    fn on_finding(&mut self, finding: Finding, now: Time) {
+    fn on_finding(&mut self, finding: Finding) {
         match finding {
             // During a halt nobody moves, and only a worker that cannot answer it matters.
             Finding::HangVerdict(hang_verdict)
@@ -108,7 +111,7 @@ impl<P: Planner> Leader<P> {
                     let text = format!("every rank has called {call}, and it does not end");
                     let health_issue = HealthIssue::new(Source::Check, Need::Look, &text);
                     self.warn(self.config.node.clone(), None, Cause::Unhealthy(health_issue), None);
-                    self.test_nodes(now);
+                    self.test_nodes();
                 }
             }
             Finding::HangVerdict(_) => {}
