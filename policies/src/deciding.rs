@@ -1,7 +1,7 @@
 //! Chooses the answer to a fault: what the rule wants, and the next best where that cannot be.
 
 use reknit_protocol::{
-    Action, Cause, Decision, Estimate, Fault, Holder, Loss, Obstacle, Plan, Planner, Remediation,
+    Action, Cause, Decision, Estimate, Fault, Holder, Loss, Obstacle, Plan, Policy, Remediation,
     Situation, Stage,
 };
 
@@ -345,10 +345,12 @@ impl PolicyPlanner {
         let reboot = match (absent_nodes + u32::from(remediation.is_some())).saturating_sub(spares)
         {
             0 => None,
-            1 if remediation == Some(Remediation::Reboot) => Some(self.history.reboot_time?),
+            1 if remediation == Some(Remediation::Reboot) => {
+                Some(self.history.nodes.reboot_time()?)
+            }
             _ => return None,
         };
-        let repair = self.history.repair_time.or(self.set_up_time)?;
+        let repair = self.history.repair_time.or(self.history.set_up_time)?;
         let wait = repair + reboot.unwrap_or_default();
         let layout = Layout::of(plan.start);
         let left: Vec<Holder> = layout.in_whole_replicas(copies).cloned().collect();

@@ -1,12 +1,14 @@
 //! What has happened to the job and its nodes, as far as the policy asks. It comes from events alone.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use reknit_protocol::{
-    Action, Bar, Cause, Constraints, Decision, Event, Fault, HangKind, NodeChange, NodeId,
-    NodeRecord, Phase, Progress, Remediation, Seat, Time,
+    Action, Cause, Constraints, Decision, Event, Fault, HangKind, NodeId, Phase, Progress,
+    Remediation, Seat, Time,
 };
+
+use crate::node_history::NodeHistory;
 
 /// The most faults, and the most uses of rules, that are remembered.
 const MAX_REMEMBERED: usize = 4096;
@@ -25,11 +27,7 @@ pub(crate) struct History {
     /// The root cause of the recovery whose decision has yet to come.
     pending: Option<Past>,
     uses: VecDeque<(Time, String)>,
-    reboots: VecDeque<(Time, NodeId)>,
-    /// Nodes that are away for a reboot, and since when.
-    rebooting: BTreeMap<NodeId, Time>,
-    bars: BTreeMap<NodeId, Bar>,
-    quarantines: BTreeMap<NodeId, u32>,
+    pub(crate) nodes: NodeHistory,
     /// The seats that an operator wants empty, until all workers start again.
     pub(crate) parked: BTreeSet<Seat>,
     pub(crate) was_scaled: bool,
@@ -43,7 +41,7 @@ pub(crate) struct History {
     pub(crate) on_disk: Option<(u64, u32)>,
     /// The latest that was measured of each.
     pub(crate) repair_time: Option<Duration>,
-    pub(crate) reboot_time: Option<Duration>,
+    pub(crate) set_up_time: Option<Duration>,
 }
 
 fn remember<T>(list: &mut VecDeque<T>, item: T) {
@@ -101,7 +99,8 @@ impl History {
                     self.repair_time = Some(start + transfer.copied().unwrap_or_default());
                 }
             }
-            Event::Node { node, change, .. } => self.on_node(node, change, now),
+            Event::Node { node, change, .. } => self.nodes.witness(node, change, now),
+            Event::LoopOpened(took) => self.set_up_time = took.or(self.set_up_time),
             _ => {}
         }
     }
@@ -113,40 +112,8 @@ impl History {
         if let Some((node, Remediation::Reboot)) = &decision.remediation
             && decision.action != Action::Stop
         {
-            remember(&mut self.reboots, (now, node.clone()));
-            self.rebooting.insert(node.clone(), now);
+            self.nodes.begin_reboot(node, now);
         }
-    }
-
-    fn on_node(&mut self, node: &NodeId, change: &NodeChange, now: Time) {
-        match change {
-            NodeChange::Rebooted => {
-                let since = self.rebooting.remove(node);
-                self.reboot_time =
-                    since.map(|since| now.saturating_sub(since)).or(self.reboot_time);
-            }
-            NodeChange::RebootFailed(_) | NodeChange::GivenUp => drop(self.rebooting.remove(node)),
-            NodeChange::Quarantined { time, .. } => {
-                self.bars.insert(node.clone(), Bar::Until(now + *time));
-                *self.quarantines.entry(node.clone()).or_default() += 1;
-            }
-            NodeChange::Barred(_) => drop(self.bars.insert(node.clone(), Bar::ForGood)),
-            NodeChange::Drained => drop(self.bars.insert(node.clone(), Bar::UntilResumed)),
-            NodeChange::Passed => drop(self.bars.remove(node)),
-            _ => {}
-        }
-    }
-
-    pub(crate) fn record(&self, node: &NodeId) -> NodeRecord {
-        NodeRecord {
-            bar: self.bars.get(node).copied(),
-            quarantines: self.quarantines.get(node).copied().unwrap_or(0),
-            is_rebooting: self.rebooting.contains_key(node),
-        }
-    }
-
-    pub(crate) fn drained(&self) -> impl Iterator<Item = &NodeId> {
-        self.bars.iter().filter(|(_, bar)| **bar == Bar::UntilResumed).map(|(node, _)| node)
     }
 
     pub(crate) fn faults_within(&self, window: Duration, now: Time) -> impl Iterator<Item = &Past> {
@@ -156,15 +123,5 @@ impl History {
     pub(crate) fn uses_of(&self, rule: &str, window: Duration, now: Time) -> u32 {
         let recent = self.uses.iter().filter(|(at, _)| now.saturating_sub(*at) < window);
         recent.filter(|(_, name)| name == rule).count() as u32
-    }
-
-    pub(crate) fn reboots_of(&self, node: &NodeId, window: Duration, now: Time) -> u32 {
-        let recent = self.reboots.iter().filter(|(at, _)| now.saturating_sub(*at) < window);
-        recent.filter(|(_, rebooted)| rebooted == node).count() as u32
-    }
-
-    /// A node whose seats went to a spare is never given up, so none counts for longer than `limit`.
-    pub(crate) fn reboots_under_way(&self, limit: Duration, now: Time) -> u32 {
-        self.rebooting.values().filter(|&&since| now.saturating_sub(since) < limit).count() as u32
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Action, Cause, Fault, Holder, Obstacle, Remediation, Situation};
+use reknit_protocol::{Action, Cause, Fault, Holder, Obstacle, Policy, Remediation, Situation};
 
 use crate::PolicyPlanner;
 use crate::planner::{has_replica, ranks_among};
@@ -62,7 +62,7 @@ impl PolicyPlanner {
             Action::Restart => plan.holders().all(|holder| holder.node == node),
             _ => !has_replica(plan, &elsewhere(situation, root)),
         };
-        let times = self.history.reboots_of(&node, HOUR, now);
+        let times = self.history.nodes.reboots_in_the_last_hour(&node, now);
         let at_once = self.book.max_reboots_at_once.of(self.job_config.max_nodes);
         Err(match root.cause {
             _ if !self.book.may_reboot => Obstacle::RebootIsOff,
@@ -70,7 +70,7 @@ impl PolicyPlanner {
             _ if !situation.can_reboot => Obstacle::NoRebootAction(node),
             _ if is_needed => Obstacle::LastCopy(node),
             _ if times >= MAX_REBOOTS_PER_HOUR => Obstacle::TooManyReboots { node, times },
-            _ if self.history.reboots_under_way(HOUR, now) >= at_once => {
+            _ if self.history.nodes.reboots_under_way(now) >= at_once => {
                 Obstacle::RebootsAtOnce(at_once)
             }
             _ => return Ok(()),
@@ -92,7 +92,7 @@ impl PolicyPlanner {
             Action::Restart if seated_nodes + spares > self.job_config.min_nodes => return Ok(()),
             Action::Restart => Obstacle::NodeIsNeeded(node),
             _ if plan.holders().all(|holder| holder.node == node) => Obstacle::NodeIsNeeded(node),
-            _ if !crate::planner::has_all_state(plan, &others) => Obstacle::LastCopy(node),
+            _ if !plan.has_all_state(&others) => Obstacle::LastCopy(node),
             _ if left == 0 && !has_a_spare => Obstacle::NodeIsNeeded(node),
             _ => return self.too_few(plan, left).filter(|_| !has_a_spare).map_or(Ok(()), Err),
         })

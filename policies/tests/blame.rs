@@ -7,8 +7,8 @@ use std::time::Duration;
 use reknit_policies::Patience;
 use reknit_protocol::HangKind::{Busy, Deadlocked, Frozen};
 use reknit_protocol::{
-    Action, Awaits, Call, Cause, Doing, Event, Fault, Finding, Hang, HangKind, Part, Planner,
-    ProgressPage, Seat, Seen, Stage, StallReport,
+    Action, Awaits, Call, Cause, Detector, Doing, Event, Fault, Finding, Hang, HangKind, Part,
+    Policy, ProgressPage, Seat, Seen, Stage, StallReport,
 };
 
 const SECOND: Duration = Duration::from_secs(1);

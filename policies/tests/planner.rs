@@ -6,7 +6,7 @@ use job::{EXITED, KILLED, commit, decide, fault, holder, job, without};
 use reknit_policies::{Flaw, PolicyPlanner, check};
 use reknit_protocol::{
     Action, Begin, Cause, Constraints, Decision, Event, Holder, Loss, NodeId, Obstacle, Plan,
-    Planner, Rank, Seat, Time, Transfer, WorkerId,
+    Planner, Policy, Rank, Seat, Time, Transfer, WorkerId,
 };
 
 #[test]

@@ -8,8 +8,8 @@ use job::{EXITED, KILLED, answer, decide, decision, fault, holder, job, job_with
 use reknit_policies::{Amount, Pattern, PolicyPlanner, Rule, Rulebook, Tag};
 use reknit_protocol::Action::{Auto, GiveUp, Quarantine, Reboot, Repair, Report, ScaleIn, Stop};
 use reknit_protocol::{
-    Action, Cause, Event, Fault, Hang, HangKind, HealthIssue, Loss, Need, Obstacle, Pace, Plan,
-    Planner, Signal, Situation, Source,
+    Action, Cause, Detector, Event, Fault, Hang, HangKind, HealthIssue, Loss, Need, Obstacle, Pace,
+    Plan, Policy, Signal, Situation, Source,
 };
 
 const CRASHED: Cause = Cause::Killed { signal: Signal(11) };
@@ -230,7 +230,7 @@ fn auto_waits_where_that_loses_less_than_a_smaller_step() {
     let chosen = |step: u32, set_up: Option<u32>| {
         let (mut planner, plan) = job(Auto, 1);
         planner.pace(&plan, &holder(1, 1), pace(SECOND * step, SECOND, 1), SECOND);
-        set_up.into_iter().for_each(|seconds| planner.set_up_took(SECOND * seconds));
+        planner.witness(&Event::LoopOpened(set_up.map(|seconds| SECOND * seconds)), SECOND);
         let decision = decision(&mut planner, &plan, &[0], KILLED, 0);
         (decision.action, decision.estimate.map(|e| (e.wait.as_secs(), e.scale_in.as_secs())))
     };

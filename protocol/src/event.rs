@@ -167,8 +167,8 @@ pub enum Event {
         bad: Vec<(NodeId, String)>,
         unknown: Vec<NodeId>,
     },
-    /// The opening vote has passed.
-    LoopOpened,
+    /// The opening vote has passed, so long after the last founder's process began.
+    LoopOpened(Option<Duration>),
     LoopClosed,
     /// A worker's word of a checkpoint.
     Remarked(Remark),

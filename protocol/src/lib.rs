@@ -8,6 +8,7 @@
 pub mod agent;
 mod constraints;
 mod decision;
+mod detector;
 mod event;
 mod fault;
 mod health;
@@ -20,6 +21,7 @@ mod node_test;
 mod operator;
 mod plan;
 mod planner;
+mod policy;
 mod progress;
 mod progress_page;
 pub mod runner;
@@ -31,6 +33,7 @@ pub mod worker;
 
 pub use constraints::{Constraints, Forecast};
 pub use decision::{Action, Decision, Estimate, Obstacle, Remediation};
+pub use detector::{Detector, Seen};
 pub use event::{Event, NodeChange, Phase, Phases, Warning, total_of};
 pub use fault::{Cause, Exit, Fault, LOST_PEER, Raised, Signal};
 pub use health::{HealthIssue, Need, Source};
@@ -48,7 +51,8 @@ pub use operator::{
     Activity, ClusterStatus, NodeReport, NodeState, Reply, Request, SeatReport, SeatState, Strike,
 };
 pub use plan::{Begin, Holder, Place, Plan, Start, Transfer};
-pub use planner::{Bar, NodeRecord, Planner, Seen, Situation, Stage};
+pub use planner::Planner;
+pub use policy::{Bar, NodeRecord, Policy, Refill, Situation, Stage};
 pub use progress::Progress;
 pub use progress_page::{
     Awaits, Call, Doing, Finding, Hang, HangKind, HangVerdict, Limits, Pace, Part, ProgressPage,

@@ -104,6 +104,20 @@ impl Plan {
         self.holders().find(|h| h.worker == worker)
     }
 
+    /// Whether `copies` have the state of every position in a replica between them.
+    pub fn has_all_state(&self, copies: &[Holder]) -> bool {
+        let axis = self.start.mesh.replica_axis();
+        let mut has = vec![false; (self.start.seats / axis.size).max(1) as usize];
+        copies.iter().for_each(|holder| has[axis.group_number(holder.seat) as usize] = true);
+        !has.contains(&false)
+    }
+
+    /// The holder whose record of set-up a joiner on a new node replays.
+    pub fn lender(&self, joiner: Seat) -> Option<&Holder> {
+        let position = |seat| self.start.mesh.replica_axis().group_number(seat);
+        self.holders().find(|it| position(it.seat) == position(joiner) && !self.is_joining(it.seat))
+    }
+
     pub fn contact(&self, node: &NodeId) -> Option<&Contact> {
         self.blocks.iter().flat_map(|block| &block.node).find(|contact| contact.node == *node)
     }

@@ -90,7 +90,7 @@ impl Entry {
             },
             Event::Scaling { ranks, parked } => Self::Scaling { ranks, parked },
             Event::StopAsked(node) => Self::StopAsked { node },
-            Event::LoopOpened => Self::LoopOpened,
+            Event::LoopOpened(_) => Self::LoopOpened,
             Event::LoopClosed => Self::LoopClosed,
             Event::Progress(_) | Event::Ended(_) => return None,
         })

@@ -90,7 +90,7 @@ pub fn line(event: &Event) -> Option<String> {
         | Event::Grown { .. }
         | Event::Constrained(_)
         | Event::Progress(_)
-        | Event::LoopOpened
+        | Event::LoopOpened(_)
         | Event::LoopClosed
         | Event::Ended(_) => {
             return None;

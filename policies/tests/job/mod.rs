@@ -7,8 +7,8 @@ use std::time::Duration;
 use reknit_policies::{PolicyPlanner, Rulebook};
 use reknit_protocol::{
     Action, Address, Block, Cause, Commit, Contact, Decision, Event, Fault, Holder, JobConfig,
-    NodeChange, NodeId, Obstacle, Overrides, Plan, Planner, Rank, Round, Seat, Signal, Situation,
-    Stage, Start, Tally, WorkerId,
+    NodeChange, NodeId, Obstacle, Overrides, Plan, Planner, Policy, Rank, Round, Seat, Signal,
+    Situation, Stage, Start, Tally, WorkerId,
 };
 
 pub const KILLED: Cause = Cause::Killed { signal: Signal::KILL };

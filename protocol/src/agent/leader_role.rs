@@ -8,7 +8,7 @@ use super::{AgentState, Input, Output};
 use crate::leader::{self, Footing, Leader, LeaderConfig};
 use crate::{
     Event, FromAgent, Hello, JobConfig, Ledger, LinkId, Loss, NodeId, Outcome, Patience,
-    PeerMessage, Planner, Profile, RunId, Time,
+    PeerMessage, Policy, Profile, RunId, Time,
 };
 
 /// How many beats go out in the time that a node may be silent.
@@ -50,9 +50,9 @@ pub(super) struct LeaderRole<P> {
     footing: Option<Footing>,
 }
 
-impl<P: Planner> LeaderRole<P> {
+impl<P: Policy> LeaderRole<P> {
     pub(super) fn new(
-        planner: P,
+        policy: P,
         ledger: Ledger,
         (predecessor, leaderless_since): (Option<NodeId>, Time),
         run: RunId,
@@ -73,7 +73,7 @@ impl<P: Planner> LeaderRole<P> {
         agent_state.new_uplink();
         agent_state.ask_node_snapshot();
         Self {
-            leader: Leader::new(planner, config, now),
+            leader: Leader::new(policy, config, now),
             ledger,
             is_writing: false,
             is_dirty: false,
@@ -89,8 +89,8 @@ impl<P: Planner> LeaderRole<P> {
         }
     }
 
-    pub(super) fn adopt_policy(&mut self, planner: &P, job_config: JobConfig) {
-        self.leader.adopt_policy(planner, job_config);
+    pub(super) fn adopt_policy(&mut self, policy: &P, job_config: JobConfig) {
+        self.leader.adopt_policy(policy, job_config);
         self.footing = None;
     }
 

@@ -17,7 +17,7 @@ use self::follower::Follower;
 use self::leader_role::LeaderRole;
 use crate::{
     Address, FromAgent, JobConfig, Ledger, LinkId, News, NodeSnapshot, Outcome, PairTest,
-    PeerMessage, Plan, Planner, Profile, Revision, RunId, Time, Timeouts,
+    PeerMessage, Plan, Policy, Profile, Revision, RunId, Time, Timeouts,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -105,15 +105,15 @@ enum Role<P> {
 pub struct Agent<P> {
     agent_state: AgentState,
     role: Role<P>,
-    planner: P,
+    policy: P,
     new_run: RunId,
     if_finished: IfFinished,
     /// Of the newest input.
     now: Time,
 }
 
-impl<P: Planner + Clone> Agent<P> {
-    pub fn new(planner: P, settings: Settings, now: Time) -> Self {
+impl<P: Policy + Clone> Agent<P> {
+    pub fn new(policy: P, settings: Settings, now: Time) -> Self {
         let Settings { profile, timeouts, new_run, run, plan, store_advice, if_finished } =
             settings;
         let agent_state = AgentState {
@@ -141,7 +141,7 @@ impl<P: Planner + Clone> Agent<P> {
             outputs: VecDeque::new(),
         };
         let role = Role::Seeking { since: now, has_bid: false };
-        Self { agent_state, role, planner, new_run, if_finished, now }
+        Self { agent_state, role, policy, new_run, if_finished, now }
     }
 
     pub fn handle(&mut self, input: Input, now: Time) {
@@ -182,17 +182,17 @@ impl<P: Planner + Clone> Agent<P> {
     pub fn poll(&mut self) -> Option<Output> {
         let output = self.agent_state.outputs.pop_front();
         if let Some(Output::ToRunner(FromAgent::Event(event))) = &output {
-            self.planner.witness(event, self.now);
+            self.policy.witness(event, self.now);
         }
         output
     }
 
     /// Takes up a policy that was read again. `job_config` has the same layout as before.
-    pub fn adopt_policy(&mut self, planner: &P, job_config: JobConfig, checksum: u64) {
-        self.planner.adopt_policy(planner);
+    pub fn adopt_policy(&mut self, policy: &P, job_config: JobConfig, checksum: u64) {
+        self.policy.adopt_policy(policy);
         (self.agent_state.me.job_config, self.agent_state.me.policy) = (job_config, checksum);
         if let Role::Leading(leader_role) = &mut self.role {
-            leader_role.adopt_policy(planner, job_config);
+            leader_role.adopt_policy(policy, job_config);
         }
     }
 
@@ -300,11 +300,11 @@ impl<P: Planner + Clone> Agent<P> {
                     now
                 };
                 let predecessor = (before.map(|before| before.leader.node), since);
-                let (planner, run) = (self.planner.clone(), self.new_run);
+                let (policy, run) = (self.policy.clone(), self.new_run);
                 self.new_run.0 = run.0.wrapping_add(1);
                 self.change_role(|agent_state| {
                     Role::Leading(Box::new(LeaderRole::new(
-                        planner,
+                        policy,
                         ledger,
                         predecessor,
                         run,

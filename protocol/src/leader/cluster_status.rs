@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use super::roster::Status;
 use super::{Leader, State};
 use crate::{
-    Activity, ClusterStatus, Holder, NodeReport, NodeState, Planner, Rank, Seat, SeatReport,
+    Activity, ClusterStatus, Holder, NodeReport, NodeState, Policy, Rank, Seat, SeatReport,
     SeatState,
 };
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn cluster_status(&self) -> ClusterStatus {
         ClusterStatus {
             leader: self.config.node.clone(),
@@ -47,7 +47,7 @@ impl<P: Planner> Leader<P> {
         let mut reports = Vec::new();
         for (at, block) in self.roster.blocks().iter().enumerate() {
             let state = |seat| match seat {
-                _ if self.planner.parked().contains(&seat) => SeatState::Parked,
+                _ if self.policy.parked().contains(&seat) => SeatState::Parked,
                 _ if self.roster.is_kept(at) => SeatState::Away,
                 _ if self.attempt.vacancies.is_resting(seat) => SeatState::Joining,
                 _ => SeatState::Vacant,
@@ -70,11 +70,15 @@ impl<P: Planner> Leader<P> {
                 (report.state, report.rank, report.worker) = (state, rank, Some(worker));
                 report.pid = self.attempt.processes.pid(worker);
                 (report.pace, report.still) = self.attempt.watch.of(holder, self.now);
-                report.is_straggler = self.planner.is_straggler(worker);
+                report.is_straggler = self.policy.is_straggler(worker);
             }
         };
         self.plan.keepers.iter().for_each(|holder| fill(holder, SeatState::Keeping, None));
-        self.attempt.members.leavers().iter().for_each(|holder| fill(holder, SeatState::Leaving, None));
+        self.attempt
+            .members
+            .leavers()
+            .iter()
+            .for_each(|holder| fill(holder, SeatState::Leaving, None));
         for (rank, holder) in self.plan.members.iter().enumerate() {
             fill(holder, SeatState::Member, Some(Rank(rank as u32)));
         }
@@ -92,7 +96,9 @@ impl<P: Planner> Leader<P> {
                 Status::Checking => NodeState::Checking,
                 Status::Barred => NodeState::Barred,
                 Status::Rebooting => NodeState::Rebooting,
-                Status::Withdrawn if !self.roster.withdrawing().contains(node.id()) => NodeState::Drained,
+                Status::Withdrawn if !self.roster.withdrawing().contains(node.id()) => {
+                    NodeState::Drained
+                }
                 Status::Withdrawn | Status::Draining(_) | Status::Left(_) => NodeState::Draining,
             },
             seats: node.block.iter().flat_map(|&at| self.roster.blocks()[at].seats()).collect(),

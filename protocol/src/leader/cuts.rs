@@ -1,7 +1,5 @@
 //! Broken tunnels. A node's death breaks them too, so they count only if no fault follows.
 
-use std::collections::BTreeMap;
-
 use crate::{Epoch, NodeId, Time};
 
 const MAX_PAIRS: usize = 16_384;
@@ -27,18 +25,11 @@ impl Cuts {
         }
     }
 
-    /// The node that is in most of the cuts that matter, and one that it has lost. A tie spares `own`.
-    pub(super) fn worst(
-        &self,
-        own: &NodeId,
+    pub(super) fn pairs(
+        self,
         matters: impl Fn(Epoch, &NodeId, &NodeId) -> bool,
-    ) -> Option<(&NodeId, &NodeId)> {
-        let mut counts: BTreeMap<&NodeId, (usize, &NodeId)> = BTreeMap::new();
-        for (_, a, b) in self.pairs.iter().filter(|(epoch, a, b)| matters(*epoch, a, b)) {
-            counts.entry(a).or_insert((0, b)).0 += 1;
-            counts.entry(b).or_insert((0, a)).0 += 1;
-        }
-        let worst = counts.into_iter().max_by_key(|&(id, (count, _))| (count, id != own));
-        worst.map(|(id, (_, peer))| (id, peer))
+    ) -> Vec<(NodeId, NodeId)> {
+        let pairs = self.pairs.into_iter().filter(|(epoch, a, b)| matters(*epoch, a, b));
+        pairs.map(|(_, a, b)| (a, b)).collect()
     }
 }

@@ -2,9 +2,9 @@
 
 use super::roster::Status;
 use super::{Leader, Sequel, State};
-use crate::{Holder, Loss, NodeChange, NodeId, Obstacle, Order, Outcome, Planner, Signal};
+use crate::{Holder, Loss, NodeChange, NodeId, Obstacle, Order, Outcome, Policy, Signal};
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn on_drain(&mut self, id: &NodeId, signal: Signal) {
         if !signal.asks_to_leave() {
             self.end(Outcome::Stopped(signal));
@@ -17,7 +17,8 @@ impl<P: Planner> Leader<P> {
     }
 
     pub(super) fn on_runner_ended(&mut self, id: &NodeId, outcome: Outcome) {
-        let its: Vec<_> = self.attempt.members.needed().filter(|h| h.node == *id).cloned().collect();
+        let its: Vec<_> =
+            self.attempt.members.needed().filter(|h| h.node == *id).cloned().collect();
         if self.config.job_config.max_nodes == 1 {
             // Its workers may still be saving, so only the runner can say what is lost.
             return self.record_end(outcome);
@@ -47,8 +48,9 @@ impl<P: Planner> Leader<P> {
             self.lose_workers(&id, &Loss::Drained);
         }
         let Some(&(_, signal)) = needed.first() else { return };
-        let stays =
-            |h: &&Holder| !self.roster.is_leaving(&h.node) && !self.attempt.members.has_finished(h.worker);
+        let stays = |h: &&Holder| {
+            !self.roster.is_leaving(&h.node) && !self.attempt.members.has_finished(h.worker)
+        };
         let staying: Vec<Holder> = self.plan.holders().filter(stays).cloned().collect();
         if staying.is_empty() {
             return self.end(Outcome::Stopped(signal));
@@ -58,7 +60,7 @@ impl<P: Planner> Leader<P> {
             return;
         }
         match self
-            .planner
+            .policy
             .shrink(&self.plan, &staying)
             .filter(|_| self.attempt.loop_state.has_opened())
         {
@@ -70,11 +72,12 @@ impl<P: Planner> Leader<P> {
 
     /// What follows a halt that a drain began: the workers of nodes that stay start again.
     pub(super) fn after_parting(&mut self, signal: Signal) -> Sequel {
-        let leaves = |h: &Holder| self.roster.get(&h.node).is_none() || self.roster.is_leaving(&h.node);
+        let leaves =
+            |h: &Holder| self.roster.get(&h.node).is_none() || self.roster.is_leaving(&h.node);
         if self.attempt.members.needed().all(leaves) {
             return Sequel::End(Outcome::Stopped(signal));
         }
-        let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
+        let decision = self.policy.decide_stuck(&self.plan, Obstacle::NodesChanged);
         self.announce(decision)
     }
 

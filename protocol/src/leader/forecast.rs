@@ -1,9 +1,7 @@
 //! What the workers find out about their script, and what a fault would therefore cost.
 
 use super::{Attempt, Leader};
-use crate::{
-    Action, Cause, Constraints, Decision, Epoch, Event, Forecast, Order, Planner, Signal,
-};
+use crate::{Action, Cause, Constraints, Decision, Epoch, Event, Forecast, Order, Policy, Signal};
 
 /// Keeps a forecast from being told twice.
 #[derive(Debug, Default)]
@@ -26,7 +24,7 @@ impl Forecasts {
     }
 }
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn on_constrained(&mut self, found: Constraints) {
         if let Some(all) = self.attempt.script.learn(found) {
             let waits_in_vain = self.plan.hold && !all.allow_new_members();
@@ -44,7 +42,7 @@ impl<P: Planner> Leader<P> {
         if !self.is_running() || !members.use_epoch(epoch) || script.goes_on_in(epoch) {
             return;
         }
-        if self.planner.would_change_the_result(&self.plan, ranks).is_some() {
+        if self.would_change_the_result(ranks).is_some() {
             self.halt();
         } else {
             self.attempt.script.let_go_on(epoch);
@@ -73,7 +71,11 @@ impl<P: Planner> Leader<P> {
             && (attempt.loop_state.has_opened() || !self.has_job)
             && !self.plan.hold
             && !attempt.loop_state.is_ending();
-        let victim = self.plan.members.iter().rfind(|it| trains && !self.attempt.members.is_entering(it.seat))?;
+        let victim = self
+            .plan
+            .members
+            .iter()
+            .rfind(|it| trains && !self.attempt.members.is_entering(it.seat))?;
         let fault = self.fault_of(victim.clone(), Cause::Killed { signal: Signal::KILL });
         let mut decision = self.foresee(&fault, true);
         // `auto` may find it cheaper to wait, which changes from one minute to the next.

@@ -4,17 +4,16 @@ use std::time::Duration;
 
 use super::{Attempt, Leader};
 use crate::{
-    Action, Cause, Decision, Event, Fault, Holder, Order, Phase, Place, Planner, Seat,
-    WorkerId,
+    Action, Cause, Decision, Event, Fault, Holder, Order, Phase, Place, Policy, Seat, WorkerId,
 };
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn start_joiner(&mut self, seat: Seat) {
         let Attempt { joiners, vacancies, .. } = &self.attempt;
         let is_due = !joiners.has_seat(seat)
             && !vacancies.is_resting(seat)
             && !vacancies.is_given_up(seat)
-            && !self.planner.parked().contains(&seat);
+            && !self.policy.parked().contains(&seat);
         let node = self.roster.node_of(seat).filter(|_| is_due);
         let Some((node, block)) = node.and_then(|node| Some((node.id().clone(), node.block?)))
         else {
@@ -44,7 +43,7 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn on_needs_record(&mut self, holder: &Holder) {
         if self.attempt.joiners.ask_for_record(holder.seat)
-            && let Some(lender) = self.planner.lender(&self.plan, holder)
+            && let Some(lender) = self.plan.lender(holder.seat).cloned()
         {
             self.order(&lender.node, Order::Lend { from: lender.worker, to: holder.worker });
         }
@@ -81,7 +80,7 @@ impl<P: Planner> Leader<P> {
         let seat = fault.holder.seat;
         self.attempt.joiners.remove(&fault.holder);
         self.changed = true;
-        let decision = self.planner.decide_joiner(&self.plan, &fault, ruled);
+        let decision = self.policy.decide_joiner(&self.plan, &fault, ruled);
         self.emit(Event::Fault { fault, stage: self.stage(None) });
         match decision.action {
             Action::Restart | Action::Stop => return self.restart_or_stop(decision),
@@ -95,14 +94,12 @@ impl<P: Planner> Leader<P> {
     /// Plans the entry of the joiners that are ready, one change at a time.
     pub(super) fn grow(&mut self) {
         let attempt = &self.attempt;
-        if !self.is_running()
-            || attempt.members.is_changing()
-            || attempt.loop_state.is_ending()
-        {
+        if !self.is_running() || attempt.members.is_changing() || attempt.loop_state.is_ending() {
             return;
         }
         let is_wanted = |holder: &&Holder| {
-            self.roster.node_of(holder.seat).is_some() && !self.planner.parked().contains(&holder.seat)
+            self.roster.node_of(holder.seat).is_some()
+                && !self.policy.parked().contains(&holder.seat)
         };
         let ready: Vec<Holder> = attempt.joiners.ready().filter(is_wanted).cloned().collect();
         // A repair promises the full size, so it waits for the last of its joiners.
@@ -110,7 +107,7 @@ impl<P: Planner> Leader<P> {
         if ready.len() >= wanted
             && !(self.plan.hold
                 && (self.absent_nodes() > 0 || attempt.vacancies.deadline().is_some()))
-            && let Some(plan) = self.planner.grow(&self.plan, &ready)
+            && let Some(plan) = self.policy.grow(&self.plan, &ready)
         {
             self.store(plan);
         }
@@ -151,7 +148,6 @@ impl<P: Planner> Leader<P> {
             return;
         };
         let Some(phases) = self.attempt.joiners.confirm(seat, self.now) else { return };
-        self.planner.joined(seat);
         let epoch = self.plan.epoch;
         self.emit(Event::Joined { epoch, transfer, ranks: ranks as u32, phases });
     }

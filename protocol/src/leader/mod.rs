@@ -24,12 +24,10 @@ mod joiners;
 mod last_save;
 mod loop_state;
 mod members;
-mod processes;
-mod script;
-mod stalls;
 mod node_tests;
 mod nodes;
 mod patience;
+mod processes;
 mod progress;
 mod recovery;
 mod remediations;
@@ -37,6 +35,8 @@ mod rendezvous;
 mod requests;
 mod roster;
 mod saving;
+mod script;
+mod stalls;
 mod stopwatch;
 mod takeover;
 mod triage;
@@ -48,28 +48,27 @@ use std::sync::Arc;
 
 use self::cuts::Cuts;
 use self::forecast::Forecasts;
+use self::halt::Halt;
 use self::joiners::Joiners;
 use self::last_save::{LastSave, Sequel};
-use self::members::Members;
-use self::processes::Processes;
-use self::script::Script;
-use self::stalls::Stalls;
 use self::loop_state::{LoopPhase, LoopState};
+use self::members::Members;
 use self::node_tests::NodeTests;
 use self::nodes::Arrival;
 pub use self::patience::Footing;
-use self::halt::Halt;
+use self::processes::Processes;
 use self::rendezvous::Wait;
 use self::roster::Roster;
 use self::saving::Saving;
+use self::script::Script;
+use self::stalls::Stalls;
 use self::takeover::Gathering;
 use self::triage::Symptom;
 use self::vacancies::Vacancies;
 use self::watch::Watch;
 use crate::{
-    Begin, Event, FromAgent, Hello, Holder, JobConfig,
-    LinkId, Loss, News, NodeChange, NodeId, Order, Outcome, Phase, Plan, Planner, Progress, RunId,
-    Seat, Time, Timeouts, WorkerId,
+    Begin, Event, FromAgent, Hello, Holder, JobConfig, LinkId, Loss, News, NodeChange, NodeId,
+    Obstacle, Order, Outcome, Phase, Plan, Policy, Progress, RunId, Seat, Time, Timeouts, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -139,7 +138,7 @@ enum State {
 }
 
 pub struct Leader<P> {
-    planner: P,
+    policy: P,
     config: LeaderConfig,
     /// Has no blocks before the first plan.
     plan: Arc<Plan>,
@@ -163,14 +162,14 @@ pub struct Leader<P> {
     outputs: VecDeque<Output>,
 }
 
-impl<P: Planner> Leader<P> {
-    pub fn new(planner: P, config: LeaderConfig, now: Time) -> Self {
+impl<P: Policy> Leader<P> {
+    pub fn new(policy: P, config: LeaderConfig, now: Time) -> Self {
         let state = match config.plans.last() {
             Some(plan) => State::Gathering(Gathering::new(plan, &config, now)),
             None => State::Rendezvous(Wait::first(now + config.timeouts.rendezvous)),
         };
         Self {
-            planner,
+            policy,
             plan: Arc::default(),
             state,
             roster: Roster::default(),
@@ -261,14 +260,18 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    pub fn adopt_policy(&mut self, planner: &P, job_config: JobConfig) {
-        self.planner.adopt_policy(planner);
+    pub fn adopt_policy(&mut self, policy: &P, job_config: JobConfig) {
+        self.policy.adopt_policy(policy);
         self.config.job_config = job_config;
     }
 
     /// How many nodes it is waiting to hear from, while it takes over.
     pub fn expected_nodes(&self) -> Option<usize> {
-        if let State::Gathering(gathering) = &self.state { Some(gathering.expected()) } else { None }
+        if let State::Gathering(gathering) = &self.state {
+            Some(gathering.expected())
+        } else {
+            None
+        }
     }
 
     /// Takes every step that the news so far allows. Each looks at the state for itself.
@@ -351,6 +354,14 @@ impl<P: Planner> Leader<P> {
             || matches!(&self.state, State::Halting(halt) if halt.has_lost(worker))
     }
 
+    fn is_too_small(&self, plan: &Plan) -> Option<Obstacle> {
+        self.policy.too_few(plan, plan.members.len() as u32)
+    }
+
+    fn would_change_the_result(&self, ranks: u32) -> Option<Obstacle> {
+        self.policy.too_few(&self.plan, ranks).filter(|it| matches!(it, Obstacle::NotElastic(_)))
+    }
+
     fn is_running(&self) -> bool {
         matches!(self.state, State::Running)
     }
@@ -399,7 +410,7 @@ impl<P: Planner> Leader<P> {
     }
 
     fn emit(&mut self, event: Event) {
-        self.planner.witness(&event, self.now);
+        self.policy.witness(&event, self.now);
         let message = FromAgent::Event(event);
         self.outputs
             .extend(self.arrivals.values().map(|node| Output::Send(node.link, message.clone())));

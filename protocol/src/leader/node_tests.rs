@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Leader;
 use super::roster::Status;
 use crate::node_test::{NodeTest, Pair};
-use crate::{Event, HealthIssue, Need, NodeId, Order, Outcome, PairTest, Planner, Source, Time};
+use crate::{Event, HealthIssue, Need, NodeId, Order, Outcome, PairTest, Policy, Source, Time};
 
 #[derive(Debug, Default)]
 pub(super) struct NodeTests {
@@ -43,7 +43,7 @@ impl NodeTests {
     }
 }
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     /// Tests all usable nodes, unless a node test is under way.
     pub(super) fn test_nodes(&mut self) {
         let nodes: Vec<NodeId> = self.roster.usable().map(|node| node.id().clone()).collect();

@@ -5,7 +5,7 @@ use super::roster::Status;
 use super::{Cuts, Leader, Output, State};
 use crate::{
     Cause, Epoch, Event, FromAgent, Hello, Holder, LinkId, Loss, News, NodeChange, NodeId,
-    NodeSnapshot, Notice, Obstacle, Order, Planner, Profile, Seat, Signal,
+    NodeSnapshot, Notice, Obstacle, Order, Policy, Profile, Seat, Signal,
 };
 
 /// How much news of a node is kept while it waits to be taken in.
@@ -28,7 +28,7 @@ impl Arrival {
     }
 }
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn on_arrived(&mut self, link: LinkId, hello: Hello) {
         let waiting = match &mut self.state {
             State::Gathering(gathering) => gathering.on_arrived(&hello, self.now),
@@ -50,7 +50,6 @@ impl<P: Planner> Leader<P> {
             Status::Draining(_) | Status::Left(_) => Loss::Drained,
             Status::Rebooting => Loss::Rebooting,
             _ => {
-                self.roster.count_loss(id, self.now);
                 self.emit_node(id, NodeChange::Lost(loss.clone()));
                 loss
             }
@@ -96,11 +95,7 @@ impl<P: Planner> Leader<P> {
         }
     }
 
-    fn admit(
-        &mut self,
-        id: &NodeId,
-        Arrival { link, profile, node_snapshot, news }: Arrival
-    ) {
+    fn admit(&mut self, id: &NodeId, Arrival { link, profile, node_snapshot, news }: Arrival) {
         self.roster.insert(link, profile);
         for news in &news {
             match news {
@@ -140,7 +135,10 @@ impl<P: Planner> Leader<P> {
         }
         if self.is_running() {
             self.tell(id, FromAgent::Plan(self.plan.clone()));
-            self.brief(id);
+            // It may come to lead, and may have missed what operators have asked for.
+            for event in self.policy.briefing(&self.plan) {
+                self.tell(id, FromAgent::Event(event));
+            }
         }
         if let Some(block) = block {
             self.seat(id, block, &left_empty);
@@ -162,7 +160,7 @@ impl<P: Planner> Leader<P> {
     /// The block that a node without one should take.
     fn vacancy(&self, id: &NodeId) -> Option<usize> {
         let node = self.roster.get(id).filter(|node| node.status == Status::Usable)?;
-        let is_wanted = self.is_running() && (node.is_new || self.planner.refills(&self.plan));
+        let is_wanted = self.is_running() && (node.is_new || self.policy.refills(&self.plan));
         is_wanted.then(|| self.roster.vacancy(node)).flatten()
     }
 
@@ -190,7 +188,7 @@ impl<P: Planner> Leader<P> {
                 Some(block) if self.takes_joiners() => self.seat(&id, block, &[]),
                 // As under torchrun, a script that cannot take a node in starts again with it.
                 block if may_restart && (block.is_some() || has_room()) => {
-                    let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
+                    let decision = self.policy.decide_stuck(&self.plan, Obstacle::NodesChanged);
                     return self.restart_or_stop(decision);
                 }
                 None if is_new => {
@@ -210,22 +208,22 @@ impl<P: Planner> Leader<P> {
             && let Some(block) = self.roster.give_up(self.now)
         {
             let seats: Vec<_> = block.seats().collect();
-            let is_wanted = seats.iter().any(|seat| !self.planner.parked().contains(seat));
+            let is_wanted = seats.iter().any(|seat| !self.policy.parked().contains(seat));
             let Some(node) = block.node.map(|contact| contact.node) else { continue };
             // That of a barred or a drained node was told at the time.
             let status = self.roster.status(&node);
             if !matches!(status, Some(Status::Barred | Status::Withdrawn)) {
                 self.emit(Event::Node { node, change: NodeChange::GivenUp, seats });
             }
-            if let Some(obstacle) = self.planner.is_too_small(&self.plan).filter(|_| is_wanted) {
-                let decision = self.planner.decide_stuck(&self.plan, obstacle);
+            if let Some(obstacle) = self.is_too_small(&self.plan).filter(|_| is_wanted) {
+                let decision = self.policy.decide_stuck(&self.plan, obstacle);
                 self.restart_or_stop(decision);
             }
         }
         if self.is_running()
             && let Some(cuts) = self.cuts.take_if(|cuts| cuts.deadline() <= self.now)
         {
-            self.evict_for(&cuts);
+            self.evict_for(cuts);
         }
     }
 
@@ -234,14 +232,13 @@ impl<P: Planner> Leader<P> {
         self.cuts.get_or_insert(Cuts::until(deadline)).add(epoch, node, peer);
     }
 
-    /// Does without the node that is in most of the cuts that still matter.
-    fn evict_for(&mut self, cuts: &Cuts) {
+    fn evict_for(&mut self, cuts: Cuts) {
         let in_use = |epoch| self.attempt.members.use_epoch(epoch);
         let is_linked = |node: &NodeId| self.roster.get(node).is_some();
         let matters = |epoch, a: &NodeId, b: &NodeId| in_use(epoch) && is_linked(a) && is_linked(b);
-        if let Some((id, peer)) = cuts.worst(&self.config.node, matters) {
-            self.outputs.extend(self.roster.get(id).map(|node| Output::HangUp(node.link)));
-            self.on_lost(id, Loss::CutOff(peer.clone()));
+        if let Some((id, peer)) = self.policy.evict(&cuts.pairs(matters), &self.config.node) {
+            self.outputs.extend(self.roster.get(&id).map(|node| Output::HangUp(node.link)));
+            self.on_lost(&id, Loss::CutOff(peer));
         }
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Leader, State};
-use crate::{Action, Cause, Epoch, HangVerdict, Holder, Loss, NodeId, Planner, Time};
+use crate::{Action, Cause, Epoch, HangVerdict, Holder, Loss, NodeId, Policy, Time};
 
 /// All that decides which nodes are indispensable, but for the policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footing(Epoch, [bool; 5]);
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     /// None while no workers run.
     pub fn footing(&self) -> Option<Footing> {
         let attempt = &self.attempt;
@@ -62,13 +62,15 @@ impl<P: Planner> Leader<P> {
         let others = self.copies_without(|holder| are_silent.contains(&holder.worker));
         self.now < since + self.config.timeouts.pause
             && self.attempt.loop_state.has_opened()
-            && self.planner.has_all_state(&self.plan, &survivors)
-            && !self.planner.has_all_state(&self.plan, &others)
+            && self.plan.has_all_state(&survivors)
+            && !self.plan.has_all_state(&others)
     }
 
     fn copies_without(&self, is_gone: impl Fn(&Holder) -> bool) -> Vec<Holder> {
         let has_state = |it: &&Holder| {
-            !is_gone(it) && !self.has_failed(it.worker) && !self.attempt.members.is_entering(it.seat)
+            !is_gone(it)
+                && !self.has_failed(it.worker)
+                && !self.attempt.members.is_entering(it.seat)
         };
         self.plan.holders().filter(has_state).cloned().collect()
     }
@@ -76,6 +78,6 @@ impl<P: Planner> Leader<P> {
     fn would_give_up(&self, holder: &Holder, cause: Cause, copies: &[Holder]) -> bool {
         let faults = [self.fault_of(holder.clone(), cause)];
         let situation = self.situation(&self.plan, &faults, copies, self.stage(None));
-        matches!(self.planner.foresee(&situation, true).action, Action::Restart | Action::Stop)
+        matches!(self.policy.foresee(&situation, true).action, Action::Restart | Action::Stop)
     }
 }

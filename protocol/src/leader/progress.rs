@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use super::{Attempt, Leader, LoopPhase};
 use crate::{
-    Cause, Event, Exit, Fault, FromAgent, Loss, Notice, Order, Outcome, Phase, Planner, Signal,
-    Stage, WorkerId,
+    Cause, Event, Exit, Fault, FromAgent, Holder, Notice, Order, Outcome, Phase, Policy, Stage,
+    WorkerId,
 };
 
 /// How long workers may go on after the loop once one of them has failed there.
 const TO_FINISH: Duration = Duration::from_secs(3600);
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn on_notice(&mut self, worker: WorkerId, notice: Notice) {
         let Some(holder) = self.live(worker).cloned() else { return };
         let in_plan = self.attempt.members.contains(worker);
@@ -61,16 +61,12 @@ impl<P: Planner> Leader<P> {
                 if self.attempt.loop_state.reach(LoopPhase::Open) {
                     self.changed = true;
                     self.stalls.mark(Phase::Start, self.now);
-                    self.emit(Event::LoopOpened);
-                    if let Some(started) = self.attempt.loop_state.started() {
-                        self.planner.set_up_took(self.now.saturating_sub(started));
-                    }
+                    let set_up =
+                        self.attempt.loop_state.started().map(|at| self.now.saturating_sub(at));
+                    self.emit(Event::LoopOpened(set_up));
                 }
             }
             Notice::Stepped { epoch, step } => {
-                if epoch == self.plan.epoch {
-                    self.planner.stepped();
-                }
                 if let Some(phases) = self.stalls.end_recovery(epoch, self.now) {
                     self.emit(Event::Recovered { epoch, step, phases });
                 }
@@ -81,16 +77,8 @@ impl<P: Planner> Leader<P> {
             }
             Notice::Closed if in_plan => self.attempt.loop_state.close(worker),
             Notice::Closed => self.on_fault(holder, Cause::LeftEarly),
-            Notice::Failed(Cause::BadInput { message })
-                if in_plan
-                    && !self.attempt.members.is_entering(holder.seat)
-                    && !self.attempt.loop_state.is_released() =>
-            {
-                self.end(Outcome::BadInput(message));
-            }
-            Notice::Failed(cause) | Notice::Exited(Exit::Failure(cause)) => {
-                self.on_fault(holder, cause)
-            }
+            Notice::Failed(cause) => self.on_failed(holder, cause),
+            Notice::Exited(Exit::Failure(cause)) => self.on_fault(holder, cause),
             Notice::Exited(Exit::Success)
                 if self.attempt.loop_state.is_entered()
                     && !self.attempt.loop_state.is_released() =>
@@ -105,6 +93,15 @@ impl<P: Planner> Leader<P> {
         }
     }
 
+    fn on_failed(&mut self, holder: Holder, cause: Cause) {
+        let (members, stage) = (&self.attempt.members, self.stage(None));
+        let is_joiner = !members.contains(holder.worker) || members.is_entering(holder.seat);
+        match self.policy.outcome_of(&cause, stage, is_joiner) {
+            Some(outcome) if stage != Stage::Closed => self.end(outcome),
+            _ => self.on_fault(holder, cause),
+        }
+    }
+
     /// The others may be writing the job's results, so they go on. A call that needs this worker fails.
     pub(super) fn on_fault_after_the_loop(&mut self, fault: Fault) {
         self.attempt.members.finish(fault.holder.worker);
@@ -112,15 +109,12 @@ impl<P: Planner> Leader<P> {
         if self.attempt.loop_state.deadline().is_some() {
             return;
         }
-        let outcome = match fault.cause {
-            Cause::NodeLost(Loss::Drained) => Outcome::Stopped(Signal::TERM),
-            Cause::BadInput { message } => Outcome::BadInput(message),
-            _ => {
+        let outcome =
+            self.policy.outcome_of(&fault.cause, Stage::Closed, false).unwrap_or_else(|| {
                 let decision = self.decide(&[fault], &[], Stage::Closed);
                 self.announce(decision);
                 Outcome::Failed
-            }
-        };
+            });
         self.attempt.loop_state.fail(outcome, self.now + TO_FINISH);
     }
 
@@ -142,7 +136,11 @@ impl<P: Planner> Leader<P> {
             || self.plan.members.is_empty()
             || closed.is_empty()
             || closed.len() + joiners.count() < self.attempt.members.count()
-            || !self.attempt.members.needed().all(|h| self.attempt.members.is_entering(h.seat) || closed.contains(&h.worker))
+            || !self
+                .attempt
+                .members
+                .needed()
+                .all(|h| self.attempt.members.is_entering(h.seat) || closed.contains(&h.worker))
         {
             return;
         }

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use super::{Halt, Leader, LoopPhase, State};
 use crate::{
     Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Obstacle, Order,
-    Outcome, Phase, Plan, Planner, Rank, Round, Seat, Signal, Situation, Stage, Time, WorkerId,
+    Outcome, Phase, Plan, Policy, Rank, Refill, Round, Seat, Signal, Situation, Stage, Time,
+    WorkerId,
 };
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn on_fault(&mut self, holder: Holder, cause: Cause) {
         let worker = holder.worker;
         let is_spared = self.spare(&holder, &cause);
@@ -18,7 +19,8 @@ impl<P: Planner> Leader<P> {
         }
         let hung = if let Cause::Hung(hang) = &cause { Some(hang.after) } else { None };
         let fault = self.fault_of(holder, cause);
-        let since = self.attempt.processes.remove(worker).or(hung.map(|it| self.now.saturating_sub(it)));
+        let since =
+            self.attempt.processes.remove(worker).or(hung.map(|it| self.now.saturating_sub(it)));
         if !self.attempt.members.contains(worker) {
             let ruled = self.foresee(&fault, true);
             // A remediation against its node takes the members there too, so they must halt.
@@ -41,7 +43,8 @@ impl<P: Planner> Leader<P> {
 
     pub(super) fn fault_of(&self, holder: Holder, cause: Cause) -> Fault {
         let worker = holder.worker;
-        let trains = self.attempt.members.contains(worker) && !self.attempt.members.is_entering(holder.seat);
+        let trains =
+            self.attempt.members.contains(worker) && !self.attempt.members.is_entering(holder.seat);
         let rank = self.plan.members.binary_search_by_key(&holder.seat, |h| h.seat).ok();
         let rank = rank.filter(|_| trains).map(|rank| Rank(rank as u32));
         let output = self.attempt.processes.last_words(worker);
@@ -58,7 +61,11 @@ impl<P: Planner> Leader<P> {
         self.stalls.mark(if self.plan.hold { Phase::Start } else { Phase::Step }, self.now);
         let members = &self.attempt.members;
         let asked = members.needed().map(|it| it.worker).filter(|&it| !members.has_finished(it));
-        self.state = State::Halting(Halt::new(asked.collect(), self.now + self.config.timeouts.halt, self.now));
+        self.state = State::Halting(Halt::new(
+            asked.collect(),
+            self.now + self.config.timeouts.halt,
+            self.now,
+        ));
     }
 
     pub(super) fn halt_to_part(&mut self, signal: Signal) {
@@ -180,7 +187,7 @@ impl<P: Planner> Leader<P> {
         let has_state = |holder: &Holder| halt.has_state(holder.worker) == Some(true);
         let copies: Vec<_> =
             self.plan.holders().filter(|holder| has_state(holder)).cloned().collect();
-        let are_needed = !self.planner.has_all_state(&self.plan, &copies);
+        let are_needed = !self.plan.has_all_state(&copies);
         self.attempt.members.take_leavers(|holder| are_needed && has_state(holder))
     }
 
@@ -188,27 +195,19 @@ impl<P: Planner> Leader<P> {
         match halt.newest() {
             // Joiners could restore a replica, but it is too late for them to enter the loop.
             Some(Commit { round: Round::Close { .. }, .. })
-                if self.planner.shrink(&self.plan, copies).is_none() =>
+                if self.policy.shrink(&self.plan, copies).is_none() =>
             {
                 Stage::Closed
             }
             // Only the dead had passed the opening vote, so for the survivors it never happened.
-            None if self.has_job
-                && self.plan.begin == Begin::Afresh
-                && halt.survivors() > 0 =>
-            {
+            None if self.has_job && self.plan.begin == Begin::Afresh && halt.survivors() > 0 => {
                 Stage::SetUp
             }
             newest => self.stage(newest.map(|commit| commit.next_step)),
         }
     }
 
-    pub(super) fn decide(
-        &mut self,
-        faults: &[Fault],
-        copies: &[Holder],
-        stage: Stage
-    ) -> Decision {
+    pub(super) fn decide(&mut self, faults: &[Fault], copies: &[Holder], stage: Stage) -> Decision {
         // Every event goes to every node, so one worker speaks for all that went with their node.
         let went_together = |a: &Fault, b: &Fault| {
             matches!(a.cause, Cause::NodeLost(_))
@@ -219,12 +218,10 @@ impl<P: Planner> Leader<P> {
         }
         let plan = self.plan.clone();
         let situation = self.situation(&plan, faults, copies, stage);
-        let mut decision = self.planner.decide(&situation);
+        let mut decision = self.policy.decide(&situation);
         let blocks = self.roster.blocks().iter().filter(|block| block.node.is_some());
         let in_reach = blocks.map(|block| block.size).sum();
-        if decision.action == Action::Repair
-            && self.planner.would_change_the_result(&plan, in_reach).is_some()
-        {
+        if decision.action == Action::Repair && self.would_change_the_result(in_reach).is_some() {
             decision.action = Action::Stop;
             decision.obstacles.push(Obstacle::NoRepair);
         }
@@ -236,12 +233,15 @@ impl<P: Planner> Leader<P> {
         plan: &'a Plan,
         faults: &'a [Fault],
         copies: &'a [Holder],
-        stage: Stage
+        stage: Stage,
     ) -> Situation<'a> {
         let culprit = faults.first().and_then(|fault| self.roster.node_of(fault.holder.seat));
         let can_reboot = culprit.is_some_and(|node| node.profile.can_reboot);
         let draining = faults.iter().any(|fault| fault.cause == Cause::NodeLost(Loss::Drained))
-            || self.roster.nodes().any(|node| node.block.is_some() && self.roster.is_leaving(node.id()));
+            || self
+                .roster
+                .nodes()
+                .any(|node| node.block.is_some() && self.roster.is_leaving(node.id()));
         let spares = self.roster.usable().filter(|node| node.block.is_none()).count() as u32;
         let seated_nodes = self.roster.usable().count() as u32 - spares;
         let absent_nodes = self.absent_nodes() as u32;
@@ -264,35 +264,25 @@ impl<P: Planner> Leader<P> {
         commit: Commit,
         copies: &[Holder],
         halt: &Halt,
-        mut decision: Decision
+        mut decision: Decision,
     ) {
         let hold = decision.action == Action::Repair;
         let (parent, plan) =
-            (self.plan.clone(), self.planner.after_fault(&self.plan, copies, commit, hold));
+            (self.plan.clone(), self.policy.after_fault(&self.plan, copies, commit, hold));
         let with_state: BTreeSet<Seat> = parent.transfers().iter().map(|t| t.joiner).collect();
         for holder in copies.iter().filter(|holder| with_state.contains(&holder.seat)) {
             self.confirm(holder.seat, copies.len());
         }
-        for fault in halt.faults().iter().filter(|f| !matches!(f.cause, Cause::NodeLost(_))) {
-            if self.attempt.members.is_entering(fault.holder.seat) && !plan.members.is_empty() {
-                let about_joiner = self.planner.decide_joiner(&plan, fault, decision.clone());
-                if about_joiner.action == Action::ScaleIn {
-                    self.attempt.vacancies.give_up([fault.holder.seat]);
-                    decision.obstacles.extend(about_joiner.obstacles);
-                }
-            }
-        }
-        if self.planner.is_too_small(&plan).is_some() {
-            // Nobody can train without more seats, so each of them is worth another try.
-            self.attempt.vacancies.try_all_again();
-        } else if decision.action == Action::ScaleIn && decision.rule.is_some() {
-            // The answer to a later fault must not fill what this rule has left empty.
-            self.attempt.vacancies.give_up(halt.faults().iter().map(|fault| fault.holder.seat));
+        let joining = if self.attempt.members.is_changing() { with_state } else { BTreeSet::new() };
+        match self.policy.decide_seats(&plan, halt.faults(), &joining, &mut decision) {
+            Refill::All => self.attempt.vacancies.try_all_again(),
+            Refill::AllBut(seats) => self.attempt.vacancies.give_up(seats),
         }
         self.store(plan);
         let has_more_survivors = halt.survivors() > self.attempt.members.count();
         for holder in parent.holders().chain(&parent.leavers).take_while(|_| has_more_survivors) {
-            if !self.attempt.members.contains(holder.worker) && halt.has_state(holder.worker).is_some()
+            if !self.attempt.members.contains(holder.worker)
+                && halt.has_state(holder.worker).is_some()
             {
                 self.attempt.joiners.set_aside(holder.clone(), self.now);
             }
@@ -319,7 +309,7 @@ impl<P: Planner> Leader<P> {
         });
         let blocks = self.roster.blocks().iter().filter(|block| block.node.is_some());
         let seats = blocks.flat_map(|block| block.seats());
-        let seats = seats.filter(|seat| !self.planner.parked().contains(seat));
+        let seats = seats.filter(|seat| !self.policy.parked().contains(seat));
         seats.filter(|seat| held.get(seat.0 as usize) == Some(&false)).collect()
     }
 }

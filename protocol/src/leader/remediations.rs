@@ -1,24 +1,20 @@
 //! What is done to a node that keeps failing: a reboot, a quarantine, or giving it up.
 
-use std::time::Duration;
-
 use super::Leader;
 use super::roster::Status;
-use crate::{Bar, NodeChange, NodeId, Order, Planner, Remediation};
+use crate::{Bar, NodeChange, NodeId, Order, Policy, Remediation};
 
-/// Each quarantine of a node is twice as long as its last, up to this or to `--cool-down`.
-const LONGEST_QUARANTINE: Duration = Duration::from_secs(3600);
-
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     /// Ends the node's workers, and frees its seats.
     pub(super) fn take_remediation(
         &mut self,
         node: &NodeId,
         remediation: Remediation,
-        why: String
+        why: String,
     ) {
         let joiners = self.attempt.joiners.holders();
-        let here = self.attempt.members.needed().chain(joiners).filter(|holder| holder.node == *node);
+        let here =
+            self.attempt.members.needed().chain(joiners).filter(|holder| holder.node == *node);
         let here = here.filter(|holder| !self.attempt.last_save.is_saver(holder.worker));
         for worker in here.map(|holder| holder.worker).collect::<Vec<_>>() {
             self.order(node, Order::Kill(worker));
@@ -26,7 +22,9 @@ impl<P: Planner> Leader<P> {
         self.attempt.joiners.take(|joiner| joiner.node == *node);
         match remediation {
             // It is told once the job can do without it.
-            Remediation::Reboot => self.roster.begin_reboot(node, self.now + self.config.timeouts.reboot),
+            Remediation::Reboot => {
+                self.roster.begin_reboot(node, self.now + self.config.timeouts.reboot)
+            }
             Remediation::Quarantine => self.quarantine(node, why),
             Remediation::GiveUp => {
                 self.emit_node(node, NodeChange::Barred(why));
@@ -38,9 +36,7 @@ impl<P: Planner> Leader<P> {
 
     /// For a node that has no workers.
     pub(super) fn quarantine(&mut self, node: &NodeId, reason: String) {
-        let first = self.config.timeouts.cool_down;
-        let doubled = first * (1 << self.planner.record(node).quarantines.min(12));
-        let time = doubled.min(LONGEST_QUARANTINE.max(first));
+        let time = self.policy.record(node, self.config.timeouts.cool_down).next_quarantine;
         self.emit_node(node, NodeChange::Quarantined { time, reason });
         self.roster.set_status(node, Status::CoolingDown(self.now + time));
         self.roster.vacate(node, self.now + self.config.timeouts.join);
@@ -49,7 +45,7 @@ impl<P: Planner> Leader<P> {
 
     /// What was decided about a node holds under any leader, and when it comes again.
     pub(super) fn recall_remediations(&mut self, node: &NodeId) {
-        let record = self.planner.record(node);
+        let record = self.policy.record(node, self.config.timeouts.cool_down);
         let health_issue = self.roster.get(node).and_then(|node| node.health_issue.clone());
         if record.is_rebooting {
             self.emit_node(node, NodeChange::Rebooted);
@@ -62,7 +58,7 @@ impl<P: Planner> Leader<P> {
             }
             (Some(Bar::Until(end)), _) => self.roster.set_status(node, Status::CoolingDown(end)),
             (None, Some(health_issue)) => self.quarantine(node, health_issue.to_string()),
-            (None, None) if self.roster.keeps_being_lost(node) => {
+            (None, None) if record.is_flapping => {
                 let time = self.config.timeouts.cool_down;
                 self.roster.set_status(node, Status::CoolingDown(self.now + time));
                 self.emit_node(node, NodeChange::CoolingDown(time));

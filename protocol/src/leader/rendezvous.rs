@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::roster::Status;
 use super::{Leader, LeaderConfig, Sequel, State};
-use crate::{Action, Decision, Event, MAX_SEATS, MeshError, NodeId, Outcome, Planner, Start, Time};
+use crate::{Action, Decision, Event, MAX_SEATS, MeshError, NodeId, Outcome, Policy, Start, Time};
 
 /// Up to this many nodes, each arrival is counted and told of. Counting is a walk of them all.
 pub(super) const MAX_COUNTED: u32 = 64;
@@ -38,7 +38,7 @@ impl Wait {
     }
 }
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn restart_or_stop(&mut self, decision: Decision) {
         let sequel = self.announce(decision);
         self.wind_down(sequel);
@@ -48,8 +48,7 @@ impl<P: Planner> Leader<P> {
     pub(super) fn announce(&mut self, mut decision: Decision) -> Sequel {
         if decision.action == Action::Restart
             && decision.wanted != Action::Restart
-            && let Some(obstacle) =
-                self.planner.would_change_the_result(&self.plan, self.least_to_restart())
+            && let Some(obstacle) = self.would_change_the_result(self.least_to_restart())
         {
             (decision.action, decision.spends_restart) = (Action::Stop, false);
             decision.obstacles.push(obstacle);
@@ -97,8 +96,9 @@ impl<P: Planner> Leader<P> {
         let (least, most) = (job_config.min_nodes as usize, job_config.max_nodes as usize);
         let is_first = self.plan.blocks.is_empty();
         let linked = self.roster.nodes().len();
-        let worth_counting =
-            linked >= least || linked <= MAX_COUNTED as usize || wait.deadline(&self.config) <= self.now;
+        let worth_counting = linked >= least
+            || linked <= MAX_COUNTED as usize
+            || wait.deadline(&self.config) <= self.now;
         if !worth_counting {
             return;
         }
@@ -142,7 +142,7 @@ impl<P: Planner> Leader<P> {
             Some(plan) => Start { attempt: plan.start.attempt + 1, restarts, ..plan.start },
             None => Start { run: self.config.run, ..Start::default() },
         };
-        self.store(self.planner.afresh(parent, start, blocks, members));
+        self.store(self.policy.afresh(parent, start, blocks, members));
     }
 
     /// How many of the nodes make whole replicas. The others join once theirs is whole too.
@@ -152,7 +152,7 @@ impl<P: Planner> Leader<P> {
         let mut founders: u32 = sizes.iter().sum();
         for (at, size) in sizes.iter().enumerate().rev() {
             let absent = self.config.job_config.max_nodes - at as u32 - 1;
-            if self.planner.can_found(founders + absent * sizes[0], founders)? {
+            if self.policy.can_found(founders + absent * sizes[0], founders)? {
                 return Ok(at + 1);
             }
             founders -= size;

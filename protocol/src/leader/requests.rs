@@ -4,12 +4,12 @@ use super::roster::Status;
 use super::{Leader, Output, State};
 use crate::{
     Block, Cause, Event, Fault, FromAgent, Holder, NodeChange, NodeId, Obstacle, Order, Outcome,
-    Plan, Planner, Reply, Request, Seat, Signal,
+    Plan, Policy, Reply, Request, Seat, Signal,
 };
 
 type Answer = Result<Reply, String>;
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn on_request(&mut self, from: &NodeId, number: u64, request: Request) {
         let arriving = self.arrivals.get(from).map(|arrival| arrival.link);
         let Some(link) = arriving.or(self.roster.get(from).map(|node| node.link)) else { return };
@@ -43,7 +43,11 @@ impl<P: Planner> Leader<P> {
             return Err("the job keeps no checkpoints; give its reknit.Job a checkpoint_dir".into());
         }
         // One ballot is enough to tell all, and several could lead to several checkpoints.
-        let first = self.plan.members.first().filter(|_| !self.plan.hold && !self.attempt.members.is_changing());
+        let first = self
+            .plan
+            .members
+            .first()
+            .filter(|_| !self.plan.hold && !self.attempt.members.is_changing());
         let Some(Holder { node, worker, .. }) = first.cloned() else { return Ok(Reply::Busy) };
         self.order(&node, Order::Checkpoint(worker));
         Ok(Reply::Underway)
@@ -57,7 +61,9 @@ impl<P: Planner> Leader<P> {
     fn withdraw(&mut self, node: &NodeId) -> Answer {
         let is_needed = self.attempt.members.need(node);
         match self.status_of(node)? {
-            Status::Withdrawn if self.roster.withdrawing().contains(node) => return Ok(Reply::Underway),
+            Status::Withdrawn if self.roster.withdrawing().contains(node) => {
+                return Ok(Reply::Underway);
+            }
             Status::Withdrawn => return Ok(Reply::Done),
             Status::Draining(_) | Status::Left(_) | Status::Rebooting => {
                 return Err(format!("node {node} is leaving already"));
@@ -74,7 +80,7 @@ impl<P: Planner> Leader<P> {
         }
         let staying: Vec<_> = self.plan.holders().filter(|h| h.node != *node).cloned().collect();
         let smaller = self
-            .planner
+            .policy
             .shrink(&self.plan, &staying)
             .filter(|_| self.attempt.loop_state.has_opened());
         let others = || self.roster.usable().filter(|other| other.id() != node);
@@ -111,7 +117,7 @@ impl<P: Planner> Leader<P> {
             Some(plan) => self.store(plan),
             None if self.attempt.loop_state.has_opened() => self.halt_to_part(Signal::TERM),
             None => {
-                let decision = self.planner.decide_stuck(&self.plan, Obstacle::NodesChanged);
+                let decision = self.policy.decide_stuck(&self.plan, Obstacle::NodesChanged);
                 self.restart_or_stop(decision);
             }
         }
@@ -167,8 +173,8 @@ impl<P: Planner> Leader<P> {
     fn park(&mut self, ranks: u32) -> Result<bool, String> {
         let mut usable: Vec<Seat> = (0..self.plan.start.seats).map(Seat).collect();
         usable.retain(|&seat| self.roster.node_of(seat).is_some());
-        let parked = self.planner.park(&self.plan, &usable, ranks)?;
-        let is_new = !self.planner.parked().iter().eq(&parked);
+        let parked = self.policy.park(&self.plan, &usable, ranks)?;
+        let is_new = !self.policy.parked().iter().eq(&parked);
         if is_new {
             self.emit(Event::Scaling { ranks, parked });
             self.attempt.vacancies.try_all_again();
@@ -178,9 +184,9 @@ impl<P: Planner> Leader<P> {
 
     /// Parked seats stand in for those whose node is gone.
     fn keep_the_size(&mut self) {
-        let parked = self.planner.parked().len() as u32;
+        let parked = self.policy.parked().len() as u32;
         let has_no_node =
-            |seat| !self.planner.parked().contains(&seat) && self.roster.node_of(seat).is_none();
+            |seat| !self.policy.parked().contains(&seat) && self.roster.node_of(seat).is_none();
         if parked > 0
             && self.takes_joiners()
             && (0..self.plan.start.seats).map(Seat).any(has_no_node)
@@ -192,40 +198,25 @@ impl<P: Planner> Leader<P> {
 
     /// A job that cannot train waits for a spare to take a drained node's seats. Any other gives them up.
     pub(super) fn free_seats_of(&mut self, node: &NodeId) {
-        if self.plan.hold || self.planner.is_too_small(&self.plan).is_some() {
+        if self.plan.hold || self.is_too_small(&self.plan).is_some() {
             self.roster.vacate(node, self.now + self.config.timeouts.join);
         } else {
             self.roster.stop_keeping_for(node, self.now);
         }
     }
 
-    /// A node that arrives may come to lead, and may have missed what operators have asked for.
-    pub(super) fn brief(&mut self, id: &NodeId) {
-        let parked: Vec<_> = self.planner.parked().iter().copied().collect();
-        let ranks = self.plan.start.seats.saturating_sub(parked.len() as u32);
-        let size = self.planner.was_scaled().then_some(Event::Scaling { ranks, parked });
-        let drained = self.planner.drained().into_iter();
-        let drained = drained.map(|node| Event::Node {
-            node,
-            change: NodeChange::Drained,
-            seats: Vec::new(),
-        });
-        for event in size.into_iter().chain(drained) {
-            self.tell(id, FromAgent::Event(event));
-        }
-    }
-
     /// The nodes whose seats are wanted, and are kept for them.
     pub(super) fn absent_nodes(&self) -> usize {
         let is_wanted =
-            |block: &&Block| block.seats().any(|seat| !self.planner.parked().contains(&seat));
+            |block: &&Block| block.seats().any(|seat| !self.policy.parked().contains(&seat));
         self.roster.kept_blocks().filter(is_wanted).count()
     }
 
     /// Faults may have left a node with state that no replica can be made whole without.
     fn call_off_drains(&mut self) {
         let keeps = |node: &NodeId| self.plan.keepers.iter().any(|holder| holder.node == *node);
-        let needed = self.roster.withdrawing().iter().filter(|node| self.is_running() && keeps(node));
+        let needed =
+            self.roster.withdrawing().iter().filter(|node| self.is_running() && keeps(node));
         for node in needed.cloned().collect::<Vec<_>>() {
             self.roster.end_withdrawal(&node);
             if self.status_of(&node) == Ok(Status::Withdrawn) {
@@ -244,7 +235,7 @@ impl<P: Planner> Leader<P> {
         }
         self.keep_the_size();
         self.call_off_drains();
-        let parked = self.planner.parked().clone();
+        let parked = self.policy.parked().clone();
         if parked.is_empty() && self.roster.withdrawing().is_empty() {
             return;
         }
@@ -268,9 +259,12 @@ impl<P: Planner> Leader<P> {
         if can_shrink && !self.plan.hold && self.plan.holders().any(must_go) {
             let staying: Vec<_> = self.plan.holders().filter(|h| !must_go(h)).cloned().collect();
             // If faults have left too few, this waits until their seats are filled.
-            let plan = self.planner.shrink(&self.plan, &staying);
-            if let Some(plan) = plan.filter(|plan| self.planner.is_too_small(plan).is_none()) {
-                self.store(Plan { hold: plan.hold && !self.roster.withdrawing().is_empty(), ..plan });
+            let plan = self.policy.shrink(&self.plan, &staying);
+            if let Some(plan) = plan.filter(|plan| self.is_too_small(plan).is_none()) {
+                self.store(Plan {
+                    hold: plan.hold && !self.roster.withdrawing().is_empty(),
+                    ..plan
+                });
             }
         }
     }
@@ -282,18 +276,19 @@ impl<P: Planner> Leader<P> {
         if faults.is_empty() {
             return Reply::Busy;
         }
-        let has_state = |h: &&Holder| !seats.contains(&h.seat) && !self.attempt.members.is_entering(h.seat);
+        let has_state =
+            |h: &&Holder| !seats.contains(&h.seat) && !self.attempt.members.is_entering(h.seat);
         let copies: Vec<Holder> = self.plan.holders().filter(has_state).cloned().collect();
         let mut situation = self.situation(&self.plan, &faults, &copies, self.stage(None));
         if matches!(cause, Cause::NodeLost(_)) {
             situation.absent_nodes += 1;
         }
         let is_culprit = !matches!(cause, Cause::Unhealthy(_));
-        let decision = self.planner.foresee(&situation, is_culprit);
+        let decision = self.policy.foresee(&situation, is_culprit);
         let measured = decision.remediation.as_ref().map(|(node, _)| node);
         let left: Vec<_> = copies.iter().filter(|h| Some(&h.node) != measured).cloned().collect();
         let members =
-            self.planner.shrink(&self.plan, &left).map(|it| it.members).unwrap_or_default();
+            self.policy.shrink(&self.plan, &left).map(|it| it.members).unwrap_or_default();
         let has_left = |seat: &Seat| members.binary_search_by_key(seat, |h| h.seat).is_err();
         let vacant = self.plan.members.iter().map(|holder| holder.seat).filter(has_left).collect();
         Reply::Foreseen { ranks: members.len() as u32, decision: Box::new(decision), vacant }

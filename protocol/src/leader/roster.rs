@@ -1,13 +1,8 @@
 //! The nodes that are linked to the leader, and which block of seats each has.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use crate::{Block, HealthIssue, LinkId, NodeId, Profile, Seat, Signal, Time};
-
-/// A node that is lost this often within the window must cool down before it gets seats again.
-const MAX_LOSSES: usize = 3;
-const LOSS_WINDOW: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Status {
@@ -56,7 +51,6 @@ pub(super) struct Roster {
     withdrawing: BTreeSet<NodeId>,
     /// The node to reboot, and its block, once the plan that does without it is stored.
     reboot: Option<(NodeId, u32)>,
-    losses: BTreeMap<NodeId, Vec<Time>>,
 }
 
 impl Roster {
@@ -144,18 +138,6 @@ impl Roster {
             Status::Draining(signal) => drop(self.draining.insert(id.clone(), signal)),
             _ => {}
         }
-    }
-
-    pub(super) fn count_loss(&mut self, node: &NodeId, now: Time) {
-        self.losses.retain(|_, times| {
-            times.retain(|&at| now.saturating_sub(at) < LOSS_WINDOW);
-            !times.is_empty()
-        });
-        self.losses.entry(node.clone()).or_default().push(now);
-    }
-
-    pub(super) fn keeps_being_lost(&self, node: &NodeId) -> bool {
-        self.losses.get(node).is_some_and(|times| times.len() >= MAX_LOSSES)
     }
 
     pub(super) fn set_health_issue(&mut self, id: &NodeId, health_issue: Option<HealthIssue>) {

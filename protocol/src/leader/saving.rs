@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, VecDeque};
 use super::roster::Status;
 use super::{Attempt, Input, Leader, Output, Sequel, State};
 use crate::{
-    Cause, Commit, Event, Fault, Holder, News, NodeId, Notice, Order, Outcome, Planner, Progress,
+    Cause, Commit, Event, Fault, Holder, News, NodeId, Notice, Order, Outcome, Policy, Progress,
     Request, Seat,
 };
 
@@ -20,7 +20,7 @@ pub(super) struct Saving {
     backlog: VecDeque<Input>,
 }
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn end(&mut self, outcome: Outcome) {
         self.wind_down(Sequel::End(outcome));
     }
@@ -59,7 +59,7 @@ impl<P: Planner> Leader<P> {
         copies.extend(
             stranded.map(|fault| &fault.holder).chain(self.attempt.last_save.savers()).cloned(),
         );
-        if !self.planner.has_all_state(&self.plan, &copies) {
+        if !self.plan.has_all_state(&copies) {
             self.order_all(Order::Discard);
             return self.go_on_to(sequel);
         }
@@ -133,8 +133,8 @@ impl<P: Planner> Leader<P> {
         let (worker, saves) = (holder.worker, self.has_last_copy(&holder));
         self.attempt.last_save.add_exiting(worker, commit);
         if saves {
-self.attempt.last_save.add_saver(holder.clone());
-}
+            self.attempt.last_save.add_saver(holder.clone());
+        }
         self.order(&holder.node, Order::Exit { worker, saves });
     }
 
@@ -159,7 +159,9 @@ self.attempt.last_save.add_saver(holder.clone());
             let held = [&self.plan.members, &self.plan.keepers].into_iter().find_map(|holders| {
                 Some(holders[holders.binary_search_by_key(seat, |it| it.seat).ok()?].worker)
             });
-            held.is_some_and(|worker| !self.has_failed(worker) && !self.attempt.members.is_entering(*seat))
+            held.is_some_and(|worker| {
+                !self.has_failed(worker) && !self.attempt.members.is_entering(*seat)
+            })
         };
         // Workers often fail all at once. Each looks at the seats after its own first.
         let seats = || self.plan.start.mesh.replica_axis().group_of(holder.seat);

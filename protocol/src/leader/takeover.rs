@@ -9,7 +9,7 @@ use super::rendezvous::Wait;
 use super::{Leader, LeaderConfig, LoopPhase, State};
 use crate::{
     Begin, Block, Cause, Exit, FromAgent, Hello, Holder, Loss, News, NodeChange, NodeId,
-    NodeSnapshot, Notice, Order, Plan, Planner, RunId, Seat, Time, WorkerId,
+    NodeSnapshot, Notice, Order, Plan, Policy, RunId, Seat, Time, WorkerId,
 };
 
 /// The wait for the nodes that the newest plan names.
@@ -80,7 +80,7 @@ impl Gathering {
     }
 }
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn take_over(&mut self) {
         let State::Gathering(gathering) = &self.state else { return };
         if self.now < gathering.deadline(&self.config) {
@@ -98,7 +98,10 @@ impl<P: Planner> Leader<P> {
         self.inherit(plan);
 
         let mut holders: BTreeMap<NodeId, Vec<Holder>> = BTreeMap::new();
-        self.attempt.members.needed().for_each(|h| holders.entry(h.node.clone()).or_default().push(h.clone()));
+        self.attempt
+            .members
+            .needed()
+            .for_each(|h| holders.entry(h.node.clone()).or_default().push(h.clone()));
         let mut found = Findings::default();
         for (id, holders) in holders {
             let block = Block::find(&plan.blocks, holders[0].seat);
@@ -143,7 +146,7 @@ impl<P: Planner> Leader<P> {
         for holder in plan.holders() {
             self.attempt.vacancies.try_again(holder.seat);
         }
-        if self.planner.is_too_small(plan).is_some() {
+        if self.is_too_small(plan).is_some() {
             self.attempt.vacancies.try_all_again();
         }
         self.state = State::Running;
@@ -171,7 +174,7 @@ impl<P: Planner> Leader<P> {
         holders: &[Holder],
         missed: &[Arc<Plan>],
         Arrival { link, profile, node_snapshot, news }: Arrival,
-        found: &mut Findings
+        found: &mut Findings,
     ) {
         let id = profile.contact.node.clone();
         // Its tunnels have died with the agent that the plan names.
@@ -209,10 +212,7 @@ impl<P: Planner> Leader<P> {
         found.news.extend(news.into_iter().map(|news| (id.clone(), news)));
     }
 
-    fn go_on(
-        &mut self,
-        Findings { notices, ends, mut news, lost, must_halt }: Findings
-    ) {
+    fn go_on(&mut self, Findings { notices, ends, mut news, lost, must_halt }: Findings) {
         if self.config.job_config.max_nodes > 1 {
             self.emit_node(&self.config.node.clone(), NodeChange::Leads);
         }
@@ -223,7 +223,11 @@ impl<P: Planner> Leader<P> {
         notices.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice));
         if self.attempt.loop_state.is_released() {
             self.order_all(Order::Release(self.plan.epoch));
-            let gone = self.attempt.members.needed().filter(|h| self.attempt.members.has_finished(h.worker));
+            let gone = self
+                .attempt
+                .members
+                .needed()
+                .filter(|h| self.attempt.members.has_finished(h.worker));
             for seat in gone.map(|holder| holder.seat).collect::<Vec<_>>() {
                 self.order_all(Order::Departed(seat));
             }
@@ -239,9 +243,7 @@ impl<P: Planner> Leader<P> {
         if must_halt && self.is_running() {
             self.halt();
         }
-        if self.is_running()
-            && self.attempt.loop_state.is_open()
-            && self.planner.refills(&self.plan)
+        if self.is_running() && self.attempt.loop_state.is_open() && self.policy.refills(&self.plan)
         {
             self.vacant().into_iter().for_each(|seat| self.start_joiner(seat));
         }

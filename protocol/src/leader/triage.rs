@@ -3,8 +3,8 @@
 use super::Leader;
 use super::roster::Status;
 use crate::{
-    Action, Cause, Decision, Event, Fault, HealthIssue, Holder, Need, NodeId, Planner,
-    Warning, WorkerId,
+    Action, Cause, Decision, Event, Fault, HealthIssue, Holder, Need, NodeId, Policy, Warning,
+    WorkerId,
 };
 
 /// The most symptoms that wait for a recovery to end.
@@ -17,7 +17,7 @@ pub(super) struct Symptom {
     cause: Cause,
 }
 
-impl<P: Planner> Leader<P> {
+impl<P: Policy> Leader<P> {
     pub(super) fn on_unwell(&mut self, node: NodeId, mut health_issue: HealthIssue) {
         if health_issue.need.bars_the_node() {
             self.roster.set_health_issue(&node, Some(health_issue.clone()));
@@ -52,7 +52,13 @@ impl<P: Planner> Leader<P> {
             let culprit = worker.and_then(|worker| self.live(worker)).cloned();
             let joiners = self.attempt.joiners.holders();
             // For a symptom of the whole node, its first worker stands for all.
-            let holder = culprit.clone().or(self.attempt.members.needed().chain(joiners).find(is_mine).cloned());
+            let holder = culprit.clone().or(self
+                .attempt
+                .members
+                .needed()
+                .chain(joiners)
+                .find(is_mine)
+                .cloned());
             match (holder, &cause) {
                 (_, Cause::Unhealthy(health_issue))
                     if health_issue.need.bars_the_node() && !is_ill => {}
@@ -100,10 +106,8 @@ impl<P: Planner> Leader<P> {
         };
         let copies: Vec<Holder> = self.plan.holders().filter(has_state).cloned().collect();
         let faults = std::slice::from_ref(fault);
-        self.planner.foresee(
-            &self.situation(&self.plan, faults, &copies, self.stage(None)),
-            is_culprit,
-        )
+        self.policy
+            .foresee(&self.situation(&self.plan, faults, &copies, self.stage(None)), is_culprit)
     }
 
     pub(super) fn warn(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Leader, State};
 use crate::{
-    Cause, Finding, HangKind, HealthIssue, Holder, Need, Order, Outcome, Pace, Planner, Seat, Seen,
+    Cause, Finding, HangKind, HealthIssue, Holder, Need, Order, Outcome, Pace, Policy, Seat, Seen,
     Source, StallReport, Time, WorkerId,
 };
 
@@ -47,12 +47,8 @@ impl Watch {
     }
 }
 
-impl<P: Planner> Leader<P> {
-    pub(super) fn on_sighted(
-        &mut self,
-        holder: Holder,
-        stall_report: Option<StallReport>
-    ) {
+impl<P: Policy> Leader<P> {
+    pub(super) fn on_sighted(&mut self, holder: Holder, stall_report: Option<StallReport>) {
         let watch = &mut self.attempt.watch;
         let Some(stall_report) = stall_report else {
             return drop(watch.stall_reports.remove(&holder.worker));
@@ -68,7 +64,7 @@ impl<P: Planner> Leader<P> {
         if let Some((progress, at)) = self.progress.as_mut().zip(pace.at) {
             progress.committed = progress.committed.max(at);
         }
-        if let Some(slow) = self.planner.pace(&self.plan, &holder, pace, self.now) {
+        if let Some(slow) = self.policy.pace(&self.plan, &holder, pace, self.now) {
             self.on_symptom(holder.node, Some(holder.worker), slow);
         }
     }
@@ -78,14 +74,15 @@ impl<P: Planner> Leader<P> {
             return;
         }
         let mut stall_reports = std::mem::take(&mut self.attempt.watch.stall_reports);
-        stall_reports.retain(|&worker, (at, ..)| self.now < *at + FRESH && self.live(worker).is_some());
+        stall_reports
+            .retain(|&worker, (at, ..)| self.now < *at + FRESH && self.live(worker).is_some());
         let seen = stall_reports.values().map(|(_, holder, stall_report)| Seen {
             holder,
             stall_report,
             is_member: self.attempt.members.contains(holder.worker),
         });
         let seen: Vec<Seen<'_>> = seen.collect();
-        let findings = self.planner.blame(&seen, self.attempt.members.count(), self.now);
+        let findings = self.policy.blame(&seen, self.attempt.members.count(), self.now);
         self.attempt.watch.stall_reports = stall_reports;
         for finding in findings {
             self.on_finding(finding);

@@ -92,7 +92,11 @@ impl World {
 
     fn has_opened(&self) -> bool {
         let restarts = |it: &Event| matches!(it, Event::Decision { decision, .. } if decision.action == Action::Restart);
-        self.events.iter().rev().take_while(|it| !restarts(it)).any(|it| *it == Event::LoopOpened)
+        self.events
+            .iter()
+            .rev()
+            .take_while(|it| !restarts(it))
+            .any(|it| matches!(it, Event::LoopOpened(_)))
     }
 
     fn fail_scripts(&mut self, host: Host, hangs: bool) {

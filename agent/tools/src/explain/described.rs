@@ -8,9 +8,9 @@ use reknit_events::count;
 use reknit_node::health::xid;
 use reknit_policies::{PolicyPlanner, Tag};
 use reknit_protocol::{
-    Action, Block, Cause, Event, Fault, Hang, HangKind, HealthIssue, Holder, Loss, Need,
-    NodeChange, NodeId, Planner, Raised, Rank, Seat, Signal, Situation, Source, Stage, Start,
-    WorkerId,
+    Action, Block, Cause, Detector, Event, Fault, Hang, HangKind, HealthIssue, Holder, Loss, Need,
+    NodeChange, NodeId, Planner, Policy, Raised, Rank, Seat, Signal, Situation, Source, Stage,
+    Start, WorkerId,
 };
 
 use super::{Explanation, answer};
