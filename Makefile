@@ -4,8 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 OLDEST_TORCH := 2.11.*
 ON_GLOO := REKNIT_TEST_PLANE=gloo
-# A test spends most of its time on one core, importing PyTorch, and the rest in waits.
-PYTEST := pytest -n 3 --dist worksteal
+# More than there may be cores, since tests spend much of their time in waits.
+PYTEST := pytest -n 4 --dist worksteal
 NATIVE := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find agent comm config policies protocol shim/src shim/Cargo.toml -type f -not -path 'agent/fuzz/*' \
 		\( -name '*.rs' -o -name '*.toml' -o -name '*.py' -o -name '*.css' \))
@@ -50,6 +50,7 @@ bench: .venv/built .venv/full
 	$(BIN)/python benches/faults.py
 	cargo run --release --locked --quiet --package reknit-sim --bin scale
 
+soak: export REKNIT_TEST_COLD := 1
 soak: .venv/built .venv-oldest/built
 	REKNIT_SIM_SEEDS=200000 cargo test --locked --quiet --package reknit-sim
 	$(BIN)/python benches/quiet.py

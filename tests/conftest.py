@@ -1,17 +1,31 @@
+import fcntl
+import gc
+import hashlib
 import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from harness import REKNIT, Launcher
 from operating import Operator
-from training import Trained, train
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests' modules import PyTorch, half of whose time would go to the collector."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
-def launch(tmp_path, request, monkeypatch):
-    if request.node.get_closest_marker("full"):
-        monkeypatch.setenv("TEST_HASTY", "1")
-    launcher = Launcher(tmp_path)
+def launch(tmp_path, request):
+    launcher = Launcher(tmp_path, cold=bool(request.node.get_closest_marker("cold")))
     yield launcher
     launcher.close()
 
@@ -39,14 +53,23 @@ def agent(launch, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fault_free(tmp_path_factory):
-    """The result of the test trainer without faults, run once for each setting."""
-    launcher, results = Launcher(tmp_path_factory.mktemp("fault_free")), {}
+    """The result of the test trainer without faults, run once for each setting by any process."""
+    from training import Trained, train  # pytest's first process has no need of PyTorch.
+
+    launcher, shared = (
+        Launcher(tmp_path_factory.mktemp("fault_free")),
+        tmp_path_factory.getbasetemp(),
+    )
+    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
 
     def result(**settings):
-        key = json.dumps(settings, sort_keys=True)
-        if key not in results:
-            results[key] = Trained(train(launcher, "stop", **settings).finish())
-        return results[key]
+        key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+        with open(shared / key, "a+") as note:
+            fcntl.flock(note, fcntl.LOCK_EX)
+            note.seek(0)
+            if not (folder := note.read()):
+                note.write(folder := str(train(launcher, "stop", **settings).finish().folder))
+        return Trained(SimpleNamespace(folder=Path(folder)))
 
     yield result
     launcher.close()

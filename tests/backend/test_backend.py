@@ -11,6 +11,7 @@ from small_jobs import job, the_one_error
 full = pytest.mark.full
 
 
+@pytest.mark.cold
 def test_every_collective_gives_what_arithmetic_gives(launch):
     assert launch(SCRIPTS / "collectives.py", ranks=3).finish().stdout.count("of 3 is done") == 3
 

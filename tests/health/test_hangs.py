@@ -184,6 +184,7 @@ def test_in_a_script_without_a_job_the_rank_that_gloo_waits_for_is_named(launch,
 
 
 @full
+@pytest.mark.cold
 @pytest.mark.parametrize("fails", [False, True])
 def test_pythons_shutdown_is_no_step_unless_an_error_began_it(launch, fails):
     script = f"""

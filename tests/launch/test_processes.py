@@ -44,6 +44,7 @@ def test_sigkill_at_random_instants_of_start_up_leaves_nothing(launch):
 
 
 @pytest.mark.full
+@pytest.mark.cold
 def test_sigkill_at_random_instants_of_training_leaves_nothing(launch):
     settings = '{"steps": null, "loaders": 1}'
     kill_at_random_instants(lambda: launch(SCRIPTS / "trainer.py", settings), lifetime=9, times=8)

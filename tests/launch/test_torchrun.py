@@ -23,10 +23,10 @@ OWN = {"TEST_MARK", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCHELASTIC_ERROR_FIL
 MADE_UP = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}
 
 
-def both(launch, *args, code=0, env=None):
+def both(launch, *args, code=0, env=None, is_cold=False):
     runs = [
-        launch.command(*launcher, *args, env=env)
-        for launcher in ([BIN / "torchrun"], [REKNIT, "run"])
+        launch.command(BIN / "torchrun", *args, env=env),
+        launch.command(REKNIT, "run", *args, env=env, cold=is_cold),
     ]
     assert runs[0].process.wait() == code, runs[0].stderr
     runs[1].finish(code)
@@ -79,7 +79,17 @@ def free_port():
 )
 def test_workers_find_the_same_environment_and_arguments(launch, flags, env):
     theirs, ours = both(
-        launch, *flags, "-m", "--nnodes", "-r", "3", "", "a b", "rank=${local_rank}", env=env
+        launch,
+        *flags,
+        "-m",
+        "--nnodes",
+        "-r",
+        "3",
+        "",
+        "a b",
+        "rank=${local_rank}",
+        env=env,
+        is_cold=True,
     )
     assert seen(ours, MADE_UP) == seen(theirs, MADE_UP) != {}
 

@@ -8,7 +8,7 @@ import pytest
 
 from harness import PATIENT, kill
 
-full = pytest.mark.full
+full, pytestmark = pytest.mark.full, pytest.mark.cold
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import torch._dynamo.testing
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor
 
-import hasty
 import reknit
 from kills import after_a_survivor
 
@@ -49,4 +48,3 @@ for step in job.steps(4):
         if step.index >= 2:
             assert as_the_world_says(torch.tensor(10)) == 20 * replicas + dist.get_rank()
 print("done")
-hasty.leave()

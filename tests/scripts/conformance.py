@@ -14,7 +14,6 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
-import hasty
 import reknit  # noqa: F401
 
 warnings.simplefilter("ignore")
@@ -322,4 +321,3 @@ for seed, function in enumerate(CASES * ROUNDS):
 torch.save(results, f"results-{dist.get_rank()}.pt")
 dist.barrier()
 dist.destroy_process_group()
-hasty.leave()

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-import hasty
 import reknit
 
 FLIPS, APART = 8, 160
@@ -38,4 +37,3 @@ for step in job.steps(FLIPS * APART):
         optimizer.step()
 
 torch.save([net.state_dict(), optimizer.state_dict()["state"]], f"result-{job.seat}.pt")
-hasty.leave()

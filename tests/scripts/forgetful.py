@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
 
-import hasty
 import reknit
 from kills import Kills, there_is_a_plan_after, wait_until
 
@@ -75,4 +74,3 @@ for step in job.steps(16):
 
 result = [net.state_dict(), average.state_dict(), scaler.get_scale(), progress.steps]
 torch.save(result, f"result-{job.seat}.pt")
-hasty.leave()

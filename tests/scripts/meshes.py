@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-import hasty
 import reknit
 from kills import after_a_survivor
 
@@ -52,4 +51,3 @@ for step in job.steps(2):
         check(replicas=3 - step.index)
         groups = [[g.group_desc[len("mesh_") :], dist.get_process_group_ranks(g)] for g in built]
         print(json.dumps({"seat": job.seat, "step": step.index, "groups": groups}), flush=True)
-hasty.leave()

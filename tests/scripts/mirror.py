@@ -4,10 +4,7 @@ import json
 import os
 import sys
 
-from torch.distributed.elastic.multiprocessing.errors import record
 
-
-@record
 def main():
     rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
     seen = {
@@ -27,4 +24,9 @@ def main():
 
 
 if __name__ == "__main__":
+    # The template does this import ahead in any case. torchrun's workers are spared it.
+    if "FAILURES" in os.environ:
+        from torch.distributed.elastic.multiprocessing.errors import record
+
+        main = record(main)
     main()

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import FileSystemWriter
 from torch.nn.parallel import DistributedDataParallel
 
-import hasty
 import reknit
 
 folder, steps, slowness = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
@@ -66,4 +65,3 @@ for step in job.steps(steps, data=reknit.Batches(torch.randn(96, 8), 4)):
     elif step.index % 12 == 7:
         time.sleep(1.3 * slowness)
     sums.loss += step.means["loss"]
-hasty.leave()

@@ -15,7 +15,6 @@ import torch.distributed.checkpoint.filesystem
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-import hasty
 import reknit
 from kills import Kills, wait_until
 
@@ -99,4 +98,3 @@ for step in job.steps(20, data=data):
         dist.barrier()
     if step.index == settings.fills_disk and job.save() and job.is_main:
         fill(Path(settings.folder).parent)
-hasty.leave()

@@ -16,7 +16,6 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
-import hasty
 import reknit
 from kills import Kills, called_from, there_is_a_plan_after, wait_until
 
@@ -212,4 +211,3 @@ torch.save(
 )
 dist.barrier()
 dist.destroy_process_group()
-hasty.leave()

@@ -15,7 +15,6 @@ import torch.distributed.pipelining
 import torch.distributed.tensor.parallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import hasty
 import reknit
 from kills import Kills, there_is_a_plan_after, wait_until
 
@@ -49,4 +48,3 @@ torch.nn.modules.module.register_module_forward_hook(after_a_layer)
 register_optimizer_step_post_hook(lambda *_: kills.at("after the vote"))
 sys.path.insert(0, str(Path(sys.argv[0]).parent))
 runpy.run_path(sys.argv[0], run_name="__main__")
-hasty.leave()

@@ -1,6 +1,7 @@
 """Starts jobs, waits for what they say, and checks that they leave nothing behind."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -14,8 +15,10 @@ import time
 import uuid
 from pathlib import Path
 
+import _reknit_zygote as zygote
+
 BIN = Path(sys.executable).parent
-REKNIT = str(BIN / "reknit")
+REKNIT, TORCHRUN = str(BIN / "reknit"), str(BIN / "torchrun")
 ROOT = Path(__file__).parents[2]
 SCRIPTS, FIXTURES = ROOT / "tests" / "scripts", ROOT / "tests" / "fixtures"
 EXAMPLES, DEPLOY, PATIENT = ROOT / "examples", ROOT / "deploy", ROOT / "benches" / "patient.py"
@@ -24,10 +27,11 @@ PATIENCE = float(os.environ.get("REKNIT_TEST_PATIENCE", 180))
 
 
 def wait_until(condition, what, patience=PATIENCE, every=0.005):
-    deadline = time.monotonic() + patience
+    """It looks less often the longer it waits, to leave the processor to the jobs."""
+    began = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(every)
+        assert (waited := time.monotonic() - began) < patience, f"gave up waiting for {what}"
+        time.sleep(max(every, min(waited / 20, 0.05)))
     return found
 
 
@@ -42,10 +46,29 @@ def kill(pid, number=signal.SIGKILL):
         os.kill(pid, number)
 
 
+def by_zygote(command, env):
+    """The command as the zygote takes it. None if that would save nothing, or change something."""
+    scripts = [Path(word) for word in command if word.endswith(".py") and os.path.isfile(word)]
+    uses_torch = any(
+        re.search(r"(import|from) .*\b(torch|reknit)\b", it.read_text()) for it in scripts
+    )
+    # PyTorch may read any other variable as it loads.
+    if not uses_torch or any(
+        not re.match("REKNIT_.*|OMP_NUM_THREADS=1$", "=".join(it)) for it in env.items()
+    ):
+        return None
+    if command[0] == TORCHRUN:
+        return [sys.executable, *command]
+    is_a_run = (REKNIT, "run") in itertools.pairwise(command) and "--pid" not in command
+    return command if is_a_run or command[0] == sys.executable else None
+
+
 class Run:
     """One command, with a working and a temporary directory of its own."""
 
-    def __init__(self, folder, command, env=None, cwd=None, **options):
+    def __init__(self, folder, command, env=None, cwd=None, cold=False, **options):
+        command = list(map(str, command))
+        forked = None if cold or options else by_zygote(command, env or {})
         self.folder = folder
         folder.mkdir(parents=True)
         # The paths of sockets must be short, which pytest's are not.
@@ -57,11 +80,14 @@ class Run:
         if plane := os.environ.get("REKNIT_TEST_PLANE"):
             env.setdefault("REKNIT_PLANE", plane)
         env.setdefault("REKNIT_STATE_DIR", str(folder / "state"))
-        with open(folder / "stdout", "wb") as out, open(folder / "stderr", "wb") as err:
-            options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}
-            self.process = subprocess.Popen(
-                list(map(str, command)), cwd=cwd or folder, env=env, **options
-            )
+        with (
+            open(os.devnull) as nothing,
+            open(folder / "stdout", "wb") as out,
+            open(folder / "stderr", "wb") as err,
+        ):
+            options = {"stdin": nothing, "stdout": out, "stderr": err, **options}
+            start = zygote.Process if forked else subprocess.Popen
+            self.process = start(forked or command, cwd=cwd or folder, env=env, **options)
 
     @property
     def stdout(self):
@@ -130,8 +156,9 @@ class Run:
 
 
 class Launcher:
-    def __init__(self, folder):
+    def __init__(self, folder, cold=False):
         self.folder, self.runs = folder, []
+        self.cold = cold or bool(os.environ.get("REKNIT_TEST_COLD"))
 
     def script(self, source, name="script.py"):
         path = self.folder / name
@@ -144,6 +171,7 @@ class Launcher:
         return path
 
     def command(self, *command, **options):
+        options.setdefault("cold", self.cold)
         self.runs.append(Run(self.folder / f"run{len(self.runs)}", command, **options))
         return self.runs[-1]
 

@@ -2,8 +2,6 @@
 
 import textwrap
 
-from harness import SCRIPTS
-
 PRELUDE = """
 import json, os, sys, uuid, signal, pathlib, threading
 import torch, torch.distributed as dist, reknit
@@ -30,14 +28,8 @@ state = {"model": model, "optimizer": optimizer}
 """
 
 
-# It leaves the import path alone, or the template would import nothing ahead.
-HASTY = f"""
-__import__("runpy").run_path({str(SCRIPTS / "hasty.py")!r})["leave"]()
-"""
-
-
 def job(body):
-    return PRELUDE + textwrap.dedent(body) + HASTY
+    return PRELUDE + textwrap.dedent(body)
 
 
 def the_one_error(run):

@@ -12,7 +12,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
 use reknit_base::error::{Doing, Error};
 
-use super::{Job, tree};
+use super::{Job, preloaded, tree};
 
 pub enum Side {
     /// The job is over, with this exit code.
@@ -47,6 +47,10 @@ pub fn split(job: &Job) -> Result<Side, Error> {
     tree::adopt_orphans().doing("become a subreaper")?;
     let (pipe, held) =
         rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).doing("make a pipe")?;
+    if preloaded::is_offered() {
+        std::mem::forget(held);
+        return Ok(Side::Runner(Lifeline { pipe, blocked }));
+    }
     // SAFETY: the process has one thread, so the child may do all that its parent could.
     match unsafe { nix::unistd::fork() }.doing("start the runner")? {
         ForkResult::Child => {

@@ -12,6 +12,7 @@ pub mod keeper;
 mod logs;
 mod memory;
 mod output;
+mod preloaded;
 mod process;
 mod report;
 mod shims;

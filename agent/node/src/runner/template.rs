@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -12,13 +12,14 @@ use reknit_config::ProgramKind;
 use reknit_network::link;
 use reknit_protocol::WorkerId;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+use rustix::process::Pid;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::output::{self, Route, Stream};
-use super::{Job, Wake, Waker, environment, process};
+use super::{Job, Wake, Waker, environment, preloaded, process};
 
 const SOURCES: [(&str, &str); 5] = [
     ("_reknit_start.py", include_str!("python/_reknit_start.py")),
@@ -70,7 +71,7 @@ pub fn command(job: &Job, python: &Path, source: &str, args: &[OsString]) -> Com
 
 pub struct Template {
     socket: Arc<AsyncFd<OwnedFd>>,
-    pub pid: rustix::process::Pid,
+    pub pid: Pid,
     /// Keeps the process from being mistaken for another with its pid.
     pidfd: OwnedFd,
 }
@@ -87,8 +88,12 @@ impl Template {
         let own = environment::own_names(job);
         command.envs(environment::shared(job)).env("REKNIT_TEMPLATE_OWN", own.join(","));
         let screen = |stream| output::open(Route::to_screen(stream)).map(|(sink, _)| sink);
-        command.stdin(theirs).stdout(screen(Stream::Stdout)?).stderr(screen(Stream::Stderr)?);
-        let pid = process::spawn(command)?;
+        let (out, err) = (screen(Stream::Stdout)?, screen(Stream::Stderr)?);
+        let stdio = [theirs.as_fd(), out.as_fd(), err.as_fd()];
+        let pid = match preloaded::run(process::tie(&mut command), stdio) {
+            Some(pid) => pid,
+            None => Pid::from_child(&command.stdin(theirs).stdout(out).stderr(err).spawn()?),
+        };
         let pidfd = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
         let socket = Arc::new(process::watchable(ours)?);
         tokio::spawn(listen(Arc::clone(&socket), waker));
