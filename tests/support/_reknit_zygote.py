@@ -1,6 +1,6 @@
 """Imports PyTorch once, and forks the tests' Python processes from there.
 
-That import takes longer than most tests' jobs do. A job that is started from here has a real runner,
+That import takes longer than most tests' jobs. A job that is started from here has a real runner,
 agent, template and workers. But it has no keeper, and its workers skip the freeing of their modules
 at exit. Tests of those things are marked `cold`, and REKNIT_TEST_COLD=1 makes all tests so.
 

@@ -30,7 +30,8 @@ def wait_until(condition, what, patience=PATIENCE, every=0.005):
     """It looks less often the longer it waits, to leave the processor to the jobs."""
     began = time.monotonic()
     while not (found := condition()):
-        assert (waited := time.monotonic() - began) < patience, f"gave up waiting for {what}"
+        waited = time.monotonic() - began
+        assert waited < patience, f"gave up waiting for {what}"
         time.sleep(max(every, min(waited / 20, 0.05)))
     return found
 

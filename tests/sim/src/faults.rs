@@ -115,7 +115,7 @@ impl World {
         self.scenario.max_nodes * self.scenario.seats_per_node
     }
 
-    fn ask(&mut self, host: Host, request: Request) {
+    pub(crate) fn ask(&mut self, host: Host, request: Request) {
         self.trace(format_args!("{host} asks {request:?}"));
         self.tell_agent(host, agent::Input::News(News::Request(0, request)));
     }
@@ -159,7 +159,7 @@ impl World {
         }
     }
 
-    fn signal(&mut self, host: Host) {
+    pub(crate) fn signal(&mut self, host: Host) {
         if self.nodes[host].runner.is_some() {
             self.nodes[host].is_draining = true;
             self.tell_agent(host, agent::Input::News(News::Drain(Signal::TERM)));

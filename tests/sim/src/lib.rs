@@ -10,6 +10,7 @@ mod node;
 pub mod scale;
 mod script;
 mod store;
+pub mod story;
 mod world;
 
 use reknit_protocol::{Action, Event, Mesh, Outcome};

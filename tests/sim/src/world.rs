@@ -49,27 +49,7 @@ enum Due {
 /// Runs a scenario to its end, and panics if an invariant is broken or the job hangs.
 /// With `REKNIT_SIM_TRACE` set, it prints all that happens.
 pub fn run(scenario: Scenario, seed: u64) -> Run {
-    let mut world = World {
-        scenario,
-        rng: fastrand::Rng::with_seed(seed),
-        now: Time::ZERO,
-        nodes: (0..scenario.nodes).map(|_| Node::default()).collect(),
-        network: Network::default(),
-        store: Store::default(),
-        status_cache: StatusCache::default(),
-        agenda: Vec::new(),
-        cut_tunnels: BTreeSet::new(),
-        guests: 0,
-        has_drained: false,
-        started: BTreeSet::new(),
-        outcomes: Vec::new(),
-        events: Vec::new(),
-        fewest_replicas: usize::MAX,
-        is_traced: std::env::var_os("REKNIT_SIM_TRACE").is_some(),
-    };
-    world.status_cache.planted = scenario.planted;
-    world.store.skips_comparing = scenario.planted == Some(Planted::DropTheCompareAndSwap);
-    (0..scenario.nodes).for_each(|host| world.within(1, Later::Boot(host)));
+    let mut world = World::new(scenario, seed);
     // Some seeds have bursts of faults that land inside recoveries, and others leave time between.
     let (mut faults, gap) = (scenario.faults, 1 << world.rng.u32(4..10));
     for moves in 0.. {
@@ -97,6 +77,31 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
 }
 
 impl World {
+    pub(crate) fn new(scenario: Scenario, seed: u64) -> Self {
+        let mut world = Self {
+            scenario,
+            rng: fastrand::Rng::with_seed(seed),
+            now: Time::ZERO,
+            nodes: (0..scenario.nodes).map(|_| Node::default()).collect(),
+            network: Network::default(),
+            store: Store::default(),
+            status_cache: StatusCache::default(),
+            agenda: Vec::new(),
+            cut_tunnels: BTreeSet::new(),
+            guests: 0,
+            has_drained: false,
+            started: BTreeSet::new(),
+            outcomes: Vec::new(),
+            events: Vec::new(),
+            fewest_replicas: usize::MAX,
+            is_traced: std::env::var_os("REKNIT_SIM_TRACE").is_some(),
+        };
+        world.status_cache.planted = scenario.planted;
+        world.store.skips_comparing = scenario.planted == Some(Planted::DropTheCompareAndSwap);
+        (0..scenario.nodes).for_each(|host| world.within(1, Later::Boot(host)));
+        world
+    }
+
     pub(crate) fn trace(&self, what: std::fmt::Arguments<'_>) {
         if self.is_traced {
             println!("{:>10.4} {what}", self.now.as_secs_f64());
@@ -120,7 +125,7 @@ impl World {
         }
     }
 
-    fn make_a_move(&mut self) {
+    pub(crate) fn make_a_move(&mut self) {
         let awake =
             self.nodes.iter().enumerate().filter(|(host, _)| !self.network.paused.contains(host));
         let timers = awake.flat_map(|(host, node)| {

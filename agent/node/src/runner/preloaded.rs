@@ -1,4 +1,4 @@
-//! Lets the tests share one import of PyTorch among all their jobs (`tests/support/zygote.py`).
+//! Lets the tests share one import of PyTorch among all their jobs (`tests/support/_reknit_zygote.py`).
 //!
 //! They start `reknit run` with a child that has the import done, and that waits to become the
 //! template. Workers must descend from the runner, so such a run has no keeper.
