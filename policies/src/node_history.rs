@@ -43,6 +43,8 @@ impl NodeHistory {
             NodeChange::Lost(Loss::Closed | Loss::Silent | Loss::CutOff(_)) => {
                 add(&mut self.losses, LOSS_WINDOW, node, now)
             }
+            // A leader that was itself cut off has taken all the others for lost.
+            NodeChange::Leads => self.losses.clear(),
             NodeChange::Rebooted => {
                 let since = self.rebooting.remove(node);
                 self.reboot_time =

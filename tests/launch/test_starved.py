@@ -141,6 +141,7 @@ def test_a_recovery_waits_for_room_on_the_stores_disk(launch, tmp_path):
 
 @full
 @pytest.mark.parametrize("starved", ["agent", "runner"])
+@pytest.mark.cold
 def test_a_fault_with_no_free_file_loses_no_step(launch, agent, starved):
     script = job("""
         loop = reknit.Job(state, checkpoint_dir="saved", checkpoint_every=10**6)
@@ -182,6 +183,7 @@ def starving(body):
 
 
 @full
+@pytest.mark.cold
 def test_a_starved_runners_workers_save_every_position(launch):
     script = starving("""
         for step in reknit.Job(state, checkpoint_dir="saved", checkpoint_every=99).steps(9):
@@ -196,6 +198,7 @@ def test_a_starved_runners_workers_save_every_position(launch):
 
 
 @full
+@pytest.mark.cold
 def test_a_step_that_was_cut_short_after_its_commit_point_is_saved_as_unfinished(launch):
     script = starving("""
         loop = reknit.Job(state, checkpoint_dir="saved", checkpoint_every=99)

@@ -94,6 +94,7 @@ def test_workers_find_the_same_environment_and_arguments(launch, flags, env):
     assert seen(ours, MADE_UP) == seen(theirs, MADE_UP) != {}
 
 
+@pytest.mark.cold
 def test_a_named_meeting_place_reaches_the_workers_warm_cold_or_without_python(launch):
     flags = [
         "--master-addr=localhost",
