@@ -25,13 +25,14 @@ class Recipe:
             description=description, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         parser.add_argument("--steps", type=int, default=100)
-        parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+        parser.add_argument("--device", default="cpu", help="or a type such as cuda")
         parser.add_argument("--checkpoint-dir", help="where to save, and to resume from")
         parser.add_argument("--checkpoint-every", type=int)
         self._args = parser.parse_args()
         self.device = torch.device(self._args.device)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        if self.device.type != "cpu":
+            rank = int(os.environ.get("LOCAL_RANK", 0))
+            torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
         self.steps: int = self._args.steps
         dist.init_process_group("reknit")
         self.mesh = reknit.mesh(self.device.type)

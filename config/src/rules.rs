@@ -80,6 +80,7 @@ fn actions() -> Vec<(&'static str, &'static str)> {
         Action::Quarantine => "Do without the node until it has cooled down and passed its check",
         Action::GiveUp => "Do without the node for the rest of the job",
         Action::Report => "Only tell of a straggler or of a health issue",
+        Action::Redo => "Run the step again with the same workers",
     };
     Action::OF_RULES.map(|action| (action.name(), help(action))).into()
 }

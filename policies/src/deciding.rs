@@ -1,5 +1,7 @@
 //! Chooses the answer to a fault: what the rule wants, and the next best where that cannot be.
 
+use std::time::Duration;
+
 use reknit_protocol::{
     Action, Cause, Decision, Estimate, Fault, Holder, Loss, Obstacle, Plan, Policy, Remediation,
     Situation, Stage,
@@ -13,6 +15,8 @@ use crate::remediations::elsewhere;
 
 /// Without `--max-restarts`, a job with checkpoints stops after this many that lead to no newer one.
 const MAX_RESTARTS_IN_VAIN: u32 = 3;
+/// A second communicator that fails within this time has the nodes tested.
+const BROKEN_AGAIN: Duration = Duration::from_secs(600);
 
 /// Whether the job loses workers only because it was asked to.
 fn is_planned(situation: &Situation<'_>) -> bool {
@@ -30,7 +34,9 @@ impl PolicyPlanner {
     /// Tries the rules on the root cause. With `can_report`, its worker still runs.
     pub fn read_rules(&self, situation: &Situation<'_>, can_report: bool) -> Reading {
         let Situation { plan, copies, spares, now, .. } = *situation;
-        let Some(fault) = situation.faults.first().filter(|_| !is_planned(situation)) else {
+        // Rules act on a worker or its node, and nobody is to blame for a communicator.
+        let is_ruled = |root: &&Fault| !is_planned(situation) && !root.cause.is_a_communicators();
+        let Some(fault) = situation.faults.first().filter(is_ruled) else {
             return Reading::default();
         };
         let (remaining, seats) = (ranks_among(plan, copies), plan.start.seats);
@@ -57,7 +63,14 @@ impl PolicyPlanner {
             actions = &[];
         }
         self.choose(situation, &mut decision);
-        if let Some(root) = situation.faults.first()
+        let is_broken = situation.faults.first().is_some_and(|it| it.cause.is_a_communicators());
+        decision.tests_nodes = decision.action != Action::Stop && self.suspects_network(situation);
+        let Situation { plan, copies, .. } = *situation;
+        let goes_on = !matches!(decision.action, Action::Restart | Action::Stop);
+        if is_broken && goes_on && !plan.hold && copies.len() == plan.members.len() {
+            return Decision { action: Action::Redo, ..decision };
+        }
+        if let Some(root) = situation.faults.first().filter(|_| !is_broken)
             && decision.action != Action::Stop
             && !decision.is_planned
         {
@@ -78,6 +91,14 @@ impl PolicyPlanner {
             decision.delay = matched.delay;
         }
         decision
+    }
+
+    fn suspects_network(&self, situation: &Situation<'_>) -> bool {
+        let mut recent = self.history.faults_within(BROKEN_AGAIN, situation.now);
+        situation.faults.first().is_some_and(|root| match root.cause {
+            Cause::Communicator { .. } => recent.any(|past| past.cause.is_a_communicators()),
+            _ => root.blames_the_network(),
+        })
     }
 
     /// The answer that a fault would get, with no budget spent on it.
@@ -287,6 +308,8 @@ impl PolicyPlanner {
             return Err(Obstacle::Unrecoverable(reason.clone()));
         } else if constraints.replicas_differ {
             return Err(Obstacle::ReplicasDiffer);
+        } else if let Some(library) = &constraints.cannot_abort {
+            return Err(Obstacle::CannotAbort(library.clone()));
         }
         let step = match situation.stage {
             Stage::NoJob => return Err(Obstacle::NoJob),

@@ -157,7 +157,9 @@ impl Policy for PolicyPlanner {
         decision: &mut Decision,
     ) -> Refill {
         let mut empty = Vec::new();
-        for fault in faults.iter().filter(|fault| !matches!(fault.cause, Cause::NodeLost(_))) {
+        let is_its_own =
+            |it: &&Fault| !matches!(it.cause, Cause::NodeLost(_) | Cause::Communicator { .. });
+        for fault in faults.iter().filter(is_its_own) {
             if joining.contains(&fault.holder.seat) && !plan.members.is_empty() {
                 let about_joiner = self.answer_joiner(plan, fault, decision.clone());
                 if about_joiner.action == Action::ScaleIn {

@@ -17,6 +17,8 @@ pub struct Constraints {
     pub cannot_join: Option<String>,
     /// The replicas differ, so none can stand in for another.
     pub replicas_differ: bool,
+    /// The collective library whose calls no survivor could leave.
+    pub cannot_abort: Option<String>,
 }
 
 impl Constraints {
@@ -30,12 +32,13 @@ impl Constraints {
             unrecoverable: self.unrecoverable.or(other.unrecoverable),
             cannot_join: self.cannot_join.or(other.cannot_join),
             replicas_differ: self.replicas_differ || other.replicas_differ,
+            cannot_abort: self.cannot_abort.or(other.cannot_abort),
         }
     }
 
     /// Whether the members may change while the survivors go on.
     pub fn allow_new_members(&self) -> bool {
-        self.unrecoverable.is_none() && !self.replicas_differ
+        self.unrecoverable.is_none() && !self.replicas_differ && self.cannot_abort.is_none()
     }
 }
 

@@ -24,6 +24,8 @@ pub enum Action {
     GiveUp,
     /// Only tell of it. A worker that has failed needs more.
     Report,
+    /// The same members run the step again, with new communicators. Only reknit itself chooses it.
+    Redo,
 }
 
 /// What is done to a node, beside what the job does.
@@ -78,6 +80,7 @@ impl Action {
             Self::Quarantine => "quarantine",
             Self::GiveUp => "give-up",
             Self::Report => "report",
+            Self::Redo => "redo",
         }
     }
 }
@@ -147,6 +150,8 @@ pub enum Obstacle {
     Unrecoverable(String),
     #[error("the replicas differ")]
     ReplicasDiffer,
+    #[error("{0} cannot be aborted")]
+    CannotAbort(String),
     #[error("no repair has come within --join-timeout")]
     NoRepair,
     #[error("{0} restarts in a row have led to no newer checkpoint")]
@@ -189,6 +194,8 @@ pub struct Decision {
     pub estimate: Option<Estimate>,
     /// How many spares there were, which rules may ask.
     pub spares: u32,
+    /// Whether the nodes are tested in pairs, since the network is suspected.
+    pub tests_nodes: bool,
 }
 
 impl Decision {
@@ -205,6 +212,7 @@ impl Decision {
             delay: Duration::ZERO,
             estimate: None,
             spares: 0,
+            tests_nodes: false,
         }
     }
 

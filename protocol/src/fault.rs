@@ -133,11 +133,15 @@ pub enum Cause {
         /// The first and the last step whose gradients it may have computed from that state.
         tainted: (u64, u64),
     },
+    /// One of its communicators has failed, though every worker lives. It is not to blame.
+    Communicator {
+        reason: String,
+    },
 }
 
 impl Cause {
     /// All that `name` gives.
-    pub const NAMES: [&str; 16] = [
+    pub const NAMES: [&str; 17] = [
         "killed",
         "out_of_memory",
         "exited",
@@ -154,6 +158,7 @@ impl Cause {
         "slow",
         "unhealthy",
         "corrupt",
+        "communicator",
     ];
 
     /// Whether the script did this to itself, so that a new process may well do the same.
@@ -162,7 +167,7 @@ impl Cause {
             Self::Killed { .. } | Self::OutOfMemory | Self::Unresponsive | Self::NodeLost(_) => {
                 false
             }
-            Self::Slow { .. } | Self::Corrupt { .. } => false,
+            Self::Slow { .. } | Self::Corrupt { .. } | Self::Communicator { .. } => false,
             // A GPU's words for a kernel with an illegal instruction or address.
             Self::Unhealthy(health_issue) => matches!(health_issue.xid, Some(13 | 31)),
             Self::Hung(hang) => hang.kind != HangKind::Frozen,
@@ -187,6 +192,10 @@ impl Cause {
         matches!(self, Self::Slow { .. } | Self::Unhealthy(_) | Self::Corrupt { .. })
     }
 
+    pub fn is_a_communicators(&self) -> bool {
+        matches!(self, Self::Communicator { .. })
+    }
+
     /// The name that event logs use.
     pub fn name(&self) -> &'static str {
         match self {
@@ -206,6 +215,7 @@ impl Cause {
             Self::Slow { .. } => "slow",
             Self::Unhealthy(_) => "unhealthy",
             Self::Corrupt { .. } => "corrupt",
+            Self::Communicator { .. } => "communicator",
         }
     }
 }
@@ -229,6 +239,7 @@ impl fmt::Display for Cause {
             Self::Stranded { reason } => write!(f, "cannot go on: {reason}"),
             Self::NodeLost(loss) => write!(f, "was lost with its node, which {loss}"),
             Self::BadInput { message } => write!(f, "cannot run: {message}"),
+            Self::Communicator { reason } => write!(f, "has lost a communicator: {reason}"),
             Self::Hung(hang) => hang.fmt(f),
             Self::Slow { computing, usual } => write!(
                 f,

@@ -72,6 +72,11 @@ pub enum Notice {
         epoch: Epoch,
         ranks: u32,
     },
+    /// One of its communicators in this epoch has failed, and it waits for a halt.
+    Broken {
+        epoch: Epoch,
+        reason: String,
+    },
     /// Something is wrong with it, and it still trains.
     Symptom(Cause),
     /// It has been of no use for this long, and `Failed` or `Exited` will follow.

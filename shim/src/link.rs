@@ -344,6 +344,7 @@ impl Link {
         unrecoverable: Option<&str>,
         cannot_join: Option<&str>,
         replicas_differ: bool,
+        cannot_abort: Option<&str>,
     ) {
         self.connection.tell(&ToRunner::Notice(Notice::Constrained(Box::new(Constraints {
             has_stepped,
@@ -351,6 +352,7 @@ impl Link {
             unrecoverable: unrecoverable.map(clipped),
             cannot_join: cannot_join.map(clipped),
             replicas_differ,
+            cannot_abort: cannot_abort.map(clipped),
         }))));
     }
 
@@ -362,6 +364,12 @@ impl Link {
             let (goes_on, is_halted) = (Some(epoch) <= state.goes_on, Some(epoch) <= state.halted);
             (goes_on || is_halted).then_some(!is_halted)
         })
+    }
+
+    /// Asks for a halt, since a communicator has failed.
+    fn report_broken(&self, epoch: u64, reason: &str) {
+        let (epoch, reason) = (Epoch(epoch), clipped(reason));
+        self.connection.tell(&ToRunner::Notice(Notice::Broken { epoch, reason }));
     }
 
     fn report_corruption(&self, tensor: &str, tainted: (u64, u64)) {
@@ -388,11 +396,13 @@ impl Link {
         self.connection.ask(py, &ToRunner::Flush).map(drop)
     }
 
+    /// Has the runner keep this for the seat's joiners, in place of any earlier one.
+    fn keep_record(&self, record: &[u8]) {
+        self.connection.tell(&ToRunner::Record(record.to_vec()));
+    }
+
     /// Says that set-up is over. A founder's record is safe with the runner when this returns.
-    fn ready(&self, py: Python<'_>, record: Option<&[u8]>) -> PyResult<()> {
-        if let Some(record) = record {
-            self.connection.tell(&ToRunner::Record(record.to_vec()));
-        }
+    fn ready(&self, py: Python<'_>) -> PyResult<()> {
         self.tell_for_sure(py, Notice::Ready)
     }
 

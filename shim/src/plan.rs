@@ -6,6 +6,8 @@ use reknit_protocol::Plan;
 #[pyclass(frozen, get_all, module = "reknit._native", name = "Plan")]
 pub struct PlanView {
     epoch: u64,
+    /// No step may begin in it.
+    hold: bool,
     /// The members' seats, in rank order.
     seats: Vec<u32>,
     /// The workers in them, by numbers that no two processes share.
@@ -19,6 +21,7 @@ impl From<&Plan> for PlanView {
     fn from(plan: &Plan) -> Self {
         Self {
             epoch: plan.epoch.0,
+            hold: plan.hold,
             seats: plan.members.iter().map(|holder| holder.seat.0).collect(),
             workers: plan.members.iter().map(|holder| holder.worker.0).collect(),
             replicas: plan

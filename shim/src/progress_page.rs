@@ -226,6 +226,20 @@ impl ProgressPage {
         self.state().begin_wait(ticket.map(|Ticket(call)| (call, call.number)), in_backward)
     }
 
+    /// From any thread: the device's stream stands at this call, whatever the host is doing.
+    fn show_stream(&self, ticket: Option<&Ticket>) {
+        let mut state = self.state();
+        let call = ticket.map(|Ticket(call)| call);
+        let (head, doing) = (state.writer.head(), call.map_or(Doing::Working, |_| Doing::Calling));
+        let is_shown = head.doing == doing && (call.is_none() || head.last_call.as_ref() == call);
+        if state.waits.0 == 0 && !is_shown {
+            state.writer.change(|head| {
+                head.doing = doing;
+                head.last_call = call.cloned().or(head.last_call.take());
+            });
+        }
+    }
+
     pub fn end_wait(&self) {
         let mut state = self.state();
         state.waits.0 = state.waits.0.saturating_sub(1);

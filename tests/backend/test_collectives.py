@@ -53,12 +53,3 @@ def test_every_call_gives_what_gloo_gives_across_nodes(launch, on_gloo):
     for run in [job.start("a"), job.start("b")]:
         run.finish()
     assert_as_on_gloo(job.folder, on_gloo)
-
-
-@full
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_every_call_gives_what_arithmetic_gives_on_nccl(launch):
-    ranks = min(torch.cuda.device_count(), 4)
-    run = launch(SCRIPT, "reknit", ROUNDS, "cuda", ranks=ranks, env={"REKNIT_LOG": "info"})
-    assert f"connected {ranks} ranks by NCCL" in run.finish().stderr

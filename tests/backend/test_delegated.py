@@ -1,4 +1,4 @@
-"""The life of Gloo's and NCCL's communicators. test_recovery.py also runs on this plane."""
+"""The life of Gloo's communicators. test_recovery.py also runs on this plane."""
 
 import re
 import signal
@@ -85,20 +85,3 @@ def test_survivors_leave_calls_that_are_stuck_on_a_frozen_node(launch):
 )
 def test_versions_of_nccl_that_are_known_to_fail_are_warned_of(version, warning):
     assert warning in nccl_warning(version) if warning else nccl_warning(version) is None
-
-
-@full
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_survivors_leave_an_nccl_call_that_a_dead_peer_never_joins(launch):
-    script = job("""
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        for step in reknit.Job(state).steps(3):
-            with step:
-                if step.index == 1:
-                    die_once(1)
-                dist.all_reduce(total := torch.ones(1 << 20, device="cuda"))
-                assert total.sum() == 2 << 20
-        """)
-    run = launch(script, ranks=2, flags="--on-failure repair", env={"REKNIT_LOG": "info"}).finish()
-    assert run.stderr.count("connected 2 ranks by NCCL") == 4 and len(run.events("fault")) == 1

@@ -11,7 +11,7 @@ import torch
 
 import checkpoints
 from cluster import Cluster
-from harness import EXAMPLES, REKNIT, SCRIPTS, Launcher, kill
+from harness import DEVICE, EXAMPLES, REKNIT, SCRIPTS, Launcher, kill
 from small_jobs import job, the_one_error
 from training import at
 
@@ -33,9 +33,9 @@ def kills_for(ranks):
     return [at("forward", 0, 1), at("backward", 4, ranks - 1), at("after the vote", 7, 0)]
 
 
-def train(launch, layout, flags="", kills=(), steps=STEPS, folder="saved", device="cpu"):
+def train(launch, layout, flags="", kills=(), steps=STEPS, folder="saved"):
     example, mesh, ranks = LAYOUTS.get(layout, layout)
-    args = f"--steps={steps}", f"--checkpoint-dir={folder}", f"--device={device}"
+    args = f"--steps={steps}", f"--checkpoint-dir={folder}", f"--device={DEVICE}"
     script = SCRIPTS / "with_kills.py", json.dumps(kills), EXAMPLES / example
     return launch(*script, *args, ranks=ranks, flags=f"--mesh {mesh} {flags}")
 
@@ -49,7 +49,7 @@ def assert_same(state, other):
 
 
 def assert_close(state, other):
-    torch.testing.assert_close(state, other, rtol=0, atol=2e-5)
+    torch.testing.assert_close(state, other, rtol=0, atol=1e-2 if DEVICE == "cuda" else 2e-5)
 
 
 def assert_only_the_killed_were_replaced(run, kills):
@@ -104,16 +104,6 @@ def test_a_layout_scales_in_and_grows_again(launch, alone, layout):
 @pytest.mark.parametrize("layout", MAIN)
 def test_a_layout_repairs_bit_for_bit_on_gloo(launch, alone, layout):
     assert_close(check_repair(launch, alone, layout, "--plane gloo"), alone())
-
-
-@full
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("layout", MAIN)
-def test_a_layout_is_repaired_on_gpus(launch, alone, layout):
-    """By NCCL where each rank has a GPU of its own, and otherwise by Gloo."""
-    run = train(launch, layout, "--on-failure repair", kills_for(4), device="cuda")
-    torch.testing.assert_close(result(run), alone(), rtol=0, atol=1e-2)
 
 
 @full

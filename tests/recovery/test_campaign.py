@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,39 @@ def test_repair_keeps_every_bit(launch, fault_free):
     run = train(launch, "repair", steps=None, rich=True, loaders=1)
     trained = campaign(run, KILLS // 2, random.Random(SEED))
     trained.assert_equals(fault_free(steps=trained.steps, rich=True))
+
+
+@pytest.mark.simulated
+def test_repair_keeps_every_bit_on_a_device_whose_communicators_fail_too(launch, fault_free):
+    settings, rng = {"rich": True, "device": "sim"}, random.Random(SEED + 3)
+    run, killed, errors = train(launch, "repair", steps=None, **settings), set(), 0
+
+    def is_steady():
+        events = [it["event"] for it in run.events()][::-1]
+        deaths = [it for it in run.events("fault") if it["cause"] == "killed"]
+        is_over = "recovered" in events and events.index("recovered") < events.index("fault")
+        return is_over and len(deaths) == len(killed) and not list(run.folder.glob("sim-*"))
+
+    run.until(lambda: any(path.stat().st_size for path in run.folder.glob("diary-*")), "a step")
+    while len(killed) + errors < KILLS:
+        before = len(run.events("fault"))
+        for _ in range(min(rng.randint(1, MAX_IN_A_ROW), KILLS - len(killed) - errors)):
+            time.sleep(rng.random() * rng.choice([0.003, 0.05, 0.3, 0.8]))
+            if rng.random() < 0.5:
+                killed.add(
+                    pid := rng.choice(run.until(lambda: victims(run.events(), killed), "one"))
+                )
+                kill(pid)
+            else:
+                errors += 1
+                (run.folder / f"sim-{rng.choice(['error', 'garbage'])}-{rng.randrange(4)}").touch()
+        run.until(lambda: len(run.events("fault")) > before and is_steady(), "a step")  # noqa: B023
+    (run.folder / "stop").touch()
+    trained = Trained(run.finish())
+    print(f"{len(killed)} kills and {errors} errors led to {Counter(run.actions())}")
+    assert "redo" in run.actions() and not {"restart", "stop"} & set(run.actions())
+    assert len(run.events("worker_started")) == 4 + len(killed) and trained.sizes() == [4]
+    trained.assert_equals(fault_free(steps=trained.steps, **settings))
 
 
 def test_auto_counts_every_shard_once(launch):

@@ -198,13 +198,3 @@ def test_ddp_takes_any_of_its_arguments(launch, fault_free, ddp):
     scaled = Trained(train(launch, "scale-in", steps=60, kills=kills[:2], ddp=ddp).finish())
     scaled.state["model"] = {k: v for k, v in scaled.state["model"].items() if "unused" not in k}
     scaled.assert_close_to(fault_free(steps=60))
-
-
-@full
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("plane", ["auto", "native", "gloo"])
-def test_cuda_tensors_survive_a_repair(launch, fault_free, plane):
-    kills, flags = [at("forward", 5, 0)], f"--plane {plane}"
-    trained = Trained(train(launch, "repair", flags=flags, device="cuda", kills=kills).finish())
-    trained.assert_close_to(fault_free(device="cuda"))

@@ -15,13 +15,14 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
 import reknit  # noqa: F401
+from devices import use_device
 
 warnings.simplefilter("ignore")
 BACKEND, ROUNDS = sys.argv[1], int(sys.argv[2])
 dist.init_process_group(BACKEND)
 IS_REFERENCE = BACKEND == "gloo"
 IS_DELEGATED = os.environ.get("REKNIT_PLANE") == "gloo"
-DEVICE = f"cuda:{os.environ['LOCAL_RANK']}" if sys.argv[3:] == ["cuda"] else "cpu"
+DEVICE = use_device(sys.argv[3] if sys.argv[3:] else "cpu").type
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 # Only the native plane takes these.

@@ -17,6 +17,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import reknit
+from devices import use_device
 from kills import Kills, called_from, there_is_a_plan_after, wait_until
 
 SHARDS = 8
@@ -30,7 +31,7 @@ class Settings:
     # None: until there is a file named "stop".
     steps: int | None = 24
     loaders: int = 0
-    device: str = "cpu"
+    device: str = os.environ.get("REKNIT_TEST_DEVICE", "cpu")
     ddp: dict = field(default_factory=dict)
     kills: list = field(default_factory=list)
     # Below full size, run one step and then wait for the next plan, however slow the joiners are.
@@ -106,11 +107,11 @@ def wrap(net):
 
 def evaluate():
     model.eval()
-    total = torch.zeros(2, dtype=torch.float64)
+    total = torch.zeros(2, dtype=torch.float64, device=settings.device)
     with torch.no_grad():
         for index in job.split(range(7)):
             x = dataset.x[index : index + 1].to(settings.device)
-            total += torch.tensor([model.module.head(model.module.body(x)).item(), 1])
+            total += total.new_tensor([model.module.head(model.module.body(x)).item(), 1])
     kills.at("evaluation")
     dist.all_reduce(total)
     model.train()
@@ -121,8 +122,7 @@ settings = Settings(**json.loads(sys.argv[1]))
 kills = Kills(settings.kills)
 kills.at("joiner starts" if reknit.is_joiner() else "first line")
 dist.init_process_group("reknit")
-if settings.device == "cuda":
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+use_device(settings.device)
 full_size = dist.get_world_size()
 run_id = [uuid.uuid4().hex]
 dist.broadcast_object_list(run_id)
@@ -205,6 +205,7 @@ saved["optimizer"] = saved["optimizer"]["state"]
 if not settings.rich:
     saved["counts"] = saved["model"].pop("module.tally") * SHARDS / LEARNING_RATE
 buckets = len(model.reducer._get_zeros_like_grad_buckets())
+saved = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, saved)
 torch.save(
     {"state": saved, "buckets": buckets, "steps": counter.steps, "run_id": run_id[0]},
     f"result-{job.seat}.pt",

@@ -16,9 +16,11 @@ import torch.distributed.tensor.parallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import reknit
+from devices import use_device
 from kills import Kills, there_is_a_plan_after, wait_until
 
 kills, sys.argv = Kills(json.loads(sys.argv[1])), sys.argv[2:]
+use_device(next((it[9:] for it in sys.argv if it.startswith("--device=")), "cpu"))
 usual_steps = reknit.Job.steps
 
 

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS, FIXTURES = ROOT / "tests" / "scripts", ROOT / "tests" / "fixtures"
 EXAMPLES, DEPLOY, PATIENT = ROOT / "examples", ROOT / "deploy", ROOT / "benches" / "patient.py"
 # Nothing waits this long unless something hangs.
+DEVICE = os.environ.get("REKNIT_TEST_DEVICE", "cpu")
 PATIENCE = float(os.environ.get("REKNIT_TEST_PATIENCE", 180))
 
 

@@ -121,6 +121,7 @@ impl CauseFields {
             Cause::JoinRefused { reason: reason() },
             Cause::Stranded { reason: reason() },
             Cause::BadInput { message: reason() },
+            Cause::Communicator { reason: reason() },
             Cause::OutOfMemory,
             Cause::LeftEarly,
             Cause::Abandoned,
@@ -155,6 +156,7 @@ mod tests {
             Cause::Slow { computing: second * 2, usual: second },
             Cause::Unhealthy(HealthIssue::new(Source::InfiniBand, Need::NewProcess, &text())),
             Cause::Corrupt { tensor: text(), tainted: (3, 4) },
+            Cause::Communicator { reason: text() },
         ];
         assert_eq!(causes.each_ref().map(Cause::name), Cause::NAMES);
         for cause in causes {

@@ -52,6 +52,7 @@ impl Entry {
                     unrecoverable: found.unrecoverable,
                     cannot_join: found.cannot_join,
                     replicas_differ: found.replicas_differ,
+                    cannot_abort: found.cannot_abort,
                     has_stepped: found.has_stepped,
                 })
             }

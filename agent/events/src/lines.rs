@@ -33,6 +33,9 @@ pub fn line(event: &Event) -> Option<String> {
             }
         }
         Event::Decision { decision, vacant, ranks } => {
+            if decision.action == Action::Redo {
+                return Some(format!("connecting the same {} anew", count(*ranks, "rank")));
+            }
             let seats = seat_list(vacant);
             let is = if vacant.len() == 1 { "is" } else { "are" };
             let size = count(*ranks, "rank");

@@ -327,6 +327,7 @@ pub struct ConstraintFields {
     pub unrecoverable: Option<String>,
     pub cannot_join: Option<String>,
     pub replicas_differ: bool,
+    pub cannot_abort: Option<String>,
     pub has_stepped: bool,
 }
 

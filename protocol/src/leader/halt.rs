@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Commit, Epoch, Fault, Round, Signal, Time, WorkerId};
+use crate::{Commit, Epoch, Fault, Holder, Round, Signal, Time, WorkerId};
 
 #[derive(Debug)]
 pub(super) struct Halt {
@@ -19,6 +19,8 @@ pub(super) struct Halt {
     oldest: u64,
     /// A drain that the job cannot train through has begun this halt, with that signal.
     drain: Option<Signal>,
+    /// The failed communicator that has begun it.
+    broken: Option<Fault>,
 }
 
 impl Halt {
@@ -33,6 +35,7 @@ impl Halt {
             newest: None,
             oldest: u64::MAX,
             drain: None,
+            broken: None,
         }
     }
 
@@ -56,9 +59,19 @@ impl Halt {
         self.drain = Some(signal);
     }
 
-    /// The first is the root cause.
+    pub(super) fn set_broken(&mut self, fault: Fault) {
+        self.broken = Some(fault);
+    }
+
+    /// The first is the root cause. A death breaks communicators too, so one counts only alone.
     pub(super) fn faults(&self) -> &[Fault] {
-        &self.faults
+        if self.faults.is_empty() { self.broken.as_slice() } else { &self.faults }
+    }
+
+    /// The workers that have failed, and live on to save.
+    pub(super) fn spared(&self) -> Vec<Holder> {
+        let failed = self.faults.iter().map(|fault| &fault.holder);
+        failed.filter(|holder| !self.has_lost(holder.worker)).cloned().collect()
     }
 
     /// A worker that `is_spared` answers the halt all the same, since it may have the newest commit.

@@ -34,6 +34,10 @@ impl Processes {
         self.failing.insert(worker, since);
     }
 
+    pub(super) fn is_failing(&self, worker: WorkerId) -> bool {
+        self.failing.contains_key(&worker)
+    }
+
     pub(super) fn set_last_words(&mut self, worker: WorkerId, output: String) {
         self.last_words.insert(worker, output);
     }

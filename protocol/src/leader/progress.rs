@@ -40,6 +40,7 @@ impl<P: Policy> Leader<P> {
             Notice::Progress(progress) => self.on_progress(progress),
             Notice::Constrained(found) => self.on_constrained(*found),
             Notice::HoldsBack { epoch, ranks } => self.on_holds_back(epoch, ranks),
+            Notice::Broken { epoch, reason } => self.on_broken(holder, epoch, reason),
             Notice::LastWords(output) => self.attempt.processes.set_last_words(worker, output),
             Notice::Remarked(remark) => self.emit(Event::Remarked(remark)),
             Notice::HasJob => self.has_job = true,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Halt, Leader, LoopPhase, State};
+use super::{Attempt, Halt, Leader, LoopPhase, State};
 use crate::{
     Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Obstacle, Order,
     Outcome, Phase, Plan, Policy, Rank, Refill, Round, Seat, Signal, Situation, Stage, Time,
@@ -38,6 +38,20 @@ impl<P: Policy> Leader<P> {
         }
         if let State::Halting(halt) = &mut self.state {
             halt.add_fault(fault, is_spared, self.attempt.last_save.take_commit_of(worker));
+        }
+    }
+
+    pub(super) fn on_broken(&mut self, holder: Holder, epoch: Epoch, reason: String) {
+        let Attempt { members, loop_state, processes, .. } = &self.attempt;
+        let is_in_loop = loop_state.is_entered() && !loop_state.is_released();
+        // A worker that is on its way out closes its communicators before it has ended.
+        let is_explained = || members.needed().any(|it| processes.is_failing(it.worker));
+        if self.is_running() && is_in_loop && members.use_epoch(epoch) && !is_explained() {
+            let fault = self.fault_of(holder, Cause::Communicator { reason });
+            self.halt();
+            if let State::Halting(halt) = &mut self.state {
+                halt.set_broken(fault);
+            }
         }
     }
 
@@ -128,8 +142,6 @@ impl<P: Policy> Leader<P> {
         }
         // Once one founder has passed the opening vote, all have cast it, and so have the state.
         let founding = !self.plan.is_at_edge() && halt.newest().is_some();
-        let savers = halt.faults().iter().map(|fault| &fault.holder);
-        let spared: Vec<Holder> = savers.filter(|h| !halt.has_lost(h.worker)).cloned().collect();
         halt.drop_answers(|worker| self.has_failed(worker));
         let is_copy = |h: &&Holder| halt.has_state(h.worker).is_some_and(|has| has || founding);
         let mut copies: Vec<Holder> = self.plan.holders().filter(is_copy).cloned().collect();
@@ -160,14 +172,12 @@ impl<P: Policy> Leader<P> {
             let here = self.plan.holders().chain(&self.plan.leavers).filter(|it| it.node == *node);
             here.for_each(|holder| halt.drop_answer(holder.worker));
             self.take_remediation(node, *remediation, why);
-        } else if decision.action != Action::Stop
-            && halt.faults().first().is_some_and(Fault::blames_the_network)
-        {
+        } else if decision.tests_nodes {
             self.test_nodes();
         }
         match (decision.action, halt.newest().cloned()) {
-            (Action::Auto | Action::ScaleIn | Action::Repair, Some(commit)) => {
-                spared.iter().for_each(|it| self.order(&it.node, Order::Kill(it.worker)));
+            (Action::Auto | Action::ScaleIn | Action::Repair | Action::Redo, Some(commit)) => {
+                halt.spared().iter().for_each(|it| self.order(&it.node, Order::Kill(it.worker)));
                 self.go_on_from(commit, &copies, &halt, decision);
             }
             (_, newest) => {
@@ -289,10 +299,10 @@ impl<P: Policy> Leader<P> {
         }
         let mut vacant = self.vacant();
         vacant.retain(|seat| !self.attempt.vacancies.is_given_up(*seat));
-        if decision.action != Action::ScaleIn {
+        if !matches!(decision.action, Action::ScaleIn | Action::Redo) {
             vacant.iter().for_each(|&seat| self.start_joiner_after(decision.delay, seat));
         }
-        if vacant.is_empty() {
+        if vacant.is_empty() && decision.action != Action::Redo {
             decision.action = Action::ScaleIn;
         }
         if !(halt.faults().is_empty() && decision.obstacles.is_empty()) {

@@ -102,6 +102,13 @@ impl<P: Policy> Leader<P> {
             }
             _ if !matches!(self.state, State::Running) => {}
             Finding::Disagreement(message) => self.end(Outcome::BadInput(message)),
+            // reknit can build such a communicator anew.
+            Finding::Unexplained(call) if call.is_delegated && self.takes_joiners() => {
+                let reason = format!("every rank has called {call}, and it does not end");
+                if let Some(first) = self.plan.members.first().cloned() {
+                    self.on_broken(first, self.plan.epoch, reason);
+                }
+            }
             Finding::Unexplained(call) => {
                 let id = (call.key, call.number);
                 if self.attempt.watch.unexplained.replace(id) != Some(id) {

@@ -58,8 +58,8 @@ impl Local {
 
     pub(super) fn note(&mut self, notice: &Notice) {
         use Notice::{
-            Closed, Constrained, Entered, Exiting, HoldsBack, Hosting, Progress, Ready, Saves,
-            Started,
+            Broken, Closed, Constrained, Entered, Exiting, HoldsBack, Hosting, Progress, Ready,
+            Saves, Started,
         };
         if matches!(
             notice,
@@ -71,6 +71,7 @@ impl Local {
                 | Closed
                 | Constrained(_)
                 | HoldsBack { .. }
+                | Broken { .. }
                 | Exiting(_)
                 | Progress(_)
         ) {

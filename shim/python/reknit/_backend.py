@@ -10,12 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from reknit._basics import _memory
+from reknit._basics import _devices, _memory
 from reknit._basics._call import Call, Members
 from reknit._distributed import _ddp, _group, _mesh, _session
 from reknit._distributed._group import BACKEND, Group
 from reknit._loop import _step
 from reknit._state import _forgotten
+from reknit._transport import _libraries
 
 from . import _ending, _torch
 from ._native import UsageError
@@ -29,7 +30,7 @@ _made: Counter[tuple[int, ...]] = Counter()
 
 def install() -> None:
     dist.Backend.register_backend(
-        BACKEND, _create_group, extended_api=True, devices=["cpu", "cuda"]
+        BACKEND, _create_group, extended_api=True, devices=_devices.built_in()
     )
     _torch.groups.bypass_rendezvous(BACKEND, _meet)
     _torch.groups.before_new_group(_choose_backend)
@@ -61,7 +62,7 @@ def connect() -> _session.Session:
     return _session.connect()
 
 
-def _create_group(options: Any, _backend_options: object) -> Any:
+def _create_group(options: Any, backend_options: object) -> Any:
     if not _session.is_launched():
         return dist.ProcessGroupGloo(
             options.store, options.group_rank, options.group_size, options.timeout
@@ -69,7 +70,7 @@ def _create_group(options: Any, _backend_options: object) -> Any:
     session = connect()
     if not options.global_ranks_in_group:
         session.set_timeout(options.timeout)
-        return Group(session, session.world)
+        return Group(session, session.world._replace(options=backend_options))
     seats = tuple(session.seats[rank] for rank in options.global_ranks_in_group)
     if planned := _mesh.group_being_made():
         label, seats = planned
@@ -82,16 +83,15 @@ def _create_group(options: Any, _backend_options: object) -> Any:
         label = f"{_made[seats]} of positions {[session.mesh.position_of(s) for s in seats]}"
         name = f"{_made[seats]} of {'all seats' if is_all else f'seats {list(seats)}'}"
     is_in_one_replica = len(set(map(session.mesh.replica_of, seats))) == 1
-    return Group(
-        session, Members(name, seats, options.timeout, label if is_in_one_replica else None)
-    )
+    role = label if is_in_one_replica else None
+    return Group(session, Members(name, seats, options.timeout, role, options=backend_options))
 
 
 def _choose_backend(ranks: list[int], backend: str, all_ranks_call: bool) -> str:
     """Any other backend would connect to peers, which a joiner's set-up must not do."""
     session = _session.current()
-    if backend == BACKEND and not _session.is_launched() and torch.cuda.is_available():
-        return "cpu:gloo,cuda:nccl" if dist.is_nccl_available() else backend
+    if backend == BACKEND and not _session.is_launched():
+        return _libraries.stock_backend() or backend
     if session is None or _group.world() is None:
         return backend
     if session.is_in_loop:

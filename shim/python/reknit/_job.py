@@ -238,8 +238,10 @@ class Job:
                 except (Interrupted, Exception) as error:
                     if not self._rounds.was_interrupted(error):
                         raise
+                self._rounds.leave_block()
                 self._rounds.undo()
         finally:
+            self._rounds.leave_block()
             self._loop.place = "loop"
             self._rounds.refuse_collectives(refusal)
 

@@ -54,7 +54,7 @@ impl World {
             self.ask(other, request);
             return self.within(20, Later::Restore(host));
         }
-        let kind = self.rng.u8(..if nodes == 1 { 5 } else { 15 });
+        let kind = self.rng.u8(..if nodes == 1 { 6 } else { 16 });
         self.trace(format_args!("fault {kind} on {host}, other {other}"));
         match kind {
             0..3 => {
@@ -65,7 +65,8 @@ impl World {
                 self.stop_agent(host, true, true);
                 self.within(20, Later::StartAgent(host));
             }
-            5 | 6 => self.carry_out(Later::Crash(host)),
+            5 => self.break_a_communicator(host),
+            6 | 15 => self.carry_out(Later::Crash(host)),
             7 => self.pause(host),
             8 => self.pause(STORE),
             9 => self.block(others().chain([STORE]).flat_map(|o| [(host, o), (o, host)]).collect()),
@@ -74,6 +75,15 @@ impl World {
             12 => self.block(vec![(host, other)]),
             13 => self.block(vec![(host, STORE), (STORE, host)]),
             _ => self.drain(host),
+        }
+    }
+
+    pub(crate) fn break_a_communicator(&mut self, host: Host) {
+        let mut scripts = self.nodes[host].processes.iter();
+        let member = scripts.find_map(|(id, it)| Some((*id, it.as_ref()?.worker.plan()?.epoch)));
+        if let Some((worker, epoch)) = member {
+            let notice = ToRunner::Notice(Notice::Broken { epoch, reason: "a link flaps".into() });
+            self.drive_runner(host, runner::Input::Message(worker, notice));
         }
     }
 

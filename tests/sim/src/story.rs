@@ -104,6 +104,7 @@ fn describe(event: &Event) -> Option<String> {
             _ => return None,
         },
         Event::Warning(warning) => format!("warning of {}", warning.node),
+        Event::Tested { good, .. } => format!("{good} nodes pass the test in pairs"),
         Event::LoopOpened(_) => "the loop opens".into(),
         _ => return None,
     })
@@ -135,6 +136,7 @@ impl World {
                 }
                 "misuse" => self.fail(Seat(number()), Cause::BadInput { message: "no".into() }),
                 "power-off" => self.power_off(host(), true),
+                "break" => self.break_a_communicator(host()),
                 "boot" => self.carry_out(Later::Boot(host())),
                 "sigterm" => self.signal(host()),
                 "ail" => {

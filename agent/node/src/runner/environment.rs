@@ -78,11 +78,14 @@ const ABOUT_THE_WORKER: [&str; 12] = [
     "REKNIT_JOINER",
     "REKNIT_WORKER_SOURCES",
 ];
-const DEVICES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
+const CUDA_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+/// Each counts only where it is set, or where its driver has this file.
+const OTHER_DEVICES: [(&str, Option<&str>); 2] =
+    [("HIP_VISIBLE_DEVICES", None), ("ASCEND_RT_VISIBLE_DEVICES", Some("/dev/davinci_manager"))];
 
 /// The names of all the variables that `own` may set.
 pub fn own_names(job: &Job) -> Vec<&'static str> {
-    let devices = DEVICES.into_iter().filter(|_| job.config.virtual_local_rank);
+    let devices = device_variables().filter(|_| job.config.virtual_local_rank);
     let of_nodes =
         ABOUT_THE_JOB.into_iter().chain([INTERFACE_VARIABLE]).filter(|_| !job.is_alone());
     ABOUT_THE_WORKER.into_iter().chain(devices).chain(of_nodes).collect()
@@ -112,7 +115,7 @@ pub fn own(job: &Job, launch: &Launch, around: &Surroundings<'_>) -> Variables {
     if job.config.virtual_local_rank {
         let device =
             visible_devices().and_then(|devices| devices.get(local_rank as usize).cloned());
-        let names = DEVICES.into_iter().take(if hip_devices().is_some() { 2 } else { 1 });
+        let names = device_variables();
         variables
             .extend(names.zip(std::iter::repeat(device.unwrap_or_else(|| local_rank.to_string()))));
     }
@@ -124,13 +127,18 @@ pub fn own(job: &Job, launch: &Launch, around: &Surroundings<'_>) -> Variables {
     variables
 }
 
-fn hip_devices() -> Option<String> {
-    std::env::var("HIP_VISIBLE_DEVICES").ok().filter(|devices| !devices.is_empty())
+/// Those that limit a process to some devices. The last that is set counts.
+fn device_variables() -> impl DoubleEndedIterator<Item = &'static str> {
+    let others = OTHER_DEVICES.into_iter().filter(|(name, file)| {
+        std::env::var_os(name).is_some_and(|it| !it.is_empty())
+            || file.is_some_and(|file| std::path::Path::new(file).exists())
+    });
+    [CUDA_DEVICES].into_iter().chain(others.map(|(name, _)| name))
 }
 
 /// The devices that reknit itself was limited to, if it was.
 pub fn visible_devices() -> Option<Vec<String>> {
-    let devices = hip_devices().or_else(|| std::env::var("CUDA_VISIBLE_DEVICES").ok())?;
+    let devices = device_variables().rev().find_map(|name| std::env::var(name).ok())?;
     Some(devices.split(',').map(|device| device.trim().to_owned()).collect())
 }
 

@@ -173,7 +173,7 @@ fn seats(config: &RunConfig) -> Result<u32, Error> {
 
 /// Whether it is worth the seconds that asking PyTorch for its accelerators takes.
 fn has_device_files() -> bool {
-    let known = ["nvidiactl", "kfd", "dri", "dxg", "accel"].map(OsStr::new);
+    let known = ["nvidiactl", "kfd", "dri", "dxg", "accel", "davinci_manager"].map(OsStr::new);
     std::fs::read_dir("/dev")
         .into_iter()
         .flatten()

@@ -104,6 +104,7 @@ impl Report<'_> {
             Cause::Killed { .. } => "Native code crashed; set PYTHONFAULTHANDLER=1 to see where.".into(),
             Cause::Exited { raised: Some(raised), .. } => format!("Fix the error that was raised at {}.", raised.place),
             Cause::NodeLost(_) => "Find out what happened to that node or its network.".into(),
+            Cause::Communicator { .. } => "Run `reknit check` on all nodes, and look at the network between their devices.".into(),
             Cause::JoinRefused { .. } => "Mend what the joiner was refused for, and start the job again.".into(),
             Cause::LeftEarly => "Make every rank take part in every collective before it exits.".into(),
             Cause::Unresponsive | Cause::SectionTimeout { .. } | Cause::JoinTimeout | Cause::Abandoned => {

@@ -34,7 +34,8 @@ fn counters(name: &str, help: &str, label: &str, values: &[&str]) -> CounterVec 
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (actions, phases) = (Action::OF_RULES.map(Action::name), Phase::ALL.map(Phase::name));
+        let actions = [&Action::OF_RULES.map(Action::name)[..], &[Action::Redo.name()]].concat();
+        let phases = Phase::ALL.map(Phase::name);
         let stalls = HistogramOpts::new("stall_seconds", "Waits for a recovery, or for joiners");
         Self {
             faults: counters(

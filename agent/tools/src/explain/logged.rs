@@ -107,6 +107,7 @@ impl Replay<'_> {
                 ranks,
                 unrecoverable,
                 replicas_differ,
+                cannot_abort,
                 ..
             }) => {
                 let not_elastic = not_elastic.zip(ranks);
@@ -114,6 +115,7 @@ impl Replay<'_> {
                     not_elastic,
                     unrecoverable,
                     replicas_differ,
+                    cannot_abort,
                     ..Default::default()
                 };
                 self.planner.witness(&Event::Constrained(Box::new(found)), self.now);

@@ -26,6 +26,8 @@ class Members(NamedTuple):
     role: str | None = None
     # The script expects its time-out, and may catch the error.
     is_monitored: bool = False
+    # What the script has given as `pg_options`.
+    options: object = None
 
 
 class Call(NamedTuple):

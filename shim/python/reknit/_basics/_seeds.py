@@ -7,7 +7,7 @@ import random
 
 import torch
 
-from . import _memory
+from . import _devices, _memory
 
 try:
     import numpy.random
@@ -25,8 +25,7 @@ def has_drawn(*place: int | str) -> bool:
     """Whether a global generator has moved since it was seeded for `place`, as it then is again."""
 
     def states() -> list[object]:
-        tensors = [torch.get_rng_state()]
-        tensors += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+        tensors = [torch.get_rng_state(), *_devices.random_states()]
         of_numpy = numpy.random.get_state(legacy=False)["state"]["pos"] if numpy else 0
         return [random.getstate(), of_numpy, *map(_memory.read, tensors)]
 
@@ -43,5 +42,4 @@ def seed_all(*place: int | str) -> None:
     if numpy:
         # Both are Mersenne twisters, and would draw the same bits from the same low word.
         numpy.random.seed(seed >> 31)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    _devices.seed(seed)

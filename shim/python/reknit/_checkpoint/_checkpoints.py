@@ -327,7 +327,9 @@ class Checkpoints:
         if self._provisional != step or self.rerun:
             return False
         has_changed = self._digest is None or self._digest != self._rounds.state.digest()
-        tally = self._rounds.commit("run", "a saved step", {"changed": (float(has_changed), 1)})
+        tally = self._rounds.commit(
+            "run", "a saved step", lambda: {"changed": (float(has_changed), 1)}
+        )
         if tally["changed"][0]:
             return True
         self._provisional = None

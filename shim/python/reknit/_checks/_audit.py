@@ -119,7 +119,7 @@ class Audit:
             with _progress.label("comparison of the replicas"):
                 mine = self._variant() if self._takes_part else Variant({}, {})
                 digest = _fingerprint.of_values(json.dumps(mine, sort_keys=True))
-                if rounds.commit("run", "comparison", self._balance(digest))[_BALANCE][0]:
+                if rounds.commit("run", "comparison", lambda: self._balance(digest))[_BALANCE][0]:
                     self._answer(self._findings(mine, digest, step), step)
             self._compared_at = step
         self._is_due = False

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 from reknit import _torch
-from reknit._basics._call import Members
+from reknit._basics._call import Call, Members
 from reknit._native import UsageError
 
 
@@ -18,6 +19,7 @@ class CallRules:
         self._even_shares: bool | None = None
         self._in_last_shard = False
         self._holds_gradients_back = self._is_syncing_state = self._skips_calls = False
+        self._checks_later: Literal["none", "floats", "all"] = "none"
         self._on_call_across: Callable[[str], None] | None = None
 
     def refuse(self, reason: str | None) -> str | None:
@@ -34,6 +36,15 @@ class CallRules:
     def watch(self, on_call_across: Callable[[str], None] | None) -> None:
         """The function hears of each call that crosses replicas."""
         self._on_call_across = on_call_across
+
+    def check_later(self, calls: Literal["none", "floats", "all"]) -> None:
+        """Says whose garbage can do no harm before the vote. That of integers may be an index."""
+        self._checks_later = calls
+
+    def is_checked_later(self, call: Call) -> bool:
+        if self._checks_later != "floats":
+            return self._checks_later == "all"
+        return all(it.is_floating_point() or it.is_complex() for it in call.outputs[:1])
 
     def note_no_sync(self, is_entered: bool) -> None:
         self._holds_gradients_back = is_entered
@@ -58,7 +69,7 @@ class CallRules:
 
     @contextlib.contextmanager
     def skipping_calls(self) -> Iterator[None]:
-        """While every rank has the result of each call already."""
+        """While every rank has the result of each call already, or the results do not matter."""
         self._skips_calls = True
         try:
             yield

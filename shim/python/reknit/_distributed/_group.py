@@ -58,6 +58,7 @@ class Group(_torch.groups.NamedGroup):
         self._compiled_in: dict[str, int] = {}
         self._follow_plan()
         _progress.current().join(members.name)
+        session.routes.add_group(members)
         session.on_switch.insert(0, self._follow_plan)
 
     def _follow_plan(self) -> None:

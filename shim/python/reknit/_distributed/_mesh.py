@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from reknit import _torch
+from reknit._basics import _devices
 from reknit._native import Mesh, UsageError
 
 from . import _session
@@ -46,9 +47,9 @@ def _seats() -> tuple[int, list[int]]:
 def mesh(device_type: str | None = None) -> DeviceMesh:
     """The DeviceMesh of ``--mesh``. It and its slices follow the job through every epoch.
 
-    `device_type` is by default ``"cuda"`` where there is a GPU. Call it first in set-up.
+    `device_type` is by default the accelerator's, where there is one. Call it first in set-up.
     """
-    device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
+    device_type = device_type or _devices.default_type()
     if not dist.is_initialized():
         dist.init_process_group("reknit")
     if _groups.get("world") is not dist.group.WORLD:
@@ -94,8 +95,7 @@ def group_being_made() -> tuple[str, tuple[int, ...]] | None:
 
 
 def _make_mesh(device_type: str) -> DeviceMesh:
-    if device_type == "cuda" and not torch.cuda.is_initialized():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    _devices.choose_if_unchosen(device_type)
     names, sizes = zip(*layout().dimensions, strict=True)
     seats = torch.arange(torch.Size(sizes).numel(), device="cpu").view(sizes)
     groups = [_groups[name] for name in names]

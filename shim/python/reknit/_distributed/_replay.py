@@ -126,6 +126,7 @@ class Replayer:
         for entry in self._entries:
             entry.result = record[at : at + max(entry.length, 0)]
             at += len(entry.result)
+        self.passes: list[Any] = json.loads(record[at:] or "[]")
         self._next = 0
         self._object_sizes: list[int] | None = None
 

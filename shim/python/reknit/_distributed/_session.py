@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,9 +11,10 @@ from typing import Any
 from torch import Tensor, strided
 
 from reknit import _torch
-from reknit._basics import _memory, _progress
+from reknit._basics import _devices, _memory, _progress
 from reknit._basics._call import DTYPE_NAMES, Call, Members
 from reknit._native import SOCKET_VARIABLE, WORKER_VARIABLE, Link, Plan, Ticket, UsageError
+from reknit._transport._delegated_call import Terms
 from reknit._transport._delegated_plane import DelegatedPlane
 from reknit._transport._native_plane import NativePlane
 from reknit._transport._work import Work
@@ -20,6 +22,7 @@ from reknit._transport._work import Work
 from . import _identity
 from ._call_rules import CallRules
 from ._replay import Recorder, Replayer
+from ._routes import Routes
 
 _session: Session | None = None
 
@@ -43,6 +46,7 @@ class Session:
         self.rules, self._is_in_loop = CallRules(), False
         self._set_up: Recorder | Replayer | None = None
         self._in_flight: list[Work] = []
+        self.routes, self._record = Routes(), b""
 
     def _take_up(self, plan: Plan | None) -> None:
         if plan:
@@ -70,9 +74,21 @@ class Session:
         if isinstance(set_up, Replayer) and (other := _identity.compare(identity, set_up.identity)):
             text = f"the joiner for seat {self.seat} has {other}, compared with the job's start"
             self.link.remark("joiner_differs", 0, text)
-        self.link.ready(set_up.finish(state(), identity) if isinstance(set_up, Recorder) else None)
+        if isinstance(set_up, Recorder):
+            self._record = set_up.finish(state(), identity)
+            self.link.keep_record(self._record)
+        self.link.ready()
         self._is_in_loop = True
+        self.delegated.allow_redo(True)
         return set_up.obstacle() if isinstance(set_up, Recorder) else None
+
+    def record_passes(self, passes: list[Any]) -> None:
+        """Adds the forward passes that the seat's joiners are to warm up with."""
+        self.link.keep_record(self._record + json.dumps(passes).encode())
+
+    @property
+    def recorded_passes(self) -> list[Any]:
+        return self._set_up.passes if isinstance(self._set_up, Replayer) else []
 
     def hold_back(self) -> bool:
         """Waits until the leader lets a step go on at this size. False if it halts the epoch."""
@@ -81,6 +97,7 @@ class Session:
 
     def leave_loop(self) -> None:
         self._is_in_loop = False
+        self.delegated.allow_redo(False)
         self.rules.watch(None)
 
     @property
@@ -122,7 +139,14 @@ class Session:
         self._take_up(plan)
         for callback in self.on_switch:
             callback()
+        if self._is_in_loop and not plan.hold:
+            self.connect_ahead()
         return True
+
+    def connect_ahead(self) -> None:
+        """A device's library takes seconds for each group, so all connect side by side."""
+        for members, call, kind in self.routes:
+            self.delegated.connect(self.epoch, self.present(members), call, _devices.home(kind))
 
     def all_reduce_at_once(self, members: Members, tensor: Tensor, op: str) -> bool:
         """A blocking all-reduce in a few microseconds. False if it needs all of `collective`."""
@@ -151,6 +175,8 @@ class Session:
         """Takes any call of the script to its plane. A check gathers equal values."""
         kind, rules, in_backward = call.kind, self.rules, _torch.tensors.in_backward()
         if rules.skips_calls:
+            for output in call.outputs if call.inputs or call.is_message else ():
+                output.detach().zero_()
             return Work(call.outputs)
         rules.check_place(kind)
         rules.note(members, kind, in_backward)
@@ -188,12 +214,14 @@ class Session:
         for work in self._in_flight:
             work.wait()
         self._in_flight.clear()
+        self.delegated.check_calls()
 
     def abandon_work(self) -> None:
         """Waits until no call touches a tensor any more."""
         for work in self._in_flight:
             work.abandon()
         self._in_flight.clear()
+        self.delegated.abandon_calls()
 
     def finish_collectives(self) -> None:
         """For the exit. A receive may have been posted for a message that never comes."""
@@ -223,9 +251,16 @@ class Session:
     def _submit(self, members: Members, call: Call, background: bool) -> Work:
         present = self.present(members)
         is_delegated = self.delegated.takes(present, call)
+        if call.kind == "barrier":
+            self.delegated.check_calls()  # As NCCL's does, it comes after the device's work.
         ticket = self._count(present, call, is_delegated)
         if is_delegated:
-            work = self.delegated.submit(self.epoch, present, call)
+            device = _devices.of(call.inputs[:1] + call.outputs[:1])
+            if device and self.delegated.moves_directly(device.type):
+                _devices.note_home(device)
+                self.routes.note(members, call, device.type)
+            terms = Terms(ticket, self.rules.is_checked_later(call))
+            work = self.delegated.submit(self.epoch, present, call, terms)
         elif background:
             work = self.native.submit(members, call, background)
         else:
@@ -233,7 +268,7 @@ class Session:
                 work = self.native.submit(members, call, background)
         work.ticket = ticket
         if background and call.kind == "all_reduce" and _torch.tensors.in_backward():
-            # DDP never waits for its delayed one, and counts on the order of a CUDA stream.
+            # DDP never waits for its delayed one, and counts on the order of a device's stream.
             _torch.tensors.after_backward(work.wait)
         if background:
             work.is_a_duty = call.kind != "recv"

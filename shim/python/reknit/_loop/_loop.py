@@ -192,6 +192,10 @@ class Loop:
         if not _leaving.is_at_break(sys._getframe(1).f_back):
             self._is_left_open = step.committed or not step._entered
             return
+        if step._ended_on_garbage:
+            self._rounds.give_up(
+                f"it has left its loop in step {step.index}, which a fault spoiled"
+            )
         if step._entered and not step.committed:
             print(
                 f"reknit: the loop was left at step {step.index}, which did not commit; "

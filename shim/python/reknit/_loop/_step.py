@@ -81,6 +81,8 @@ def _note_no_job() -> None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_backward(roots: Any) -> None:
+    if given:
+        given._rounds.look_at_gradients(is_before_backward=True)
     if _active and not _active.committed:
         _active._losses.note(_active._shard._index if _active._shard else None, roots)
 
@@ -154,6 +156,8 @@ class Step:
         self._weight, self._even = rounds.replicas / shards, shards % rounds.replicas == 0
         self._shards = shards
         self._entered = self._broken = False
+        # Its block has ended with no update, perhaps by a `break` that garbage has brought about.
+        self._ended_on_garbage = False
         self._epoch, self._is_dropped = rounds.epoch, False
         self._is_weighed = self._has_given_data = False
         self._uses = 0
@@ -223,7 +227,8 @@ class Step:
             self._drop_if_stale()
             self._rounds.constraints.hold_back_if_too_few()
             self._rounds.state.gradients.look(is_before_backward=use == 0)
-            self._rounds.share_buffers()
+            self._rounds.look_at_gradients(is_before_backward=False)
+            self._rounds.share_buffers(is_before_forward=True)
         self._rounds.enter_shards(self._even)
         with (
             self._rounds.constraints.watching_buffers(self._rounds.state.modules),
@@ -287,10 +292,11 @@ class Step:
             if error is None and not self.committed:
                 self._pass_commit_point("the step's block ends")
         except Interrupted as interruption:
-            error = interruption
+            error, self._ended_on_garbage = interruption, self._rounds.may_have_garbage
         finally:
             _active, self._rounds.constraints.is_in_block = None, False
             _progress.current().end_step()
+            self._rounds.leave_block()
             self._rounds.refuse_collectives(None)
             self._rounds.enter_shards(None)
             if self._use:
@@ -300,7 +306,8 @@ class Step:
         interrupted = is_dropped or (
             error is not None and not self.committed and self._rounds.was_interrupted(error)
         )
-        if interrupted:
+        if error and interrupted:
+            self._rounds.free_activations(error)
             self._rounds.undo_step(has_failed=not is_dropped)
         self._broken = not (
             error is None or interrupted or (isinstance(error, SystemExit) and not error.code)
@@ -382,7 +389,7 @@ class Step:
         stream = self._feed if isinstance(self._feed, StreamFeed) else None
         if stream:
             stream.before_vote(lambda cursors: self._rounds.gather(cursors, among_copies=True))
-        sums = self._rounds.commit("step", self.index, self._sums() | self._losses.news())
+        sums = self._rounds.commit("step", self.index, lambda: self._sums() | self._losses.news())
         self._losses.on_commit(self.index, sums)
         self._is_finite = self._losses.are_finite
         self._rounds.state.gradients.on_commit(self._updated)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from reknit import _torch
-from reknit._basics import _memory
+from reknit._basics import _devices, _memory
 from reknit._distributed import _mesh
 from reknit._native import UsageError
 
@@ -233,16 +233,20 @@ def shape_of(form: list[Any]) -> list[int]:
 def pack(tensor: Tensor) -> tuple[list[Any], Tensor]:
     """A tensor's form, and the elements that this worker holds, as they lie in memory."""
     form = form_of(tensor)
-    return form, _memory.on_host(_torch.tensors.local(tensor).permute(form[2]))
+    return form, _memory.on_host(as_in_memory(tensor, form))
 
 
-def allocate(form: list[Any]) -> Tensor:
-    return torch.empty(form[1], dtype=dtype_named(form[0]), device="cpu")
+def as_in_memory(tensor: Tensor, form: list[Any]) -> Tensor:
+    return _torch.tensors.local(tensor).detach().permute(form[2])
+
+
+def allocate(form: list[Any], device: torch.device = _devices.HOST) -> Tensor:
+    return torch.empty(form[1], dtype=dtype_named(form[0]), device=device)
 
 
 def unpack(form: list[Any], host: Tensor) -> Tensor:
     _, _, order, device, layout = form
-    held = host.permute([order.index(dim) for dim in range(len(order))]).to(device)
+    held = host.permute([order.index(dim) for dim in range(len(order))]).to(_devices.home(device))
     if layout is None:
         return held
     from torch.distributed.tensor import DTensor

@@ -102,6 +102,7 @@ class Constraints:
                 self.unrecoverable,
                 self.cannot_join,
                 self.replicas_differ,
+                self._session.delegated.cannot_abort,
             )
 
     def on_epoch(self) -> None:

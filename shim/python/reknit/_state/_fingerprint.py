@@ -18,6 +18,7 @@ from . import _codec
 
 # A device sums this many words at a time, with 16 bytes of memory for each.
 _WORDS = 1 << 22
+_SAMPLES = 32
 _PLAIN = Tensor, torch.nn.Parameter
 _SCALARS = frozenset({float, int, bool, str, type(None)})
 
@@ -111,6 +112,25 @@ def kept_for(parameter: Tensor, optimizer: Optimizer) -> Iterator[tuple[str, Any
         for at, item in enumerate(value) if isinstance(value, list) else [(None, value)]:
             if _codec.is_tensor(item) or _codec.is_sparse(item) or _is_plain(item):
                 yield (str(key) if at is None else f"{key}[{at}]"), item
+
+
+class Samples:
+    """A few elements of each parameter on a device. A write through ``.data``, or by a captured
+    graph, changes no version, and there is no copy-on-write to see it."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._views: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+
+    def take(self, parameters: list[Tensor]) -> list[Tensor]:
+        held = [_torch.tensors.local(it) for it in parameters if not it.is_cpu]
+        held = [it for it in held if type(it) in _PLAIN and not (it.is_sparse or it.is_meta)]
+        if (addresses := [it.data_ptr() for it in held]) != self._addresses:
+            self._addresses, self._views = addresses, {}
+            for elements in map(flat, held):
+                views = self._views.setdefault((elements.device, elements.dtype), [])
+                views.append(elements[:: len(elements) // _SAMPLES | 1])
+        return [torch.cat(views).view(torch.uint8) for views in self._views.values()]
 
 
 class Rotation:

@@ -35,7 +35,14 @@ class SpentGradients:
 
     def droppable(self) -> set[int]:
         """The ids of the parameters whose gradients, if they have any, the next step will clear."""
-        if self._are_used or self._cleared < _STEPS_TO_LEARN:
+        return self._spent() if self._cleared >= _STEPS_TO_LEARN else set()
+
+    def doubtful(self) -> set[int]:
+        """The same for those of which that is not known yet."""
+        return self._spent() if self._cleared < _STEPS_TO_LEARN else set()
+
+    def _spent(self) -> set[int]:
+        if self._are_used:
             return set()
         return {id(p) for optimizer in self._updated for p in parameters_of(optimizer)}
 

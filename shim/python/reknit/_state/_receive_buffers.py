@@ -8,13 +8,9 @@ import torch
 from torch import Tensor
 
 from reknit import _torch
-from reknit._basics import _memory
+from reknit._basics import _devices, _memory
 
 from . import _codec
-
-
-def _as_in_memory(tensor: Tensor, form: list[Any]) -> Tensor:
-    return _torch.tensors.local(tensor).detach().permute(form[2])
 
 
 class Landing:
@@ -29,7 +25,7 @@ class Landing:
             index = indices.get(name)
             if index is None or not _codec.has_form(home, forms[index]):
                 continue
-            place = _as_in_memory(home, forms[index])
+            place = _codec.as_in_memory(home, forms[index])
             if not _memory.is_dense(place) or place.is_inference():
                 continue
             # Two that share memory here may be apart in the donor.
@@ -39,17 +35,19 @@ class Landing:
                 others.append(range(start, start + place.nbytes))
                 self._places[index], self.tensors[index] = place, home.detach()
 
-    def host(self, index: int) -> Tensor:
-        """Host memory for a tensor's bytes."""
-        place = self._places.get(index)
-        return place if place is not None and place.is_cpu else _codec.allocate(self._forms[index])
+    def buffer(self, index: int, is_direct: bool) -> Tensor:
+        """Memory for a tensor's bytes: the host's, unless they come from device to device."""
+        place, form = self._places.get(index), self._forms[index]
+        if place is not None and (place.is_cpu or is_direct):
+            return place
+        return _codec.allocate(form, _devices.home(form[3]) if is_direct else _devices.HOST)
 
-    def settle(self, index: int, host: Tensor) -> None:
+    def settle(self, index: int, buffer: Tensor) -> None:
         place = self._places.get(index)
         if place is None:
-            self.tensors[index] = _codec.unpack(self._forms[index], host)
+            self.tensors[index] = _codec.unpack(self._forms[index], buffer)
             return
-        if place is not host:
-            place.copy_(host)
+        if place is not buffer:
+            place.copy_(buffer)
         # Caches such as autocast's go by it.
         torch.autograd.graph.increment_version(place)

@@ -29,13 +29,20 @@ class _Value:
     def __init__(self, tensor: Tensor, must_copy: bool) -> None:
         self._tensor, self._copy = tensor, _torch.tensors.lazy_copy(tensor)
         self._lazy, self._version = self._copy is not None, _torch.tensors.version(tensor)
-        if must_copy and not self._lazy:
-            self._copy = tensor.detach().clone()
+        if must_copy:
+            self.copy()
+
+    def has_changed(self) -> bool:
+        return _torch.tensors.version(self._tensor) != self._version
+
+    def copy(self) -> None:
+        if self._copy is None and not self.has_changed():
+            self._copy = self._tensor.detach().clone()
 
     def saved(self, owner: str) -> Tensor:
         if self._copy is not None:
             return self._copy
-        if _torch.tensors.version(self._tensor) != self._version:
+        if self.has_changed():
             raise Stranded(f"{owner} was changed {_WAY_OUT}")
         return self._tensor
 
@@ -45,6 +52,35 @@ class _Value:
             self._lazy and _torch.tensors.is_unwritten(self._tensor, saved)
         ):
             self._tensor.detach().copy_(saved)
+
+
+class _Gradient:
+    """One that the script may be about to clear is only watched, so that it is not held twice."""
+
+    def __init__(self, parameter: Tensor, grad: Tensor, is_doubtful: bool) -> None:
+        self._parameter, self._is_doubtful = parameter, is_doubtful and not grad.is_sparse
+        self._value: _Value | None = _Value(grad, must_copy=not self._is_doubtful)
+        self._is_zeroed = False
+
+    def look(self, is_about_to_change: bool) -> None:
+        """The script will clear it again in a step that comes again."""
+        if not (self._is_doubtful and self._value):
+            return
+        grad = self._parameter.grad
+        self._is_zeroed = (
+            grad is not None and self._value.has_changed() and not _torch.tensors.local(grad).any()
+        )
+        if grad is None or self._is_zeroed:
+            self._value = None
+        elif is_about_to_change:
+            self._is_doubtful = False
+            self._value.copy()
+
+    def saved(self, has_zeros: bool) -> Tensor | None:
+        self.look(is_about_to_change=False)
+        if self._value:
+            return self._value.saved("a gradient")
+        return _gradients.blank(self._parameter, has_zeros or self._is_zeroed)
 
 
 class _Kept:
@@ -88,16 +124,21 @@ class Snapshot:
             for name, buffer in _torch.tensors.own_buffers(module).items()
         ]
         parameters, dropped = state.parameters(), state.gradients.droppable()
+        doubtful = set() if whole else state.gradients.doubtful()
+        self._samples = None if whole else state.samples.take(parameters)
         self._had_dense = [id(p) in dropped and _gradients.is_dense(p.grad) for p in parameters]
         self._parameters = [
             (
                 p,
                 p.requires_grad,
                 _Value(p, must_copy=whole),
-                None if id(p) in dropped or p.grad is None else _Value(p.grad, must_copy=True),
+                None
+                if id(p) in dropped or p.grad is None
+                else _Gradient(p, p.grad, id(p) in doubtful),
             )
             for p in parameters
         ]
+        self._has_doubts = bool(doubtful)
         self._groups = {
             name: [(group, _settings_of(group)) for group in optimizer.param_groups]
             for name, optimizer in state.named_optimizers.items()
@@ -108,6 +149,11 @@ class Snapshot:
             (name, it) for name, it in state.found.items() if not isinstance(it, others[1:])
         ]
         self._kept = [_Kept(name, value, whole) for name, value in kept]
+
+    def look_at_gradients(self, is_before_backward: bool) -> None:
+        for *_, grad in self._parameters if self._has_doubts else ():
+            if grad:
+                grad.look(is_before_backward)
 
     def changed_settings(self) -> set[str]:
         changed = set()
@@ -128,6 +174,10 @@ class Snapshot:
         """Until the edge, zeros stand for the gradients that were dropped, which a log may read."""
         has_zeros = self._state.gradients.are_zeroed or not is_at_edge
         _torch.fsdp.forget_pass(self._state.sharded)
+        if self._samples:
+            present = self._state.samples.take([parameter for parameter, *_ in self._parameters])
+            if not all(map(torch.equal, self._samples, present)):
+                raise Stranded(f"a parameter was changed {_WAY_OUT}")
         for module, training in zip(self._state.modules, self._training, strict=True):
             module.training = training
         self._state.module_settings.write(self._module_settings)
@@ -138,8 +188,12 @@ class Snapshot:
         for (parameter, requires_grad, entry, grad), had_dense in each:
             entry.put_back("a parameter")
             parameter.requires_grad_(requires_grad)
-            blank = _gradients.blank(parameter, has_zeros and had_dense)
-            _torch.ddp.restore_grad(ddps, parameter, grad.saved("a gradient") if grad else blank)
+            saved = (
+                grad.saved(has_zeros)
+                if grad
+                else _gradients.blank(parameter, has_zeros and had_dense)
+            )
+            _torch.ddp.restore_grad(ddps, parameter, saved)
         for name, groups in self._groups.items():
             self._state.named_optimizers[name].param_groups[:] = [group for group, _ in groups]
             for group, settings in groups:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from reknit import _torch
-from reknit._basics import _memory
+from reknit._basics import _devices, _memory
 from reknit._distributed import _ddp
 from reknit._native import UsageError, checksum
 
@@ -90,6 +90,7 @@ class State:
         # reknit's own, which change only as a round commits.
         self.own: dict[str, Stateful] = {}
         self.gradients = _gradients.SpentGradients()
+        self.samples = _fingerprint.Samples()
         # What the last state that was loaded has lacked, and so still is as set-up made it.
         self.missing: list[str] = []
 
@@ -129,6 +130,8 @@ class State:
         buffers = (it for module in self.modules for it in module.buffers(recurse=False))
         self.other_modules = _forgotten.OtherModules([*self.parameters(), *buffers])
         self._first_groups = self._groups()
+        for parameter in self.parameters():
+            _devices.note_home(parameter.device)
 
     def notice_changed_modules(self) -> None:
         self.found |= self.other_modules.changed(self.found)

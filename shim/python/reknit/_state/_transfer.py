@@ -1,5 +1,6 @@
 """Moves the state from donors to joiners: a plain description, and raw bytes with checksums.
 
+A large state moves from device to device through their library, and all else on the native plane.
 A joiner gets the description from its first donor, asks each donor for a share of the tensors, and
 then receives from all at once. Every worker goes through these stages, and within each through the
 plan's transfers, in the same order, so that no two wait for each other.
@@ -17,12 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reknit import _torch
 from reknit._basics import _memory, _progress
 from reknit._basics._call import Call, Members
 from reknit._basics._errors import JoinRefused
 from reknit._distributed._session import Session
-from reknit._native import UsageError
+from reknit._native import Interrupted, UsageError
+from reknit._transport._delegated_call import Terms
+from reknit._transport._work import Work
 
 from . import _codec
 from ._constraints import Constraints
@@ -31,7 +33,7 @@ from ._state import State
 
 # With fewer bytes of parameters, further donors would cost more time than they save.
 LARGE = 8 << 20
-# Tensors on a device pass through host memory, about this many bytes at a time.
+# Where tensors on a device pass through host memory, about this many bytes do at a time.
 BATCH = 256 << 20
 _LENGTH = struct.Struct("<Q")
 
@@ -40,12 +42,14 @@ class _Pair:
     """One end of the way between a donor and a joiner."""
 
     def __init__(self, session: Session, donor: int, joiner: int) -> None:
-        self._native, self._rank = session.native, int(session.seat == joiner)
+        self._session, self._native = session, session.native
+        self._rank = int(session.seat == joiner)
         # A donor may be in a long evaluation. Should it die there, the halt ends the wait.
         timeout = timedelta.max if self._rank else session.world.timeout
         self._members = Members(f"state from seat {donor} to {joiner}", (donor, joiner), timeout)
         # What is left to move, as lists of the indices of tensors.
         self.batches: list[list[int]] = []
+        self.direct: list[int] = []
 
     def start(self, parts: list[Tensor], source: int = 0, background: bool = True) -> Any:
         call = Call("transfer", [], parts, root=source)
@@ -64,9 +68,31 @@ class _Pair:
 
         return json.loads(receive(*_LENGTH.unpack(receive(_LENGTH.size))))
 
-    def plan(self, sizes: dict[int, int]) -> None:
+    def start_direct(self, tensor: Tensor) -> Work:
+        session = self._session
+        members = self._members._replace(timeout=session.world.timeout)
+        call = Call("recv", [], [tensor]) if self._rank else Call("send", [tensor], [], root=1)
+        return session.delegated.submit(session.epoch, members, call, Terms())
+
+    def confirm_direct(self) -> None:
+        """A donor's abort leaves its joiner garbage, and no error. But it aborts only after a halt
+        or a failure of its own, and then says nothing more."""
+        if self._rank:
+            self.tell("received")
+            self.hear()
+        else:
+            self.hear()
+            if self._session.is_halted:
+                raise Interrupted("a worker was lost, so the state has not arrived")
+            self.tell("intact")
+
+    def plan(self, forms: dict[int, Any], may_be_direct: bool) -> None:
         room = 0
-        for index, size in sizes.items():
+        for index, form in forms.items():
+            size = _codec.bytes_of(form)
+            if may_be_direct and size and self._session.delegated.moves_directly(form[3]):
+                self.direct.append(index)
+                continue
             if room <= 0:
                 self.batches.append([])
                 room = BATCH
@@ -76,13 +102,13 @@ class _Pair:
 
 def repair(session: Session, state: State, pairs: list[tuple[int, int]]) -> None:
     """Has each member get the state of its donor, which differs little from its own. So one that
-    is interrupted is still a copy."""
+    is interrupted is still a copy, as long as no device's library has left garbage there."""
     for donor, member in pairs:
         if member == session.seat:
-            message, tensors = _take(session, state, donor, [])
+            message, tensors = _take(session, state, donor, [], may_be_direct=False)
             state.load(message["state"], tensors, with_own=False)
     if roles := [(member, True) for donor, member in pairs if donor == session.seat]:
-        _give(session, state, roles, {})
+        _give(session, state, roles, {}, may_be_direct=False)
 
 
 def transfer(session: Session, state: State, constraints: Constraints) -> None:
@@ -93,7 +119,7 @@ def transfer(session: Session, state: State, constraints: Constraints) -> None:
         if joiner == seat:
             state.reshard()
             state.drop_gradients()
-            message, tensors = _take(session, state, donor, others)
+            message, tensors = _take(session, state, donor, others, may_be_direct=True)
             try:
                 state.load(message["state"], tensors)
             except UsageError as error:
@@ -106,12 +132,8 @@ def transfer(session: Session, state: State, constraints: Constraints) -> None:
     ]
     if roles:
         lacking = constraints.lost_in_a_resume
-        _give(
-            session,
-            state,
-            roles,
-            {"error": lacking} if lacking else {"constraints": constraints.shared()},
-        )
+        more = {"constraints": constraints.shared(), "routes": session.routes.export()}
+        _give(session, state, roles, {"error": lacking} if lacking else more, _is_large(state))
 
 
 def _is_large(state: State) -> bool:
@@ -143,6 +165,27 @@ def _move(
             settle(index, tensor)  # type: ignore[misc]
 
 
+def _move_directly(
+    pairs: list[_Pair],
+    buffer: Callable[[_Pair, int], Tensor],
+    settle: Callable[[int, Tensor], None] | None = None,
+) -> None:
+    moving = [(pair, index, buffer(pair, index)) for pair in pairs for index in pair.direct]
+    works: list[Work] = []
+    try:
+        works += (pair.start_direct(tensor) for pair, _, tensor in moving)
+    finally:
+        for work in works:
+            work.is_success()
+    for work in works:
+        work.wait()
+    for pair in pairs:
+        if pair.direct:
+            pair.confirm_direct()
+    for _, index, tensor in moving if settle else ():
+        settle(index, tensor)  # type: ignore[misc]
+
+
 def _describe(session: Session, state: State) -> tuple[dict[str, Any], list[Tensor]]:
     try:
         description, tensors = state.export()
@@ -162,7 +205,11 @@ def _describe(session: Session, state: State) -> tuple[dict[str, Any], list[Tens
 
 
 def _give(
-    session: Session, state: State, roles: list[tuple[int, bool]], more: dict[str, Any]
+    session: Session,
+    state: State,
+    roles: list[tuple[int, bool]],
+    more: dict[str, Any],
+    may_be_direct: bool,
 ) -> None:
     """`roles` has each of its joiners, and whether it is that one's first donor."""
     pairs = [(_Pair(session, session.seat, joiner), is_first) for joiner, is_first in roles]
@@ -185,8 +232,14 @@ def _give(
                     if name in homes and _codec.has_form(homes[name], form)
                 }
                 pair.tell(list(offers[pair]))
-            pair.plan({i: _torch.tensors.local(t).nbytes for i, t in offers[pair].items()})
+            pair.plan({i: _codec.form_of(t) for i, t in offers[pair].items()}, may_be_direct)
+        _move_directly(list(offers), lambda pair, index: _dense(offers[pair][index]))
         _move(list(offers), lambda pair, index: _codec.pack(offers[pair][index].detach())[1])
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    ordered = _codec.as_in_memory(tensor, _codec.form_of(tensor))
+    return ordered.resolve_conj().resolve_neg().contiguous()
 
 
 def _shares(sizes: list[int], names: list[str | None], donors: int) -> list[list[int]]:
@@ -202,7 +255,7 @@ def _shares(sizes: list[int], names: list[str | None], donors: int) -> list[list
 
 
 def _take(
-    session: Session, state: State, donor: int, others: list[int]
+    session: Session, state: State, donor: int, others: list[int], may_be_direct: bool
 ) -> tuple[Any, list[Tensor]]:
     state.reshard()
     first, homes = _Pair(session, donor, session.seat), state.homes()
@@ -210,6 +263,10 @@ def _take(
         message = first.hear()
         if "error" in message:
             raise JoinRefused(message["error"])
+        session.routes.adopt(message.get("routes", []))
+        if may_be_direct:
+            session.connect_ahead()
+        may_be_direct &= message["is_large"]
         forms, names = message["forms"], message["names"]
         sizes = list(map(_codec.bytes_of, forms))
         pairs = [_Pair(session, other, session.seat) for other in others if message["is_large"]]
@@ -217,10 +274,12 @@ def _take(
         for pair, share in zip(pairs, shares, strict=True):
             pair.tell([[index, names[index], forms[index]] for index in share])
             offered = pair.hear()
-            pair.plan({index: sizes[index] for index in offered})
+            pair.plan({index: forms[index] for index in offered}, may_be_direct)
             rest += set(share).difference(offered)
         first.tell(rest)
-        first.plan({index: sizes[index] for index in rest})
+        first.plan({index: forms[index] for index in rest}, may_be_direct)
         landing = Landing(forms, names, homes)
-        _move([*pairs, first], lambda _, index: landing.host(index), landing.settle)
+        pairs.append(first)
+        _move_directly(pairs, lambda _, index: landing.buffer(index, True), landing.settle)
+        _move(pairs, lambda _, index: landing.buffer(index, False), landing.settle)
     return message, landing.tensors

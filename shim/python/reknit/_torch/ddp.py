@@ -44,6 +44,7 @@ def rebuild_reducer(ddp: DistributedDataParallel, fix_buckets: bool = False) -> 
     if private._delay_all_reduce_all_params:
         return
     private._remove_autograd_hooks()
+    private.reducer = private.logger = None  # Its buckets are as large as the gradients.
     # The script may have frozen or thawed parameters since, which changes nothing for a reducer.
     flags = [(parameter, parameter.requires_grad) for parameter in ddp.parameters()]
     for (parameter, _), trained in zip(flags, private._reknit_trained, strict=True):

@@ -8,9 +8,13 @@ from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._dynamo import OptimizedModule
 from torch._dynamo.variables import distributed
 from torch._guards import CompileContext
+from torch.utils._pytree import tree_leaves
 
 T = TypeVar("T", bound=type)
 
@@ -48,3 +52,25 @@ def when_a_mesh_is_traced(note: Callable[[Any], None]) -> None:
         note(value)
 
     variable.__init__ = init
+
+
+def has_compiled_parts(root: nn.Module) -> bool:
+    return any(isinstance(it, OptimizedModule) or it._compiled_call_impl for it in root.modules())
+
+
+def before_calls(module: nn.Module, note: Callable[..., None]) -> Callable[[], None]:
+    """Gives what ends it. A hook could become part of a graph, to be compiled again without it."""
+    attributes, name = vars(module), "_compiled_call_impl"
+    compiled = attributes.get(name)
+
+    def call(*args: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            note(args, options)
+        return (compiled or module._call_impl)(*args, **options)
+
+    attributes[name] = call
+    return lambda: attributes.update({name: compiled})
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

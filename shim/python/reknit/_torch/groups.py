@@ -107,13 +107,18 @@ class NamedGroup(dist.ProcessGroup):
         # That one would go on to look for a backend of each device in C++.
         if _caller("_maybe_attach_flight_recorder", depth=2):
             return []
-        return [torch.device(kind) for kind in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]]
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return [torch.device("cpu"), *filter(None, [accelerator])]
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
     # Sends and receives of a batch need no grouping here.
     supports_coalescing = supports_splitting = False
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        """A communicator's own memory would go with it at the first fault."""
+        return False
 
     def _start_coalescing(self, device: torch.device) -> None:
         pass
@@ -138,10 +143,62 @@ def gloo_options(device: Any, timeout: timedelta) -> Any:
     return options
 
 
-def nccl_options(timeout: timedelta) -> Any:
+def nccl_options(timeout: timedelta, given: Any) -> Any:
     options = dist.ProcessGroupNCCL.Options()
+    if isinstance(given, dist.ProcessGroupNCCL.Options):
+        options.is_high_priority_stream, options.config = (
+            given.is_high_priority_stream,
+            given.config,
+        )
     options._timeout = timeout
     return options
+
+
+def configure(backend: Any, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+    """Connects a backend that was made with ``enable_reconfigure``."""
+    store.set(f"handle {rank}", backend.get_reconfigure_handle())
+    options = c10d.ReconfigureOptions()  # type: ignore[attr-defined]
+    options.handles = [
+        it.decode() for it in store.multi_get([f"handle {at}" for at in range(size)])
+    ]
+    options.uuid, options.timeout = 1, timeout
+    backend.reconfigure(options).wait()
+
+
+def library_of(device_type: str) -> str | None:
+    return dist.Backend.default_device_backend_map.get(device_type)
+
+
+def make_backend(
+    name: str, store: Store, rank: int, size: int, timeout: timedelta, given: Any
+) -> Any:
+    """One that is registered as a plug-in, or built in as XCCL is."""
+    plugin = dist.Backend._plugins.get(name.upper())
+    if plugin is None:
+        return getattr(dist, f"ProcessGroup{name.upper()}")(store, rank, size)
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, rank, size, timeout)
+    options = c10d._DistributedBackendOptions()  # type: ignore[attr-defined]
+    options.store, options.group_rank, options.group_size = store, rank, size
+    options.timeout, options.global_ranks_in_group = timeout, list(range(size))
+    return plugin.creator_fn(options, given)
+
+
+def own_abort(backend: Any) -> Callable[[], object] | None:
+    """Every backend inherits an ``abort`` that does nothing."""
+    if hasattr(backend, "abort_hccl_comm"):
+        return functools.partial(backend.abort_hccl_comm, "a worker was lost")
+    inherited = dist.ProcessGroup, torch._C._distributed_c10d.Backend
+    is_own = any("abort" in vars(kind) for kind in type(backend).__mro__ if kind not in inherited)
+    return backend.abort if is_own else None
+
+
+def error_of(backend: Any) -> int:
+    """Zero unless its watchdog has seen an error. Few backends but NCCL have one."""
+    try:
+        return int(backend.get_error())
+    except (AttributeError, RuntimeError):
+        return 0
 
 
 def all_gather_single(backend: Any) -> Any:

@@ -75,9 +75,12 @@ def _without_a_trace(stage: Any, *args: Any, **options: Any) -> Any:
     module, device = stage.submod, torch.device(stage.device)
     is_kept = hasattr(stage, "_pre_metadata_inference_backup")
     buffers = [] if is_kept else [(buffer, buffer.clone()) for buffer in module.buffers()]
+    is_host = device.type == "cpu"
     is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
     with (
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.random.fork_rng([])
+        if is_host
+        else torch.random.fork_rng([device], device_type=device.type),
         module.no_sync() if is_ddp else contextlib.nullcontext(),
     ):
         result = type(stage)._prepare_forward_infra(stage, *args, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,6 +24,33 @@ def after_backward(callback: Callable[[], object]) -> bool:
         return False
     torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
     return True
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which this thread makes them."""
+    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _saved_by(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def free_activations(tensors: Iterable[Tensor], since: int) -> None:
+    """Of the nodes behind these that were made from that number on. None can run afterwards."""
+    nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen or node._sequence_nr() < since:
+            continue
+        seen.add(node)
+        nodes += [before for before, _ in node.next_functions]
+        for name in _saved_by(type(node)):
+            with contextlib.suppress(RuntimeError):  # The backward pass has freed them already.
+                saved = getattr(node, name)
+                for one in saved if isinstance(saved, tuple) else [saved]:
+                    with contextlib.suppress(RuntimeError):  # Or it is none, or has hooks.
+                        one.register_hooks(lambda _: None, lambda nothing: nothing)
 
 
 def version(tensor: Tensor) -> int:

@@ -1,1 +1,1 @@
-"""Carries a call's tensors: on the native plane, or through NCCL or Gloo."""
+"""Carries a call's tensors: on the native plane, or through a collective library."""

@@ -1,22 +1,28 @@
-"""The delegated plane: which calls go to NCCL or Gloo, and its communicators across epochs."""
+"""The delegated plane: which calls go to a library, and its communicators across epochs."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import threading
 from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 
+from reknit._basics import _devices
 from reknit._basics._call import Call, Members
-from reknit._native import Link, UsageError
+from reknit._native import Interrupted, Link, UsageError
 
-from ._delegate import Built, Delegate, Threads, log
+from . import _libraries
+from ._delegate import Built, Delegate, Shared, log
+from ._delegated_call import Terms
+from ._stream_waits import StreamWaits
+from ._threads import Threads
 from ._work import Work
 
-_HOST = torch.device("cpu")
+# How often a device's communicators are looked at.
+_LOOK_EVERY = timedelta(milliseconds=100)
 
 
 class DelegatedPlane:
@@ -28,7 +34,10 @@ class DelegatedPlane:
         # By name: the idle communicators of earlier epochs, and the workers that they connect.
         self._idle: dict[str, tuple[Built, dict[int, int]]] = {}
         self._workers: dict[int, int] = {}
-        self._threads = Threads()
+        self._threads, self._stream_waits = Threads(), StreamWaits()
+        self._shared = Shared(link, self._threads, self._stream_waits, self._on_failure)
+        self._can_redo, self._failed_epoch = False, -1
+        self._without_library: set[str] = set()
         self._newest_epoch = 0
         self._has_news: threading.Event | None = None
         if os.environ.get("REKNIT_LOG", "").lower() in ("info", "debug", "trace"):
@@ -39,12 +48,19 @@ class DelegatedPlane:
     def device_for(self, tensor: torch.Tensor) -> torch.device | None:
         """Where the backend for this tensor works. None if the native plane carries it."""
         if self.takes_host_tensors:
-            return _HOST
-        return (
-            tensor.device
-            if self._plane == "auto" and tensor.is_cuda and dist.is_nccl_available()
-            else None
-        )
+            return _devices.HOST
+        if tensor.is_cpu or self._plane != "auto":
+            return None
+        if _libraries.for_device(kind := tensor.device.type):
+            return tensor.device
+        if kind not in self._without_library and self._link.seat == 0:
+            log.warning("PyTorch has no library for %s, whose calls pass through host memory", kind)
+        self._without_library.add(kind)
+        return None
+
+    def moves_directly(self, kind: str) -> bool:
+        """Whether tensors on this type of device reach a peer without host memory."""
+        return self._plane == "auto" and _libraries.for_device(kind) is not None
 
     def takes(self, members: Members, call: Call) -> bool:
         """`members` has only the seats that are held."""
@@ -55,7 +71,7 @@ class DelegatedPlane:
         is_bitwise, is_float = call.op.startswith("B"), tensors[0].is_floating_point()
         if (is_bitwise and is_float) or (call.op, call.dtype) == ("AVG", "bool"):
             raise UsageError(f"{call.kind} cannot take the {call.op} of {call.dtype}")
-        if is_bitwise and device != _HOST:  # NCCL has no such reductions.
+        if is_bitwise and device != _devices.HOST:  # NCCL has no such reductions.
             return False
         if call.root is None:
             raise UsageError(
@@ -67,8 +83,16 @@ class DelegatedPlane:
             )
         return not (call.is_message and members.seats[call.root] == self._link.seat)
 
-    def submit(self, epoch: int, members: Members, call: Call) -> Work:
-        device = self.device_for((call.inputs or call.outputs)[0]) or _HOST
+    def submit(self, epoch: int, members: Members, call: Call, terms: Terms) -> Work:
+        device = self.device_for((call.inputs or call.outputs)[0]) or _devices.HOST
+        return Work(call.outputs, self._delegate(epoch, members, call, device).submit(call, terms))
+
+    def connect(self, epoch: int, members: Members, call: Call, device: torch.device) -> None:
+        """Begins to build the communicator that a call of this kind will need."""
+        with contextlib.suppress(Interrupted):
+            self._delegate(epoch, members, call, device)
+
+    def _delegate(self, epoch: int, members: Members, call: Call, device: torch.device) -> Delegate:
         name, seats = f"{members.name} on {device.type}", members.seats
         if call.is_message:
             # With a communicator for each direction, no send waits behind a receive.
@@ -77,17 +101,49 @@ class DelegatedPlane:
             name = f"{name} from seat {seats[0]} to {seats[1]}"
         if name not in self._delegates:
             offer, _ = self._idle.pop(name, (None, None))
-            delegate = Delegate(
-                self._link,
-                epoch,
-                Members(name, seats, members.timeout),
-                device,
-                offer,
-                self._threads,
+            members = Members(name, seats, members.timeout, options=members.options)
+            self._delegates[name] = Delegate(
+                self._shared, epoch, members, device, offer, call.is_message
             )
-            self._delegates[name] = delegate
             self._watch(epoch)
-        return Work(call.outputs, self._delegates[name].submit(call))
+        return self._delegates[name]
+
+    @property
+    def cannot_abort(self) -> str | None:
+        """The name of a library in use whose calls no survivor could leave."""
+        return next(filter(None, (it.cannot_abort for it in self._delegates.values())), None)
+
+    @property
+    def has_unchecked_calls(self) -> bool:
+        return self._stream_waits.are_unchecked
+
+    def check_calls(self) -> None:
+        self._stream_waits.check()
+
+    def abandon_calls(self) -> None:
+        """Waits until no kernel of a call that was cut short, or that follows one, is left."""
+        if self._stream_waits.are_unchecked:
+            with contextlib.suppress(Interrupted, ConnectionError):
+                self._stream_waits.check()
+        self._halt_what_is_over()
+        aborted = [it for it in self._on_devices() if it.is_aborted and not it.cannot_abort]
+        for delegate in aborted:
+            delegate.stop()
+        for device in {delegate.device for delegate in aborted}:
+            _devices.finish_all_streams(device)
+        self._stream_waits.forget()
+
+    def allow_redo(self, is_allowed: bool) -> None:
+        """In a Job's loop, the leader answers a failed communicator with a new epoch."""
+        self._can_redo = is_allowed
+
+    def _on_failure(self, epoch: int, reason: str) -> None:
+        if self._can_redo and epoch > self._failed_epoch:
+            self._failed_epoch = epoch
+            self._link.report_broken(epoch, reason)
+
+    def _on_devices(self) -> list[Delegate]:
+        return [it for it in list(self._delegates.values()) if it.device != _devices.HOST]
 
     def switch(self, workers: dict[int, int]) -> None:
         """Ends an epoch. `workers` are the holders of the seats in the next."""
@@ -98,12 +154,13 @@ class DelegatedPlane:
         for name, (built, connected) in list(self._idle.items()):
             if not connected.items() <= workers.items():
                 del self._idle[name]
-                self._threads.start(built.carrier.abort)
+                self._threads.start(built.library.abort)
                 log.info(
                     "seat %d, group %s: closed, since a member has left", self._link.seat, name
                 )
 
     def abort(self) -> None:
+        self._can_redo = False
         for delegate in list(self._delegates.values()):
             delegate.halt()
 
@@ -123,8 +180,21 @@ class DelegatedPlane:
     def _halt_in_time(self, has_news: threading.Event) -> None:
         while has_news.wait():
             has_news.clear()
-            self._link.await_halt(self._newest_epoch, [], timedelta.max)
+            epoch = self._newest_epoch
+            while not self._link.await_halt(epoch, [], self._look_every()):
+                self._look()
             self._halt_what_is_over()
+
+    def _look_every(self) -> timedelta:
+        return timedelta.max if self.takes_host_tensors else _LOOK_EVERY
+
+    def _look(self) -> None:
+        """The script may be blocked in the device's driver, where it would see no error."""
+        with contextlib.suppress(RuntimeError):  # The script meets that one too.
+            for delegate in self._on_devices():
+                with _devices.using(delegate.device):
+                    delegate.look_for_a_failure()
+            self._stream_waits.show()
 
     def _halt_what_is_over(self) -> None:
         for delegate in list(self._delegates.values()):

@@ -1,10 +1,10 @@
-"""Turns a call into one that both Gloo and NCCL take: flat tensors, on the backend's device."""
+"""Turns a call into one that every library takes: flat tensors, on the backend's device."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from reknit import _torch
 from reknit._basics import _memory
 from reknit._basics._call import Call
 
-from ._libraries import Gloo, Nccl
+from ._libraries import Library
 
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 
@@ -48,12 +48,17 @@ class _Flat:
             tensor.copy_(part)
 
 
-def issue(carrier: Gloo | Nccl, call: Call, timeout: timedelta) -> tuple[Any, Callable[[], bool]]:
-    """Gives the backend's work, and what hands its result over and says if that took a copy."""
-    backend, kind, is_gloo = carrier.backend, call.kind, isinstance(carrier, Gloo)
+class Issued(NamedTuple):
+    work: Any
+    # Puts the result in place, and says whether that took a copy.
+    hand_over: Callable[[], bool]
+
+
+def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
+    backend, kind, is_gloo = library.backend, call.kind, not library.is_on_stream
     dtype = call.outputs[0].dtype if kind in _REDUCTIONS else torch.uint8
-    source = _Flat(call.inputs, carrier.device, dtype, load=True)
-    target = _Flat(call.outputs, carrier.device, dtype, load=not call.inputs)
+    source = _Flat(call.inputs, library.device, dtype, load=True)
+    target = _Flat(call.outputs, library.device, dtype, load=not call.inputs)
     # Not every release of Gloo takes a mean, or adds truth values as `or` does.
     is_mean = is_gloo and call.op == "AVG"
     op = "SUM" if is_mean else "MAX" if (dtype, call.op) == (torch.bool, "SUM") else call.op
@@ -68,7 +73,7 @@ def issue(carrier: Gloo | Nccl, call: Call, timeout: timedelta) -> tuple[Any, Ca
     result = target.whole
     if kind == "reduce_scatter" and is_gloo:
         total = source.whole.clone()
-        result = total.split(source.sizes)[carrier.rank]
+        result = total.split(source.sizes)[library.rank]
         work = backend.allreduce([total], options(dist.AllreduceOptions()))
     elif kind == "reduce_scatter":
         scatter = _torch.groups.reduce_scatter_single(backend)
@@ -98,10 +103,10 @@ def issue(carrier: Gloo | Nccl, call: Call, timeout: timedelta) -> tuple[Any, Ca
 
     def hand_over(_held: _Flat = source) -> bool:
         if is_mean:
-            result.div_(carrier.size, rounding_mode=None if dtype.is_floating_point else "trunc")
+            result.div_(library.size, rounding_mode=None if dtype.is_floating_point else "trunc")
         if result is not target.whole:
             target.whole.copy_(result)
         target.unload()
         return target.is_copy
 
-    return work, hand_over
+    return Issued(work, hand_over)

@@ -1,4 +1,4 @@
-"""Gloo and NCCL, as far as they differ: how each connects, ends a call, and is aborted."""
+"""The collective libraries, as far as they differ: how each connects, fails, and is aborted."""
 
 from __future__ import annotations
 
@@ -6,36 +6,83 @@ import contextlib
 import functools
 import os
 import threading
-import time
 import warnings
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from reknit import _torch
+from reknit._basics import _devices
+from reknit._basics._call import Members
 
-# All members have just met, so only a fault makes a connection take this long.
+# All members have just met, so only a fault makes a connection between hosts take this long.
 CONNECT_TIMEOUT = timedelta(seconds=30)
+# A device's library may search a large cluster's topology first.
+_START_TIMEOUT = timedelta(minutes=10)
 _UNUSED_TAG = 2**31 - 1
-_SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0001
 
 
-class Gloo:
-    name, device = "Gloo", torch.device("cpu")
+class Place(NamedTuple):
+    """Where a worker stands in a communicator that is being built."""
 
-    def __init__(self, store: Any, rank: int, size: int, host: str) -> None:
+    store: Any
+    rank: int
+    members: Members
+    device: torch.device
+    host: str
+
+
+class Library:
+    """One communicator."""
+
+    name: str
+    backend: Any
+    # Its calls are kernels, which an abort ends as if they had succeeded.
+    is_on_stream = True
+    can_abort = True
+
+    def __init__(self, place: Place) -> None:
+        self.rank, self.size, self.device = place.rank, len(place.members.seats), place.device
+        self._aborting = threading.Lock()
+
+    @staticmethod
+    def device_key(device: torch.device) -> str | None:
+        """It refuses a group in which two ranks give the same."""
+        return _devices.identity(device)
+
+    def connect(self) -> None:
+        """The part of its start that an abort may end."""
+
+    def has_failed(self) -> bool:
+        return bool(_torch.groups.error_of(self.backend))
+
+    def abort(self) -> None:
+        """Two at once would free the communicator twice."""
+        with self._aborting, contextlib.suppress(RuntimeError), _devices.using(self.device):
+            self._abort()
+
+    def _abort(self) -> None:
+        self.backend.abort()
+
+
+class Gloo(Library):
+    name, is_on_stream = "Gloo", False
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place._replace(device=_devices.HOST))
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-        device = dist.ProcessGroupGloo.create_device("" if interface else host, interface)
+        device = dist.ProcessGroupGloo.create_device("" if interface else place.host, interface)
         options = _torch.groups.gloo_options(device, CONNECT_TIMEOUT)
-        self.backend: Any = dist.ProcessGroupGloo(store, rank, size, options)
-        self.rank, self.size = rank, size
+        self.backend = dist.ProcessGroupGloo(place.store, self.rank, self.size, options)
 
-    def complete(self, work: Any, timeout: timedelta | None, _is_over: Callable[[], bool]) -> None:
-        """A collective has its time-out among its options, and a message takes it here."""
-        work.wait(timeout) if timeout else work.wait()
+    @staticmethod
+    def device_key(device: torch.device) -> None:
+        return None
+
+    def has_failed(self) -> bool:
+        return False  # Its calls raise.
 
     def abort(self) -> None:
         """Gloo cannot be told to stop, but a receive that times out makes it close every socket."""
@@ -48,52 +95,74 @@ class Gloo:
                     never_sent.wait(timedelta(milliseconds=1))
 
 
-class Nccl:
+class Nccl(Library):
+    """RCCL too, which PyTorch gives the same name."""
+
     name = "NCCL"
 
-    def __init__(
-        self, store: Any, rank: int, size: int, device: torch.device, timeout: timedelta
-    ) -> None:
-        prepare_nccl()
-        # From PyTorch 2.16 on it connects as it is made, when there is nothing to abort yet. With
-        # no device it would choose one by its rank in the group.
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        version = prepare_nccl()
+        self._place, timeout = place, place.members.timeout
+        place.store.set_timeout(_START_TIMEOUT)
+        # From PyTorch 2.16 on it connects as it is made, unless it is one that can be revoked.
         is_eager = dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
-        options = _torch.groups.nccl_options(CONNECT_TIMEOUT if is_eager else timeout)
+        options = _torch.groups.nccl_options(timeout, place.members.options)
         # A blocking one could not be aborted while a call sets up its connections.
         options.config.blocking = 0
-        self.rank, self.size, self.device, self._timeout = rank, size, device, timeout
-        self._aborting = threading.Lock()
-        with torch.cuda.device(device):
-            bound = [device] if is_eager else []
-            self.backend: Any = dist.ProcessGroupNCCL(store, rank, size, options, *bound)
-        if is_eager:
-            self.backend.set_timeout(timeout)
+        # Revoking ends the kernels and frees nothing, so it is safe under a call that is running.
+        self._revokes = is_eager and version >= (2, 28, 9)
+        if self._revokes:
+            options.enable_reconfigure = True
+        # With no device it would choose one by its rank in the group.
+        bound = [self.device] if is_eager else []
+        self.backend = dist.ProcessGroupNCCL(place.store, self.rank, self.size, options, *bound)
+
+    @staticmethod
+    def device_key(device: torch.device) -> str | None:
+        if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+            return None
+        return f"{os.environ.get('NCCL_HOSTID')} {_devices.identity(device)}"
 
     def connect(self) -> None:
-        with torch.cuda.device(self.device):
+        if self._revokes:
+            place = self._place
+            _torch.groups.configure(self.backend, place.store, self.rank, self.size, _START_TIMEOUT)
+        else:
             self.backend.eager_connect_single_device(self.device)
-            # A first call waits until NCCL is ready, and no abort ends that. So this is one.
-            self.backend.allreduce([torch.zeros(1, device=self.device)], dist.AllreduceOptions())
 
-    def complete(self, work: Any, _timeout: timedelta | None, is_over: Callable[[], bool]) -> None:
-        """Waits on the host. An aborted kernel ends as if it had succeeded, so a wait on the
-        stream alone would hand its output to the script."""
-        looked, waited = time.monotonic(), 0.0
-        while not (is_over() or work.is_completed()):
-            # The time in which the job is suspended does not count.
-            before, looked = looked, time.monotonic()
-            waited += min(looked - before, 1.0)
-            if waited > self._timeout.total_seconds():
-                raise TimeoutError(f"an NCCL call has not ended within {self._timeout}")
-            time.sleep(0 if waited < _SPIN_SECONDS else _NAP_SECONDS)
-        if is_over() or int(self.backend.get_error()):
-            raise ConnectionError("the NCCL communicator has failed, or was aborted")
-        work.wait()
 
-    def abort(self) -> None:
-        """Two at once would free the communicator twice."""
-        with self._aborting, contextlib.suppress(RuntimeError), torch.cuda.device(self.device):
-            self.backend.abort()
+class Registered(Library):
+    """Whatever PyTorch has for another accelerator, such as HCCL or XCCL."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        name, members = _torch.groups.library_of(place.device.type) or "", place.members
+        place.store.set_timeout(_START_TIMEOUT)
+        self.name = name.upper()
+        self.backend = _torch.groups.make_backend(
+            name, place.store, self.rank, self.size, members.timeout, members.options
+        )
+        self._own_abort = _torch.groups.own_abort(self.backend)
+        self.can_abort = self._own_abort is not None
+
+    def _abort(self) -> None:
+        if self._own_abort:
+            self._own_abort()
+
+
+@functools.cache
+def for_device(kind: str) -> type[Library] | None:
+    name = _torch.groups.library_of(kind)
+    if name in (None, "gloo", "reknit") or not dist.is_backend_available(str(name)):
+        return None
+    return Nccl if name == "nccl" else Registered
+
+
+def stock_backend() -> str | None:
+    """For a job without a runner: Gloo with the accelerator's library, if there is one."""
+    kind = _devices.default_type()
+    return f"cpu:gloo,{kind}:{_torch.groups.library_of(kind)}" if for_device(kind) else None
 
 
 def nccl_warning(version: tuple[int, ...]) -> str | None:
@@ -110,7 +179,8 @@ def nccl_warning(version: tuple[int, ...]) -> str | None:
 
 
 @functools.cache
-def prepare_nccl() -> None:
+def prepare_nccl() -> tuple[int, ...]:
+    """Gives its version."""
     # PyTorch's watchdog would end the survivors, and its monitor talks to a store that has gone.
     os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_DESYNC_DEBUG="0")
     if os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
@@ -122,5 +192,6 @@ def prepare_nccl() -> None:
     # NVLS memory is not freed by an abort.
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
     nccl: Any = dist.ProcessGroupNCCL
-    if warning := nccl_warning(nccl.get_runtime_nccl_version()):
+    if warning := nccl_warning(version := tuple(nccl.get_runtime_nccl_version())):
         warnings.warn(warning, stacklevel=1)
+    return version

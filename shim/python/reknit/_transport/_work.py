@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor
 
 from reknit import _torch
-from reknit._basics import _progress
+from reknit._basics import _devices, _progress
 from reknit._basics._call import Pending
 from reknit._native import Ticket
+
+_NAP_SECONDS = 0.0005
 
 
 @_torch.graphs.never_compiled
@@ -33,6 +36,8 @@ class Work(_torch.groups.SourcedWork):
         self.is_a_duty = True
         self._future: _Future | None = None
         self._lock = threading.RLock()
+        # On a device: where the stream stood once the first wait had put the result in place.
+        self._is_ready: torch.Event | None = None
 
     @staticmethod
     def of_all(works: list[Work]) -> Work:
@@ -63,9 +68,12 @@ class Work(_torch.groups.SourcedWork):
             actions, self._then = self._then, []
             for action in actions:
                 action()
-            # Whoever waits next may do so on another stream.
-            for device in {t.device for t in self._outputs if t.is_cuda} if actions else ():
-                torch.cuda.current_stream(device).synchronize()
+            if device := _devices.of(self._outputs):
+                # Whoever waits next may do so on another stream.
+                if self._is_ready:
+                    _devices.follow(device, self._is_ready)
+                elif self.pending:
+                    self._is_ready = _devices.mark(device)
             self.pending = self._held = None
             future, self._future = self._future, None
         if future:
@@ -111,7 +119,7 @@ class Work(_torch.groups.SourcedWork):
         with self._lock:
             if self._future:
                 return self._future
-            future = self._future = _Future(self)
+            future = self._future = _Future(self.wait)
         # DDP waits for its futures in C++, where an error would lose its type and the buckets'
         # order would depend on a thread. So the thread of the backward pass completes them, just
         # before DDP looks.
@@ -126,6 +134,9 @@ class Work(_torch.groups.SourcedWork):
 
     def _complete(self, future: _Future) -> None:
         try:
+            # Any earlier, it would hold the default stream up, or the script's own wait.
+            while _devices.of(self._outputs) and (it := self.pending) and not it.is_done():
+                time.sleep(_NAP_SECONDS)
             self.wait()
         except BaseException as error:
             # Only for those who wait in C++. The future's own methods raise the error itself.
@@ -158,19 +169,28 @@ class _Future(torch.futures.Future[Any]):
     So a callback that starts a collective does so at the same point on every rank.
     """
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, complete: Callable[[], object]) -> None:
         super().__init__()
-        self._work = work
+        self._complete: Callable[[], object] | None = complete
 
     def wait(self) -> Any:
-        self._work.wait()
+        if self._complete:
+            self._complete()
         return super().wait()
 
     def then(
         self, callback: Callable[[torch.futures.Future[Any]], Any]
     ) -> torch.futures.Future[Any]:
-        self.wait()
-        # Called here, an `Interrupted` from the callback's own collectives keeps its type.
-        following: torch.futures.Future[Any] = torch.futures.Future()
-        following.set_result(callback(self))
+        """In a backward pass the callback runs at its end, so that the call overlaps the pass."""
+
+        def complete() -> None:
+            self.wait()
+            # Called here, an `Interrupted` from the callback's own collectives keeps its type.
+            following.set_result(callback(self))
+            following._complete = None  # It would keep the tensors until a garbage collection.
+
+        following = _Future(complete)
+        is_early = not self.done() and _torch.tensors.in_backward()
+        if not (is_early and _torch.tensors.after_backward(following.wait)):
+            complete()
         return following

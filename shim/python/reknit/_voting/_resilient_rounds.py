@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import traceback
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import BroadcastOptions
 
-from reknit._basics import _progress
+from reknit import _torch
+from reknit._basics import _frames, _progress
 from reknit._distributed import _accelerate, _ddp
 from reknit._distributed._session import Session
 from reknit._native import Interrupted, UsageError
-from reknit._state import _transfer, _unrecoverable
+from reknit._state import _transfer, _unrecoverable, _warm_up
 from reknit._state._constraints import Constraints
 from reknit._state._snapshot import Snapshot
 from reknit._state._state import State
@@ -25,6 +28,9 @@ from ._rounds import Rounds
 
 if TYPE_CHECKING:
     from reknit._native import Alert, Remark, Round, Sums, Tally
+
+# How much later than a peer's abort the halt that caused it may come.
+_HALT_IS_LATE = timedelta(seconds=1)
 
 
 class Saver(Protocol):
@@ -58,6 +64,11 @@ class ResilientRounds(Rounds):
         self.last_join: int | None = None
         # The leader has said that the present round committed nowhere.
         self._failed = False
+        # Autograd's first node of the present round.
+        self._first_node = 0
+        self._passes: _warm_up.PassRecorder | None = None
+        # The versions of the device's integer buffers when they were last shared.
+        self._shared_versions: list[tuple[int, int]] = []
         self._follow_session()
         # A joiner is in no plan until it has entered one.
         self.is_seated = not self._link.is_joiner
@@ -76,6 +87,10 @@ class ResilientRounds(Rounds):
     def end_set_up(self, terms: dict[str, Any]) -> None:
         super().end_set_up(terms)
         constraints = self.constraints
+        if self._link.is_joiner:
+            _warm_up.warm_up(self.state, self._session)
+        else:
+            self._passes = _warm_up.PassRecorder(self.state, self._session)
         constraints.cannot_join = self._session.end_set_up(self.state.tensors, terms)
         constraints.on_alert = lambda text: self.alert("resized", text)
         if self.full_replicas > 1:
@@ -103,7 +118,7 @@ class ResilientRounds(Rounds):
 
     def open(self, start: int, facts: bytes) -> list[tuple[int, bytes]]:
         self.first_step = start
-        return self._vote("open", start, {}, facts)[1]
+        return self._vote("open", start, dict, facts)[1]
 
     def reach_edge(self, is_over: Callable[[int], bool]) -> int | None:
         while True:
@@ -145,11 +160,12 @@ class ResilientRounds(Rounds):
 
     def begin_step(self, whole: bool) -> None:
         self._at_edge, self._keeps_whole = self._snapshot(whole), whole
-        self._edge_step = self.next_step
+        self._edge_step, self._first_node = self.next_step, _torch.tensors.next_node_number()
 
     def begin_run(self) -> None:
         self._session.rules.note_no_sync(False)
         self._at_run = self._snapshot(whole=False)
+        self._session.rules.check_later("floats")
 
     def forget_edge(self) -> None:
         self._at_edge, self._undone = None, set()
@@ -164,6 +180,18 @@ class ResilientRounds(Rounds):
     def enter_block(self) -> None:
         self._session.rules.note_no_sync(False)
         self.state.reshard()
+        self._session.rules.check_later("floats")
+
+    def leave_block(self) -> None:
+        self._session.rules.check_later("none")
+
+    def look_at_gradients(self, is_before_backward: bool) -> None:
+        for snapshot in filter(None, (self._at_edge, self._at_run)):
+            snapshot.look_at_gradients(is_before_backward)
+
+    @property
+    def may_have_garbage(self) -> bool:
+        return self._session.delegated.has_unchecked_calls
 
     def go_back(self) -> None:
         snapshot, self._at_edge = self._at_edge, None
@@ -183,11 +211,11 @@ class ResilientRounds(Rounds):
         if self._session.is_halted:
             raise Interrupted("a worker was lost, so this step cannot commit")
 
-    def commit(self, round: Round, detail: object, sums: Sums | None = None) -> Sums:
+    def commit(self, round: Round, detail: object, sums: Callable[[], Sums] = dict) -> Sums:
         # The state has moved before the entry vote, so that must change none of it.
         if round == "enter":
-            return self._vote(round, detail, {}, b"")[0]
-        totals = self._vote(round, detail, self._with_news(round, sums), b"")[0]
+            return self._vote(round, detail, dict, b"")[0]
+        totals = self._vote(round, detail, lambda: self._with_news(round, sums), b"")[0]
         for payload in self.payloads:
             payload.on_tally(round, totals)
         return totals
@@ -204,11 +232,10 @@ class ResilientRounds(Rounds):
                 "Job's dict, or go by step.index"
             )
 
-    def _vote(self, round: Round, detail: object, sums: Sums, facts: bytes) -> Tally:
+    def _vote(self, round: Round, detail: object, sums: Callable[[], Sums], facts: bytes) -> Tally:
         session = self._session
         try:
             self.check()
-            session.finish_work()
             if round == "step":
                 if session.rules.holds_gradients_back:
                     raise UsageError(
@@ -218,11 +245,16 @@ class ResilientRounds(Rounds):
                     )
                 self._check_redone()
                 self.constraints.hold_back_if_too_few()
+                session.rules.check_later("all")
                 self.share_buffers()
+            session.finish_work()
+            self.leave_block()
+            ballot = sums()
             world = session.native.communicator(session.world)
             with session.waiting_in("vote", session.world):
-                tally = self._link.vote(world, round, detail, sums, facts)
+                tally = self._link.vote(world, round, detail, ballot, facts)
         except Interrupted:
+            self.leave_block()
             with _progress.Waiting():
                 told = None if self._failed else self._link.verdict()
             if told is None:
@@ -232,6 +264,8 @@ class ResilientRounds(Rounds):
         self._at_run, self.next_step = None, self._link.next_step
         if round == "step":
             self.forget_edge()
+            if self._passes:
+                self._passes.on_commit()
         return tally
 
     def was_interrupted(self, error: BaseException) -> bool:
@@ -240,11 +274,22 @@ class ResilientRounds(Rounds):
         name = rf"\b{Interrupted.__name__}: "
         while cause and not (isinstance(cause, Interrupted) or re.search(name, str(cause))):
             cause = cause.__cause__ or cause.__context__
+        if cause is None and self.may_have_garbage and isinstance(error, (Exception, SystemExit)):
+            # An assertion may have met the garbage. An error of the script's own will come again.
+            return self._link.await_halt(self.epoch, [], _HALT_IS_LATE) and self._session.is_halted
         return (
             cause is not None
             and isinstance(error, (Interrupted, Exception))
             and self._session.is_halted
         )
+
+    def free_activations(self, error: BaseException) -> None:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__cause__ or cause.__context__
+        tensors = (it for _, it in _frames.variables() if issubclass(type(it), Tensor))
+        _torch.tensors.free_activations(tensors, since=self._first_node)
 
     def undo(self) -> None:
         self._await_verdict()
@@ -310,6 +355,12 @@ class ResilientRounds(Rounds):
                     self.save_alone()
                 self._link.give_up("stranded", f"the job went on without it in {what}")
             os._exit(1)
+
+    def give_up(self, reason: str) -> NoReturn:
+        with contextlib.suppress(SystemExit):
+            self.save_alone()
+            self._link.give_up("stranded", reason)
+        os._exit(1)
 
     def _is_a_keeper(self) -> bool:
         """Whether it holds state for a job in which no replica is whole."""
@@ -396,9 +447,30 @@ class ResilientRounds(Rounds):
             ddp.require_forward_param_sync = True
         self._pipelines.start_over()
 
+    def share_buffers(self, is_before_forward: bool = False) -> None:
+        """Integers would hold the host before a forward pass. So those on a device are left out
+        there, unless some rank has changed one since the last vote."""
+        shared = [(ddp.process_group, _ddp.shared_buffers(ddp)) for ddp in _ddp.instances()]
+        costly = [it for _, buffers in shared for it in buffers if _holds_the_host(it)]
+        if costly and is_before_forward:
+            has_changed = _versions(costly) != self._shared_versions
+            if not any(self.gather(b"!" * has_changed, among_copies=True)):
+                shared = [(g, [it for it in its if not _holds_the_host(it)]) for g, its in shared]
+        for group, buffers in shared:
+            self._broadcast(group, buffers)
+        self._shared_versions = _versions(costly)
+
     def _broadcast(self, group: dist.ProcessGroup, buffers: list[Tensor]) -> None:
         # The backend takes any number of tensors in one broadcast, if they are of one kind.
         options = BroadcastOptions()
         options.rootRank, options.asyncOp = 0, False
         for kind in dict.fromkeys((buffer.device, buffer.dtype) for buffer in buffers):
             group.broadcast([b for b in buffers if (b.device, b.dtype) == kind], options)
+
+
+def _holds_the_host(buffer: Tensor) -> bool:
+    return not (buffer.is_cpu or buffer.is_floating_point() or buffer.is_complex())
+
+
+def _versions(buffers: list[Tensor]) -> list[tuple[int, int]]:
+    return [(id(it), 0 if it.is_inference() else _torch.tensors.version(it)) for it in buffers]

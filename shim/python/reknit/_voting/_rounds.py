@@ -91,6 +91,17 @@ class Rounds:
     def enter_block(self) -> None:
         """At ``with step``."""
 
+    def leave_block(self) -> None:
+        """At the end of that block, or of the function of a ``job.run``, however it has ended."""
+
+    def look_at_gradients(self, is_before_backward: bool) -> None:
+        """The script may have cleared those of the last step by now."""
+
+    @property
+    def may_have_garbage(self) -> bool:
+        """Whether the script has had results of calls that are not checked yet."""
+        return False
+
     def go_back(self) -> None:
         """At the edge after a step that did not commit: undoes what came after its block too."""
 
@@ -102,8 +113,9 @@ class Rounds:
     def check(self) -> None:
         """Raises `Interrupted` if the round can no longer commit."""
 
-    def commit(self, round: Round, detail: object, sums: Sums | None = None) -> Sums:
-        """Adds up the members' sums, or raises `Interrupted` if the round commits nowhere."""
+    def commit(self, round: Round, detail: object, sums: Callable[[], Sums] = dict) -> Sums:
+        """Adds up the members' sums, or raises `Interrupted` if the round commits nowhere. They
+        are asked for only once the device has finished, and its calls are known to be sound."""
         self.share_buffers()
         if round == "step":
             assert isinstance(detail, int)
@@ -117,18 +129,24 @@ class Rounds:
             payload.on_tally(round, totals)
         return totals
 
-    def _with_news(self, round: Round, sums: Sums | None) -> Sums:
+    def _with_news(self, round: Round, sums: Callable[[], Sums]) -> Sums:
         news = (payload.news(round).items() for payload in self.payloads)
-        return (sums or {}) | {name: part for items in news for name, part in items}
+        return sums() | {name: part for items in news for name, part in items}
 
     def was_interrupted(self, error: BaseException) -> bool:
         return False
+
+    def free_activations(self, error: BaseException) -> None:
+        """Of a try that `error` has ended. They would last while the next makes its own."""
 
     def undo(self) -> None:
         """Goes back to the round's entry, and on to the epoch that follows the fault."""
 
     def undo_step(self, has_failed: bool) -> None:
         """Goes back to the step's edge. Unless it `has_failed`, all ranks have voted to drop it."""
+
+    def give_up(self, reason: str) -> None:
+        """Ends a worker that cannot go on, from where no exception would get out."""
 
     def require_seat(self, what: str) -> None:
         """Ends a worker that was set aside in a place from which it cannot get to the edge."""
@@ -182,7 +200,7 @@ class Rounds:
             stack.enter_context(_torch.fsdp.hold_back_sync(module))
         stack.enter_context(self._pipelines.hold_back_sync())
 
-    def share_buffers(self) -> None:
+    def share_buffers(self, is_before_forward: bool = False) -> None:
         """BatchNorm's newest statistics live only in rank 0, which may be the next to die."""
         for ddp in _ddp.instances():
             if buffers := _ddp.shared_buffers(ddp):

@@ -101,7 +101,8 @@ class Preloader:
                 raise Tainted(module or "an import", "starts a thread")
         for fd in os.listdir("/proc/self/fd"):
             with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/self/fd/{fd}").startswith(("/dev/nvidia-uvm", "/dev/kfd")):
+                opened = os.readlink(f"/proc/self/fd/{fd}")
+                if opened.startswith(("/dev/nvidia-uvm", "/dev/kfd", "/dev/davinci")):
                     raise Tainted(module or "an import", "initialises the GPU")
 
     def _is_banned(self, module: str) -> bool:

@@ -1,0 +1,79 @@
+"""Builds device.cpp, and is what `torch.cuda` is to a GPU."""
+
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import subprocess
+from pathlib import Path
+
+import torch
+
+
+def build():
+    source, home = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
+    key = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    built = source.parents[3] / "build" / "simulated" / f"{key}.so"
+    built.parent.mkdir(parents=True, exist_ok=True)
+    with open(source) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not built.exists():
+            flags = "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib"
+            unfinished = built.with_suffix(".part")
+            command = "g++", *flags, source, "-lc10", "-ltorch_cpu", "-o", unfinished
+            subprocess.run(command, check=True)
+            unfinished.rename(built)
+    return built
+
+
+machine = ctypes.CDLL(build())
+machine.may_run.restype = ctypes.c_bool
+machine.take_peak_bytes.restype = ctypes.c_int64
+
+Stream = torch.Stream
+current_device = torch.accelerator.current_device_index
+current_stream = torch.accelerator.current_stream
+set_device = torch.accelerator.set_device_index
+set_stream = torch.accelerator.set_stream
+synchronize = torch.accelerator.synchronize
+device = torch.accelerator.device_index
+
+
+def Event(**options):
+    return torch.Event("sim", **options)
+
+
+def stream(one):
+    return contextlib.nullcontext() if one is None else one
+
+
+def is_available():
+    return True
+
+
+def is_initialized():
+    return machine.used_devices() != 0
+
+
+def device_count():
+    return 4
+
+
+def get_amp_supported_dtype():
+    return [torch.bfloat16]
+
+
+def _is_in_bad_fork():
+    return False
+
+
+def get_rng_state(_device=None):
+    return torch.ops.sim.rng_state().clone()
+
+
+def set_rng_state(state, _device=None):
+    torch.ops.sim.rng_state().copy_(state)
+
+
+def manual_seed_all(seed):
+    set_rng_state(torch.Generator().manual_seed(seed).get_state())
