@@ -4,6 +4,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 OLDEST_TORCH := 2.11.*
 ON_GLOO := REKNIT_TEST_PLANE=gloo
+ON_SIM := REKNIT_TEST_DEVICE=sim
+GPU ?= cuda
+# What is run again with its tensors on a device.
+ON_A_DEVICE := tests/recovery/test_recovery.py tests/backend/test_layouts.py
+FEW_ON_A_DEVICE := -k 'devices or every_point and repair or donors_die and repair or to_one or matches_one_process'
 # More than there may be cores, since tests spend much of their time in waits.
 PYTEST := pytest -n 4 --dist worksteal
 NATIVE := Cargo.toml Cargo.lock pyproject.toml \
@@ -14,7 +19,7 @@ FUZZ_SECONDS ?= 600
 FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=build/fuzz/$*- build/fuzz/$*
 FUZZ_TARGETS := $(notdir $(wildcard agent/fuzz/seeds/*))
 
-.PHONY: demo test test-full lint bench soak fuzz fuzzer wheel
+.PHONY: demo test test-full test-gpu lint bench bench-gpu soak fuzz fuzzer wheel
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
@@ -31,9 +36,18 @@ test-full: .venv/built .venv/full .venv/tools .venv/cluster/bin/helm .venv-oldes
 	@# Alone, since a job beside them would see their kills for memory.
 	$(BIN)/pytest -m 'not soak' tests/launch/test_as_root.py
 	$(ON_GLOO) $(BIN)/$(PYTEST) -m 'not (full or soak)' tests/recovery/test_recovery.py
+	$(ON_SIM) $(BIN)/$(PYTEST) -m 'not soak' $(FEW_ON_A_DEVICE) $(ON_A_DEVICE)
 	.venv-oldest/bin/$(PYTEST) -m 'not (full or soak)' tests/backend/test_backend.py tests/backend/test_private_names.py \
 		tests/backend/test_collectives.py tests/recovery/test_job.py
 	.venv-oldest/bin/$(PYTEST) tests/backend/test_layouts.py -k 'compiled or grows_again and (hsdp or inside)'
+
+# These two use $(PYTHON) as it is, with reknit's wheel installed, and for the first also pytest.
+test-gpu:
+	REKNIT_TEST_DEVICE=$(GPU) timeout 8m $(PYTHON) -m pytest -m 'not (soak or simulated)' \
+		$(FEW_ON_A_DEVICE) tests/devices $(ON_A_DEVICE)
+
+bench-gpu:
+	timeout 8m $(PYTHON) benches/devices.py --device $(GPU) steps memory
 
 lint: .venv/built
 	cargo fmt --all --check
@@ -48,6 +62,7 @@ bench: .venv/built .venv/full
 	$(BIN)/python benches/nodes.py
 	$(BIN)/python benches/stuck.py
 	$(BIN)/python benches/faults.py
+	$(BIN)/python benches/devices.py memory joiner
 	cargo run --release --locked --quiet --package reknit-sim --bin scale
 
 soak: export REKNIT_TEST_COLD := 1
@@ -57,6 +72,7 @@ soak: .venv/built .venv-oldest/built
 	REKNIT_CAMPAIGN_KILLS=200 REKNIT_SOAK_FAULTS=1000 REKNIT_SAVE_INSTANTS=100 \
 		$(BIN)/pytest -k 'test_campaign or at_any_instant or soak'
 	$(ON_GLOO) $(BIN)/pytest tests/recovery/test_recovery.py
+	$(ON_SIM) $(BIN)/pytest $(ON_A_DEVICE)
 	$(ON_GLOO) .venv-oldest/bin/pytest tests/recovery/test_recovery.py
 	.venv-oldest/bin/pytest tests/recovery/test_recovery.py tests/backend/test_layouts.py tests/saving/test_checkpoints.py \
 		tests/backend/test_delegated.py
@@ -96,7 +112,7 @@ $(BIN)/uv:
 	@touch $@
 
 # From Debian, where the machine lacks them. The servers are only unpacked, so that none is started.
-TOOLS := ip:iproute2 nft:nftables openssl:openssl tmux:tmux chromium:chromium systemd-analyze:systemd
+TOOLS := g++:g++ ip:iproute2 nft:nftables openssl:openssl tmux:tmux chromium:chromium systemd-analyze:systemd
 SERVERS := etcd:etcd-server promtool:prometheus
 lacking = $(foreach it,$1,$(if $(shell PATH="$$PATH:/usr/sbin" command -v $(firstword $(subst :, ,$(it)))),,$(lastword $(subst :, ,$(it)))))
 .venv/tools: | $(BIN)/uv

@@ -4,7 +4,6 @@ import re
 import signal
 
 import pytest
-import torch
 
 from cluster import Cluster, power_off, send
 from harness import wait_until

@@ -43,10 +43,11 @@ def test_a_start_that_is_slower_than_the_hang_time_out_is_waited_for(launch):
 
 @simulated_only
 def test_a_library_that_cannot_be_aborted_costs_a_restart_and_the_start_says_so(launch):
-    text = "open('sim-unabortable', 'w').close()\n" + script(
-        "die_once(1)", options="checkpoint_dir='saved'"
-    )
-    run = launch(text, ranks=3).finish()
+    (launch.folder / "sim-unabortable").touch()
+    text = script("die_once(1)", options="checkpoint_dir='saved'")
+    run = launch(
+        text, ranks=3, cwd=launch.folder, flags=f"--events {launch.folder}/run0/events.jsonl"
+    ).finish()
     assert re.search("will cost a restart from a checkpoint .*SIMCL cannot be aborted", run.stderr)
     assert run.actions() == ["restart"] and run.event("resumed")["step"] in (4, 5)
 
@@ -56,7 +57,7 @@ def test_a_large_state_moves_from_device_to_device(launch):
     text = script("die_once(1)", set_up).replace(
         "optimizer.step()", "optimizer.step(); big.weight.detach().add_(step.index)"
     )
-    run = launch(text, ranks=3, env=LOGGED).finish()
+    run = launch(text, ranks=3, flags="--on-failure repair", env=LOGGED).finish()
     assert re.search(
         rf"group state from seat . to 1 .*: connected 2 ranks by {LIBRARY}", run.stderr
     )
@@ -66,8 +67,9 @@ def test_a_large_state_moves_from_device_to_device(launch):
 @simulated_only
 def test_a_joiner_whose_state_arrives_as_garbage_is_no_copy(launch):
     set_up = "state['big'] = torch.nn.Embedding(3000, 1000).to(device)"
-    text = script("die_once(1)", f"{set_up}; reknit.is_joiner() and inject('garbage', 1)")
+    text = script("die_once(1)", f"{set_up}; reknit.is_joiner() and inject('large-garbage', 1)")
     run = launch(text, ranks=2, flags="--on-failure repair").finish()
+    assert run.actions() == ["repair", "repair"] and len(run.events("worker_started")) == 3
     assert weights(run) == weights(launch(script(set_up=set_up), ranks=2).finish())
     assert run.events("alert") == run.events("warning") == []
 

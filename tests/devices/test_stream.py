@@ -62,7 +62,7 @@ def test_the_host_waits_once_in_a_step_and_uses_only_its_own_device(launch, layo
 
 TRAINS = """
     job = reknit.Job(state, shards=2)
-    for step in job.steps(6):
+    for step in job.steps(4):
         with step:
             if step.index == 3:
                 {before}

@@ -4,7 +4,6 @@ import re
 import signal
 
 import pytest
-import torch
 
 from harness import kill
 from training import Trained, at, train

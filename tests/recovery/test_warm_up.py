@@ -21,7 +21,11 @@ def test_a_joiner_compiles_while_the_others_train(launch, compiles):
                 return graph
 
             step = None
-            net = torch.nn.Sequential(model.module, torch.nn.BatchNorm1d(1))
+            class Net(torch.nn.Sequential):
+                def forward(self, x):
+                    return self[1](self[0](x))
+
+            net = Net(model.module, torch.nn.BatchNorm1d(1))
             {compiles}
             for step in reknit.Job({{"net": net, "optimizer": optimizer}}).steps(7):
                 with step:

@@ -313,6 +313,8 @@ subsets = [sorted(chooser.sample(everyone, min(size, len(everyone)))) for size i
 groups = [(list(everyone), dist.group.WORLD)] * 3 + [(s, dist.new_group(s)) for s in subsets]
 for seed, function in enumerate(CASES * ROUNDS):
     ranks, group = chooser.choice(groups)
+    if DEVICE == "sim" and function.__name__ == "all_reduce_sparse":
+        continue  # That device has no sparse tensors.
     if dist.get_rank() in ranks and (c := Case(seed, ranks, group)).is_possible():
         try:
             results[function.__name__, seed] = run(function, c)

@@ -8,7 +8,7 @@ from harness import DEVICE, SCRIPTS
 from small_jobs import PRELUDE
 
 ACCELERATOR = "sim" if DEVICE == "cpu" else DEVICE
-LIBRARY = {"sim": "SIMCL", "cuda": "NCCL"}[ACCELERATOR]
+LIBRARY = {"sim": "SIMCL", "cuda": "NCCL", "xpu": "XCCL", "npu": "HCCL"}[ACCELERATOR]
 LOGGED = {"REKNIT_LOG": "info"}
 simulated_only = pytest.mark.simulated
 

@@ -5,7 +5,8 @@ abort ends every call as if it had succeeded, and leaves garbage in its outputs.
 
 A file in the working directory brings a fault about, once, in the first call that finds it:
 `sim-error-SEAT` an error, `sim-hang-SEAT` a kernel that never ends, `sim-garbage-SEAT` garbage and
-an error that only a check would find, and `sim-slow-SEAT` a start that takes the seconds it names.
+an error that only a check would find, `sim-large-garbage-SEAT` the same in a call of over 1 MB,
+and `sim-slow-SEAT` a start that takes the seconds it names.
 """
 
 import contextlib
@@ -105,7 +106,9 @@ class Unabortable:
             self._error, is_sound = work.number % 2, False
         if not is_sound:
             self._aborted.wait()
-        elif take("garbage"):
+        elif take("garbage") or (
+            sum(it.nbytes for it in leaves(outputs)) > 1e6 and take("large-garbage")
+        ):
             self._error, is_sound = 1, False
         for output in leaves(outputs) if not is_sound else ():
             output.view(torch.uint8).fill_(0x7F if work.number % 2 else 0xFF)

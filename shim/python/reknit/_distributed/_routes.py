@@ -1,4 +1,4 @@
-"""Which communicators the script has used on a device, so that a new epoch can build all at once."""
+"""The communicators that the script uses on a device, so that an epoch can build all at once."""
 
 from __future__ import annotations
 

@@ -24,6 +24,7 @@ from ._call_rules import CallRules
 from ._replay import Recorder, Replayer
 from ._routes import Routes
 
+_FEW = 8
 _session: Session | None = None
 
 
@@ -45,7 +46,8 @@ class Session:
         self.on_switch: list[Callable[[], None]] = []
         self.rules, self._is_in_loop = CallRules(), False
         self._set_up: Recorder | Replayer | None = None
-        self._in_flight: list[Work] = []
+        self._in_flight: dict[int, Work] = {}
+        self._look_at = _FEW
         self.routes, self._record = Routes(), b""
 
     def _take_up(self, plan: Plan | None) -> None:
@@ -211,21 +213,21 @@ class Session:
 
     def finish_work(self) -> None:
         """Waits for every call that was started, and raises if one has failed."""
-        for work in self._in_flight:
+        for work in list(self._in_flight.values()):
             work.wait()
         self._in_flight.clear()
         self.delegated.check_calls()
 
     def abandon_work(self) -> None:
         """Waits until no call touches a tensor any more."""
-        for work in self._in_flight:
+        for work in list(self._in_flight.values()):
             work.abandon()
         self._in_flight.clear()
         self.delegated.abandon_calls()
 
     def finish_collectives(self) -> None:
         """For the exit. A receive may have been posted for a message that never comes."""
-        for work in self._in_flight:
+        for work in list(self._in_flight.values()):
             if work.is_a_duty:
                 work.abandon()
 
@@ -272,10 +274,19 @@ class Session:
             _torch.tensors.after_backward(work.wait)
         if background:
             work.is_a_duty = call.kind != "recv"
-            self._in_flight = [w for w in self._in_flight if w.is_unfinished()] + [work]
+            self._keep_in_flight(work)
         else:
             work.wait()
         return work
+
+    def _keep_in_flight(self, work: Work) -> None:
+        """Until it is waited for. Asking whether the others have ended costs each call time."""
+        if len(self._in_flight) >= self._look_at:
+            for other in list(self._in_flight.values()):
+                other.complete_if_done()
+            self._look_at = max(_FEW, 2 * len(self._in_flight))
+        self._in_flight[key := id(work)] = work
+        work.and_then(lambda: self._in_flight.pop(key, None))
 
 
 def _name_in_record(kind: str, dtype: str, members: Members) -> str:

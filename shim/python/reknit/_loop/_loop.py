@@ -192,7 +192,7 @@ class Loop:
         if not _leaving.is_at_break(sys._getframe(1).f_back):
             self._is_left_open = step.committed or not step._entered
             return
-        if step._ended_on_garbage:
+        if step._is_spoiled:
             self._rounds.give_up(
                 f"it has left its loop in step {step.index}, which a fault spoiled"
             )

@@ -156,8 +156,8 @@ class Step:
         self._weight, self._even = rounds.replicas / shards, shards % rounds.replicas == 0
         self._shards = shards
         self._entered = self._broken = False
-        # Its block has ended with no update, perhaps by a `break` that garbage has brought about.
-        self._ended_on_garbage = False
+        # It was interrupted, and the script's variables may hold an aborted call's garbage.
+        self._is_spoiled = False
         self._epoch, self._is_dropped = rounds.epoch, False
         self._is_weighed = self._has_given_data = False
         self._uses = 0
@@ -292,7 +292,7 @@ class Step:
             if error is None and not self.committed:
                 self._pass_commit_point("the step's block ends")
         except Interrupted as interruption:
-            error, self._ended_on_garbage = interruption, self._rounds.may_have_garbage
+            error = interruption
         finally:
             _active, self._rounds.constraints.is_in_block = None, False
             _progress.current().end_step()
@@ -307,6 +307,7 @@ class Step:
             error is not None and not self.committed and self._rounds.was_interrupted(error)
         )
         if error and interrupted:
+            self._is_spoiled = self._rounds.may_have_garbage and not is_dropped
             self._rounds.free_activations(error)
             self._rounds.undo_step(has_failed=not is_dropped)
         self._broken = not (

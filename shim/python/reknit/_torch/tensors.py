@@ -28,7 +28,7 @@ def after_backward(callback: Callable[[], object]) -> bool:
 
 def next_node_number() -> int:
     """Autograd numbers its nodes in the order in which this thread makes them."""
-    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 @functools.cache
@@ -38,14 +38,17 @@ def _saved_by(kind: type) -> list[str]:
 
 def free_activations(tensors: Iterable[Tensor], since: int) -> None:
     """Of the nodes behind these that were made from that number on. None can run afterwards."""
-    nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
+    nodes: list[Any] = []
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError):  # A view may have lost track of its base.
+            nodes.append(tensor.grad_fn)
     seen = set()
     while nodes:
         if (node := nodes.pop()) is None or node in seen or node._sequence_nr() < since:
             continue
         seen.add(node)
         nodes += [before for before, _ in node.next_functions]
-        for name in _saved_by(type(node)):
+        for name in _saved_by(type(node)):  # type: ignore[arg-type]
             with contextlib.suppress(RuntimeError):  # The backward pass has freed them already.
                 saved = getattr(node, name)
                 for one in saved if isinstance(saved, tuple) else [saved]:

@@ -83,7 +83,8 @@ class Delegate:
         self._line: list[DelegatedCall] | None = []
         self._unfinished: set[DelegatedCall] = set()
         self._failure: BaseException | None = None
-        self.is_aborted, self.cannot_abort = False, offer and _name_if_stuck(offer.library)
+        self.is_aborted = False
+        self.cannot_abort = _name_if_stuck(offer.library) if offer else None
         self._has_met, self._has_no_line = threading.Event(), threading.Event()
         self._has_stopped = threading.Event()
         self._began = time.monotonic()
@@ -155,7 +156,7 @@ class Delegate:
             self.raise_for(error)
 
     def raise_for(self, error: BaseException) -> NoReturn:
-        """A dead peer's socket closes before the leader has said who is lost, and only it may say."""
+        """A dead peer's socket closes before the leader, who alone may, has said who is lost."""
         text = str(error).lower()
         is_a_loss = isinstance(error, ConnectionError) or (
             any(sign in text for sign in _SIGNS_OF_A_LOSS)

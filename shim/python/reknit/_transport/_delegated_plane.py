@@ -36,7 +36,7 @@ class DelegatedPlane:
         self._workers: dict[int, int] = {}
         self._threads, self._stream_waits = Threads(), StreamWaits()
         self._shared = Shared(link, self._threads, self._stream_waits, self._on_failure)
-        self._can_redo, self._failed_epoch = False, -1
+        self._can_redo, self._failed_epoch, self._is_closed = False, -1, False
         self._without_library: set[str] = set()
         self._newest_epoch = 0
         self._has_news: threading.Event | None = None
@@ -114,17 +114,18 @@ class DelegatedPlane:
         return next(filter(None, (it.cannot_abort for it in self._delegates.values())), None)
 
     @property
-    def has_unchecked_calls(self) -> bool:
-        return self._stream_waits.are_unchecked
+    def stream_waits(self) -> int:
+        """How many results the script has had before they were checked."""
+        return self._stream_waits.count
 
     def check_calls(self) -> None:
         self._stream_waits.check()
 
     def abandon_calls(self) -> None:
         """Waits until no kernel of a call that was cut short, or that follows one, is left."""
-        if self._stream_waits.are_unchecked:
-            with contextlib.suppress(Interrupted, ConnectionError):
-                self._stream_waits.check()
+        if not self._stream_waits.abandon():
+            for delegate in self._on_devices():
+                delegate.halt()
         self._halt_what_is_over()
         aborted = [it for it in self._on_devices() if it.is_aborted and not it.cannot_abort]
         for delegate in aborted:
@@ -165,6 +166,7 @@ class DelegatedPlane:
             delegate.halt()
 
     def close(self) -> None:
+        self._is_closed = True
         self.switch({})
         self._threads.join()
 
@@ -186,7 +188,7 @@ class DelegatedPlane:
             self._halt_what_is_over()
 
     def _look_every(self) -> timedelta:
-        return timedelta.max if self.takes_host_tensors else _LOOK_EVERY
+        return timedelta.max if self.takes_host_tensors or self._is_closed else _LOOK_EVERY
 
     def _look(self) -> None:
         """The script may be blocked in the device's driver, where it would see no error."""

@@ -19,6 +19,9 @@ class Communicator(Protocol):
     def await_end(self, has_ended: Callable[[], bool]) -> None:
         """Raises unless the result can be trusted."""
 
+    def poll(self, has_ended: Callable[[], bool]) -> None:
+        """The same, with no wait for the leader's word."""
+
 
 class _Wait(NamedTuple):
     # It holds no tensor: the host may be many layers ahead of the device.
@@ -33,13 +36,14 @@ class StreamWaits:
         self._waits: deque[_Wait] = deque()
         self._unchecked: dict[Communicator, None] = {}
         self._seen: _Wait | None = None
-        self._is_shown = False
+        self._is_shown, self.count = False, 0
 
     def add(self, ticket: Ticket | None, communicator: Communicator) -> None:
         wait = _Wait(_devices.mark(communicator.device), ticket, communicator)
         with self._lock:
             self._waits.append(wait)
             self._unchecked[communicator] = None
+            self.count += 1
 
     def _oldest(self) -> _Wait | None:
         """Of those that the stream has yet to pass."""
@@ -51,10 +55,6 @@ class StreamWaits:
     def are_passed(self, communicator: Communicator) -> bool:
         with self._lock:
             return all(it.end.query() for it in self._waits if it.communicator is communicator)
-
-    @property
-    def are_unchecked(self) -> bool:
-        return bool(self._unchecked)
 
     def show(self) -> None:
         """Called now and again. A script that reads a value while its stream waits seems to work,
@@ -75,6 +75,16 @@ class StreamWaits:
             _devices.finish_stream(communicator.device)
             communicator.await_end(lambda: True)
         self.forget()
+
+    def abandon(self) -> bool:
+        """Waits until the stream has passed them all. False if that needs an abort."""
+        while oldest := self._oldest():
+            try:
+                with _progress.Waiting(oldest.ticket):
+                    oldest.communicator.poll(oldest.end.query)
+            except (ConnectionError, TimeoutError):
+                return False
+        return True
 
     def forget(self) -> None:
         with self._lock:

@@ -99,10 +99,10 @@ class Work(_torch.groups.SourcedWork):
         pending = self.pending
         return (pending is None or pending.is_done()) and self.wait()
 
-    def is_unfinished(self) -> bool:
-        """Whether it is running, has failed, or has yet to hand its result over."""
-        pending = self.pending
-        return pending is not None and not (pending.is_done() and pending.finish() and self.wait())
+    def complete_if_done(self) -> None:
+        """One that has failed is left for whoever waits for it."""
+        if (pending := self.pending) and pending.is_done() and pending.finish():
+            self.wait()
 
     def is_success(self) -> bool:
         pending = self.pending

@@ -64,8 +64,8 @@ class ResilientRounds(Rounds):
         self.last_join: int | None = None
         # The leader has said that the present round committed nowhere.
         self._failed = False
-        # Autograd's first node of the present round.
-        self._first_node = 0
+        # As they stood when the present round began.
+        self._first_node = self._stream_waits = 0
         self._passes: _warm_up.PassRecorder | None = None
         # The versions of the device's integer buffers when they were last shared.
         self._shared_versions: list[tuple[int, int]] = []
@@ -165,7 +165,7 @@ class ResilientRounds(Rounds):
     def begin_run(self) -> None:
         self._session.rules.note_no_sync(False)
         self._at_run = self._snapshot(whole=False)
-        self._session.rules.check_later("floats")
+        self._begin_unchecked_calls()
 
     def forget_edge(self) -> None:
         self._at_edge, self._undone = None, set()
@@ -180,7 +180,11 @@ class ResilientRounds(Rounds):
     def enter_block(self) -> None:
         self._session.rules.note_no_sync(False)
         self.state.reshard()
+        self._begin_unchecked_calls()
+
+    def _begin_unchecked_calls(self) -> None:
         self._session.rules.check_later("floats")
+        self._stream_waits = self._session.delegated.stream_waits
 
     def leave_block(self) -> None:
         self._session.rules.check_later("none")
@@ -191,7 +195,7 @@ class ResilientRounds(Rounds):
 
     @property
     def may_have_garbage(self) -> bool:
-        return self._session.delegated.has_unchecked_calls
+        return self._session.delegated.stream_waits > self._stream_waits
 
     def go_back(self) -> None:
         snapshot, self._at_edge = self._at_edge, None

@@ -99,7 +99,7 @@ class Rounds:
 
     @property
     def may_have_garbage(self) -> bool:
-        """Whether the script has had results of calls that are not checked yet."""
+        """Whether the script has had a result in this round before it was checked."""
         return False
 
     def go_back(self) -> None:
