@@ -78,15 +78,17 @@ def joiner(device: str, width: int) -> None:
             sys.exit("the job has failed")
         events = {it["event"]: it for it in map(json.loads, log.read_text().splitlines())}
         output.seek(0)
-        times = [json.loads(line)["at"] for line in output if line.startswith("{")]
-    waits = [(later - earlier) * 1000 for earlier, later in itertools.pairwise(times)]
-    phases, step = events["joined"]["phases_ms"], statistics.median(waits[WARM_UP:19])
-    print("| ms | |\n|---|--:|")
-    print(f"| The joiner's start, with its compilation | {phases['start']:,.0f} |")
-    print(
-        f"| The survivor's longest step meanwhile and afterwards | {max(waits[21:]):,.0f} |"
-    )
-    print(f"| The transfer | {phases['transfer']:,.0f} |\n| A step | {step:,.0f} |", flush=True)
+        lines = [json.loads(line) for line in output if line.startswith("{")]
+    waits = [(later["at"] - earlier["at"]) * 1000 for earlier, later in itertools.pairwise(lines)]
+    entry = max(at for at, line in enumerate(lines) if line["ranks"] == 1)
+    phases = events["joined"]["phases_ms"]
+    figures = {
+        "The joiner's start, with its compilation": phases["start"],
+        "The survivor's longest wait for a step, from the entry on": max(waits[entry:]),
+        "The transfer": phases["transfer"],
+        "A step": statistics.median(waits[entry:]),
+    }
+    print("| | ms |\n|---|--:|", *(f"| {it} | {ms:,.0f} |" for it, ms in figures.items()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -106,7 +106,12 @@ def measured(index: int) -> Iterator[None]:
     if index == args.steps - 1 and on_device:
         torch.accelerator.synchronize()
     if os.environ["RANK"] == "0":
-        line = {"step": index, "at": time.monotonic(), "peak": take_peak_bytes()}
+        line = {
+            "step": index,
+            "at": time.monotonic(),
+            "ranks": dist.get_world_size(),
+            "peak": take_peak_bytes(),
+        }
         print(json.dumps(line), flush=True)
 
 

@@ -43,7 +43,7 @@ named! {
     Kind {
         Barrier = "barrier", AllReduce = "all_reduce", Broadcast = "broadcast",
         AllGather = "all_gather", Gather = "gather", Scatter = "scatter",
-        ReduceScatter = "reduce_scatter", Vote = "the commit vote", Close = "the closing vote",
+        ReduceScatter = "reduce_scatter", Vote = "the vote that ends a step or a job.run", Close = "the closing vote",
         Reduce = "reduce", AllToAll = "all_to_all", Exchange = "an exchange of reknit's own",
         Transfer = "transfer",
     }

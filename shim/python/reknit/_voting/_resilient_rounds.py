@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import BroadcastOptions
 
 from reknit import _torch
 from reknit._basics import _frames, _progress
 from reknit._distributed import _accelerate, _ddp
+from reknit._distributed._buffers import SharedBuffers
 from reknit._distributed._session import Session
 from reknit._native import Interrupted, UsageError
 from reknit._state import _transfer, _unrecoverable, _warm_up
@@ -67,8 +66,7 @@ class ResilientRounds(Rounds):
         # As they stood when the present round began.
         self._first_node = self._stream_waits = 0
         self._passes: _warm_up.PassRecorder | None = None
-        # The versions of the device's integer buffers when they were last shared.
-        self._shared_versions: list[tuple[int, int]] = []
+        self._buffers = SharedBuffers(lambda mine: self.gather(mine, among_copies=True))
         self._follow_session()
         # A joiner is in no plan until it has entered one.
         self.is_seated = not self._link.is_joiner
@@ -452,29 +450,4 @@ class ResilientRounds(Rounds):
         self._pipelines.start_over()
 
     def share_buffers(self, is_before_forward: bool = False) -> None:
-        """Integers would hold the host before a forward pass. So those on a device are left out
-        there, unless some rank has changed one since the last vote."""
-        shared = [(ddp.process_group, _ddp.shared_buffers(ddp)) for ddp in _ddp.instances()]
-        costly = [it for _, buffers in shared for it in buffers if _holds_the_host(it)]
-        if costly and is_before_forward:
-            has_changed = _versions(costly) != self._shared_versions
-            if not any(self.gather(b"!" * has_changed, among_copies=True)):
-                shared = [(g, [it for it in its if not _holds_the_host(it)]) for g, its in shared]
-        for group, buffers in shared:
-            self._broadcast(group, buffers)
-        self._shared_versions = _versions(costly)
-
-    def _broadcast(self, group: dist.ProcessGroup, buffers: list[Tensor]) -> None:
-        # The backend takes any number of tensors in one broadcast, if they are of one kind.
-        options = BroadcastOptions()
-        options.rootRank, options.asyncOp = 0, False
-        for kind in dict.fromkeys((buffer.device, buffer.dtype) for buffer in buffers):
-            group.broadcast([b for b in buffers if (b.device, b.dtype) == kind], options)
-
-
-def _holds_the_host(buffer: Tensor) -> bool:
-    return not (buffer.is_cpu or buffer.is_floating_point() or buffer.is_complex())
-
-
-def _versions(buffers: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(it), 0 if it.is_inference() else _torch.tensors.version(it)) for it in buffers]
+        self._buffers.share(is_before_forward)

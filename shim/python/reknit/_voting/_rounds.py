@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch.distributed as dist
-from torch import Tensor
 
 from reknit import _torch
 from reknit._distributed import _ddp, _mesh
@@ -203,12 +202,8 @@ class Rounds:
     def share_buffers(self, is_before_forward: bool = False) -> None:
         """BatchNorm's newest statistics live only in rank 0, which may be the next to die."""
         for ddp in _ddp.instances():
-            if buffers := _ddp.shared_buffers(ddp):
-                self._broadcast(ddp.process_group, buffers)
-
-    def _broadcast(self, group: dist.ProcessGroup, buffers: list[Tensor]) -> None:
-        for buffer in buffers:
-            group.broadcast(buffer.detach(), 0).wait()
+            for buffer in _ddp.shared_buffers(ddp):
+                ddp.process_group.broadcast(buffer.detach(), 0).wait()
 
     def _gather(self, mine: T) -> list[T]:
         everyone = [mine] * self.ranks
