@@ -98,3 +98,31 @@ def test_a_write_that_no_version_shows_is_not_taken_for_undone(launch):
         script("model.module.weight.data.add_(1); dist.barrier(); die_once(1)"), ranks=2
     ).finish(1)
     assert "a parameter was changed before the commit point" in run.stderr
+
+
+@simulated_only
+def test_a_donor_without_memory_for_a_communicator_gives_through_the_host(launch):
+    set_up = "state['big'] = torch.nn.Embedding(3000, 1000).to(device)"
+    text = script("inject('full', 0); dist.barrier(); die_once(1)", set_up)
+    run = launch(text, ranks=3, flags="--on-failure repair").finish()
+    assert [it["cause"] for it in run.events("fault")] == ["killed", "communicator"]
+    assert "out of memory" in run.events("fault")[1]["message"] and len(weights(run)) == 3
+
+
+@simulated_only
+def test_garbage_in_a_large_object_of_the_state_is_not_taken_for_undone(launch):
+    set_up = "state['codes'] = codes = reknit.Values(book=torch.ones(1 << 19, device=device))"
+    run = launch(script("inject('garbage', 1); dist.all_reduce(codes.book)", set_up), ranks=2)
+    assert "'codes' was changed before the commit point" in run.finish(1).stderr
+
+
+@simulated_only
+def test_no_worker_aborts_before_all_have_heard_of_the_fault(launch):
+    set_up = "link = reknit._distributed._session.current().link"
+    planted = """
+from simulated.library import Communicator
+usual = Communicator.abort
+Communicator.abort = lambda it: print(json.dumps({"epoch": link.newest_epoch})) or usual(it)
+job = """
+    text = script("inject('error', 1)", set_up).replace("\njob = ", planted)
+    assert {it.get("epoch", 1) for it in launch(text, ranks=3).finish().printed()} == {1}

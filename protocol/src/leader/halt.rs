@@ -20,7 +20,7 @@ pub(super) struct Halt {
     /// A drain that the job cannot train through has begun this halt, with that signal.
     drain: Option<Signal>,
     /// The failed communicator that has begun it.
-    broken: Option<Fault>,
+    broken: Option<Box<Fault>>,
 }
 
 impl Halt {
@@ -60,12 +60,13 @@ impl Halt {
     }
 
     pub(super) fn set_broken(&mut self, fault: Fault) {
-        self.broken = Some(fault);
+        self.broken = Some(Box::new(fault));
     }
 
     /// The first is the root cause. A death breaks communicators too, so one counts only alone.
     pub(super) fn faults(&self) -> &[Fault] {
-        if self.faults.is_empty() { self.broken.as_slice() } else { &self.faults }
+        let broken = self.broken.as_deref().filter(|_| self.faults.is_empty());
+        broken.map_or(&self.faults, std::slice::from_ref)
     }
 
     /// The workers that have failed, and live on to save.

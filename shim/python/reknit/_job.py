@@ -235,7 +235,7 @@ class Job:
                         result = fn()
                     self._rounds.commit("run", name)
                     return result
-                except (Interrupted, Exception) as error:
+                except (Interrupted, Exception, SystemExit) as error:
                     if not self._rounds.was_interrupted(error):
                         raise
                 self._rounds.leave_block()

@@ -6,7 +6,7 @@ abort ends every call as if it had succeeded, and leaves garbage in its outputs.
 A file in the working directory brings a fault about, once, in the first call that finds it:
 `sim-error-SEAT` an error, `sim-hang-SEAT` a kernel that never ends, `sim-garbage-SEAT` garbage and
 an error that only a check would find, `sim-large-garbage-SEAT` the same in a call of over 1 MB,
-and `sim-slow-SEAT` a start that takes the seconds it names.
+`sim-full-SEAT` a pair that lacks memory, and `sim-slow-SEAT` one that takes the seconds it names.
 """
 
 import contextlib
@@ -72,6 +72,8 @@ class Unabortable:
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=30)
         self._gloo = dist.ProcessGroupGloo(store, rank, size, options)
+        if size == 2 and take("full"):
+            raise torch.OutOfMemoryError("out of memory")
         self._rank, self._size, self._error = rank, size, 0
         self._calls, self._aborted, self._lock = queue.Queue(), threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._serve, daemon=True)

@@ -8,7 +8,7 @@ use reknit_events::count;
 use reknit_node::health::xid;
 use reknit_policies::{PolicyPlanner, Tag};
 use reknit_protocol::{
-    Action, Block, Cause, Detector, Event, Fault, Hang, HangKind, HealthIssue, Holder, Loss, Need,
+    Action, Block, Cause, Event, Fault, Hang, HangKind, HealthIssue, Holder, Loss, Need,
     NodeChange, NodeId, Planner, Policy, Raised, Rank, Seat, Signal, Situation, Source, Stage,
     Start, WorkerId,
 };

@@ -12,8 +12,8 @@ use reknit_events::record::{
 use reknit_events::{Entry, Record, count, who};
 use reknit_policies::PolicyPlanner;
 use reknit_protocol::{
-    Action, Cause, Constraints, Detector, Epoch, Event, Fault, Holder, JobConfig, MAX_SEATS, Mesh,
-    NodeChange, Plan, Planner, Policy, Progress, Situation, Stage, Start, Time,
+    Action, Cause, Constraints, Epoch, Event, Fault, Holder, JobConfig, MAX_SEATS, Mesh,
+    NodeChange, Plan, Policy, Progress, Situation, Stage, Start, Time,
 };
 
 use super::{Explanation, answer};

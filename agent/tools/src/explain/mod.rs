@@ -6,7 +6,7 @@ mod logged;
 use reknit_base::error::Error;
 use reknit_config::{ExplainConfig, Subject};
 use reknit_policies::{PolicyPlanner, Reading};
-use reknit_protocol::{Action, Decision, Detector, Event, Planner, Policy, Situation, Warning};
+use reknit_protocol::{Action, Decision, Event, Policy, Situation, Warning};
 
 pub struct Explanation {
     /// The fault, in words.

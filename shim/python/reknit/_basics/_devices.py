@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -64,6 +65,22 @@ def identity(device: torch.device) -> str | None:
     properties = getattr(torch.get_device_module(device), "get_device_properties", None)
     uuid = getattr(properties(device), "uuid", None) if properties else None
     return None if uuid is None else str(uuid)
+
+
+def free_cache(kind: str) -> None:
+    if empty := getattr(torch.get_device_module(kind), "empty_cache", None):
+        empty()
+
+
+@functools.cache
+def side_stream(device: torch.device, _owner: str) -> torch.Stream:
+    """Streams come in turn from a pool for each priority. NCCL's own are of the usual one."""
+    return torch.Stream(device, priority=-1)
+
+
+def is_capturing(device: torch.device) -> bool:
+    asks = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
+    return bool(asks and asks())
 
 
 def mark(device: torch.device) -> torch.Event:

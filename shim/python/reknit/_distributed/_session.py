@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, strided
 
 from reknit import _torch
-from reknit._basics import _devices, _memory, _progress
+from reknit._basics import _devices, _memory, _progress, _writes
 from reknit._basics._call import DTYPE_NAMES, Call, Members
 from reknit._native import SOCKET_VARIABLE, WORKER_VARIABLE, Link, Plan, Ticket, UsageError
 from reknit._transport._delegated_call import Terms
@@ -147,6 +147,8 @@ class Session:
 
     def connect_ahead(self) -> None:
         """A device's library takes seconds for each group, so all connect side by side."""
+        for kind in {kind for *_, kind in self.routes}:
+            _devices.free_cache(kind)  # The library's buffers lie outside PyTorch's allocator.
         for members, call, kind in self.routes:
             self.delegated.connect(self.epoch, self.present(members), call, _devices.home(kind))
 
@@ -261,6 +263,8 @@ class Session:
             if device and self.delegated.moves_directly(device.type):
                 _devices.note_home(device)
                 self.routes.note(members, call, device.type)
+            if device and self._is_in_loop:
+                _writes.note(call.outputs)
             terms = Terms(ticket, self.rules.is_checked_later(call))
             work = self.delegated.submit(self.epoch, present, call, terms)
         elif background:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reknit import _torch
+from reknit._basics import _writes
 from reknit._basics._errors import Stranded
 from reknit._distributed import _ddp
 
@@ -24,16 +25,18 @@ _WAY_OUT = (
 class _Value:
     """What one tensor held. It is copied if it must be, or if that is free, and else watched."""
 
-    __slots__ = ("_copy", "_lazy", "_tensor", "_version")
+    __slots__ = ("_copy", "_lazy", "_tensor", "_version", "_writes")
 
     def __init__(self, tensor: Tensor, must_copy: bool) -> None:
         self._tensor, self._copy = tensor, _torch.tensors.lazy_copy(tensor)
         self._lazy, self._version = self._copy is not None, _torch.tensors.version(tensor)
+        self._writes = _writes.count()
         if must_copy:
             self.copy()
 
     def has_changed(self) -> bool:
-        return _torch.tensors.version(self._tensor) != self._version
+        is_same = _torch.tensors.version(self._tensor) == self._version
+        return not is_same or _writes.has_any_since(self._tensor, self._writes)
 
     def copy(self) -> None:
         if self._copy is None and not self.has_changed():

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reknit._basics import _memory, _progress
+from reknit._basics import _devices, _memory, _progress
 from reknit._basics._call import Call, Members
 from reknit._basics._errors import JoinRefused
 from reknit._distributed._session import Session
@@ -85,14 +85,29 @@ class _Pair:
             if self._session.is_halted:
                 raise Interrupted("a worker was lost, so the state has not arrived")
             self.tell("intact")
+        self._session.delegated.close_group(self._members)
+
+    def _agree_on_direct(self) -> bool:
+        is_willing = not self._session.delegated.has_failed_a_transfer
+        if self._rank:
+            self.tell(is_willing)
+            return bool(self.hear())
+        self.tell(is_agreed := bool(self.hear()) and is_willing)
+        return is_agreed
 
     def plan(self, forms: dict[int, Any], may_be_direct: bool) -> None:
+        sizes = {index: _codec.bytes_of(form) for index, form in forms.items()}
+        moves = self._session.delegated.moves_directly
+        direct = [
+            at for at, form in forms.items() if may_be_direct and sizes[at] and moves(form[3])
+        ]
+        if direct and self._agree_on_direct():
+            _devices.free_cache(forms[direct[0]][3])
+            self.direct = direct
+        for index in self.direct:
+            del sizes[index]
         room = 0
-        for index, form in forms.items():
-            size = _codec.bytes_of(form)
-            if may_be_direct and size and self._session.delegated.moves_directly(form[3]):
-                self.direct.append(index)
-                continue
+        for index, size in sizes.items():
             if room <= 0:
                 self.batches.append([])
                 room = BATCH
@@ -166,6 +181,7 @@ def _move(
 
 
 def _move_directly(
+    session: Session,
     pairs: list[_Pair],
     buffer: Callable[[_Pair, int], Tensor],
     settle: Callable[[int, Tensor], None] | None = None,
@@ -177,8 +193,11 @@ def _move_directly(
     finally:
         for work in works:
             work.is_success()
-    for work in works:
-        work.wait()
+    try:
+        for work in works:
+            work.wait()
+    except Exception as error:
+        session.delegated.fail_transfer(session.epoch, error)
     for pair in pairs:
         if pair.direct:
             pair.confirm_direct()
@@ -233,7 +252,7 @@ def _give(
                 }
                 pair.tell(list(offers[pair]))
             pair.plan({i: _codec.form_of(t) for i, t in offers[pair].items()}, may_be_direct)
-        _move_directly(list(offers), lambda pair, index: _dense(offers[pair][index]))
+        _move_directly(session, list(offers), lambda pair, index: _dense(offers[pair][index]))
         _move(list(offers), lambda pair, index: _codec.pack(offers[pair][index].detach())[1])
 
 
@@ -280,6 +299,6 @@ def _take(
         first.plan({index: forms[index] for index in rest}, may_be_direct)
         landing = Landing(forms, names, homes)
         pairs.append(first)
-        _move_directly(pairs, lambda _, index: landing.buffer(index, True), landing.settle)
+        _move_directly(session, pairs, lambda _, index: landing.buffer(index, True), landing.settle)
         _move(pairs, lambda _, index: landing.buffer(index, False), landing.settle)
     return message, landing.tensors

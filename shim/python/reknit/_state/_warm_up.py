@@ -1,7 +1,8 @@
 """Lets a joiner compile and allocate before it enters, while the others train on.
 
-A founder notes how its first steps call the compiled modules. A joiner makes the same calls with
-zeros, forward and backward. It runs no step of the script's, whose code might log or save.
+A founder notes how its first steps call the compiled modules. A joiner makes the same calls,
+forward and backward, with ones for floats. Other tensors may be indices, and keep their values. It
+runs no step of the script's, whose code might log or save.
 """
 
 from __future__ import annotations
@@ -9,13 +10,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
+import zlib
+from base64 import b64decode, b64encode
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from reknit import _torch
-from reknit._basics import _devices, _progress
+from reknit._basics import _devices, _memory, _progress
 from reknit._distributed._session import Session
 from reknit._native import UsageError
 
@@ -24,7 +29,7 @@ from ._state import State, put_buffer
 
 # Dynamo compiles again when it first sees a shape or a number change.
 _STEPS = 3
-_MOST_PASSES, _MOST_BYTES = 8, 1 << 16
+_MOST_PASSES, _MOST_BYTES = 8, 1 << 19
 
 
 def _compiled_modules(state: State) -> dict[str, nn.Module]:
@@ -41,6 +46,7 @@ def _compiled_modules(state: State) -> dict[str, nn.Module]:
 class PassRecorder:
     def __init__(self, state: State, session: Session) -> None:
         self._session, self._steps, self._is_new = session, 0, False
+        self._seen: list[Any] = []
         self._passes: list[Any] = []
         self._stops = [
             _torch.graphs.before_calls(module, functools.partial(self._note, name, module))
@@ -64,10 +70,12 @@ class PassRecorder:
                     if torch.is_autocast_enabled(kind)
                 },
             }
-            has_room = len(self._passes) < _MOST_PASSES and len(json.dumps(described)) < _MOST_BYTES
-            if has_room and described not in self._passes:
-                self._passes.append(described)
-                self._is_new = True
+            if len(self._seen) < _MOST_PASSES and described not in self._seen:
+                self._seen.append(described)
+                whole = described | {"values": list(map(_values_of, encoder.tensors))}
+                if len(json.dumps(whole)) <= _MOST_BYTES:
+                    self._passes.append(whole)
+                    self._is_new = True
 
     def on_commit(self) -> None:
         if self._is_new:
@@ -78,6 +86,19 @@ class PassRecorder:
             self._stops.pop()()
 
 
+def _values_of(tensor: Tensor) -> str | None:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return None
+    return b64encode(zlib.compress(_memory.read(_codec.pack(tensor)[1]), 1)).decode()
+
+
+def _tensor_of(form: list[Any], values: str | None) -> Tensor:
+    host = _codec.allocate(form).fill_(1)
+    if values:
+        _memory.write(host, zlib.decompress(b64decode(values)))
+    return _codec.unpack(form, host)
+
+
 def _originals(arguments: Any, encoder: _codec.Encoder) -> list[Tensor]:
     """The encoder's are detached."""
     given = filter(_codec.is_tensor, _torch.graphs.tensors_in(arguments))
@@ -86,7 +107,18 @@ def _originals(arguments: Any, encoder: _codec.Encoder) -> list[Tensor]:
 
 
 def warm_up(state: State, session: Session) -> None:
-    modules = _compiled_modules(state) if session.recorded_passes else {}
+    """A kernel's failed assertion ends a joiner. The seat's next one then does without."""
+    begun = Path(f"{os.environ['REKNIT_WORKER_SOURCES']}-warm-up-{session.seat}")
+    if session.recorded_passes and not begun.exists():
+        begun.touch()
+        _run_all(state, session)
+        if device := _devices.of(state.parameters()):
+            _devices.finish_stream(device)
+        begun.unlink()
+
+
+def _run_all(state: State, session: Session) -> None:
+    modules = _compiled_modules(state)
     for described in session.recorded_passes:
         if (root := modules.get(described["module"])) is None:
             continue
@@ -96,7 +128,7 @@ def warm_up(state: State, session: Session) -> None:
             for part in root.modules()
             for name, buffer in _torch.tensors.own_buffers(part).items()
         ]
-        # A model may refuse zeros. It then compiles in its first step, as it would have anyway.
+        # A model may refuse such inputs. It then compiles in its first step.
         with (
             _progress.label("warm-up"),
             session.rules.skipping_calls(),
@@ -114,8 +146,10 @@ def warm_up(state: State, session: Session) -> None:
 
 def _run(root: nn.Module, described: dict[str, Any]) -> None:
     tensors = [
-        _codec.unpack(form, _codec.allocate(form).zero_()).requires_grad_(wants_grad)
-        for form, wants_grad in described["tensors"]
+        _tensor_of(form, values).requires_grad_(wants_grad)
+        for (form, wants_grad), values in zip(
+            described["tensors"], described["values"], strict=True
+        )
     ]
     args, options = _codec.decode(described["arguments"], tensors)
     if root.training != described["training"]:

@@ -154,14 +154,10 @@ def nccl_options(timeout: timedelta, given: Any) -> Any:
     return options
 
 
-def configure(backend: Any, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+def configure(backend: Any, handles: list[str], timeout: timedelta) -> None:
     """Connects a backend that was made with ``enable_reconfigure``."""
-    store.set(f"handle {rank}", backend.get_reconfigure_handle())
     options = c10d.ReconfigureOptions()  # type: ignore[attr-defined]
-    options.handles = [
-        it.decode() for it in store.multi_get([f"handle {at}" for at in range(size)])
-    ]
-    options.uuid, options.timeout = 1, timeout
+    options.handles, options.uuid, options.timeout = handles, 1, timeout
     backend.reconfigure(options).wait()
 
 

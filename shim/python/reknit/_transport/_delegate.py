@@ -42,6 +42,8 @@ _SIGNS_OF_A_LOSS = (
 )
 _SIGNS_OF_A_MISTAKE = "timed out", "invalid usage", "invalid argument", "out of memory"
 _BRIEFLY = timedelta(seconds=3)
+# By then the leader has given up any worker that has not answered its halt.
+_HALT_SECONDS = 10.0
 
 
 @dataclass
@@ -60,8 +62,9 @@ class Shared(NamedTuple):
     link: Link
     threads: Threads
     stream_waits: StreamWaits
-    # Hears of a failure, by its epoch and its reason.
-    on_failure: Callable[[int, str], None]
+    is_closed: threading.Event
+    # Hears of a failure, by its epoch and its reason. Gives whether a halt will follow.
+    on_failure: Callable[[int, str], bool]
 
 
 class Delegate:
@@ -83,7 +86,7 @@ class Delegate:
         self._line: list[DelegatedCall] | None = []
         self._unfinished: set[DelegatedCall] = set()
         self._failure: BaseException | None = None
-        self.is_aborted = False
+        self.is_aborted = self._is_reported = False
         self.cannot_abort = _name_if_stuck(offer.library) if offer else None
         self._has_met, self._has_no_line = threading.Event(), threading.Event()
         self._has_stopped = threading.Event()
@@ -133,7 +136,9 @@ class Delegate:
             self._report("its library reports an error")
 
     def _report(self, reason: str) -> None:
-        self._shared.on_failure(self.epoch, f"group {self.members.name}: {reason}")
+        if not self._link.is_halted(self.epoch):
+            reason = f"group {self.members.name}: {reason}".partition("\n")[0]
+            self._is_reported = self._shared.on_failure(self.epoch, reason)
 
     def poll(self, has_ended: Callable[[], bool]) -> None:
         """Waits on the host, and raises unless the call has really succeeded."""
@@ -152,18 +157,13 @@ class Delegate:
         try:
             self.poll(has_ended)
         except Exception as error:
-            self.stop()
+            self.stop_for(error)
             self.raise_for(error)
 
     def raise_for(self, error: BaseException) -> NoReturn:
         """A dead peer's socket closes before the leader, who alone may, has said who is lost."""
-        text = str(error).lower()
-        is_a_loss = isinstance(error, ConnectionError) or (
-            any(sign in text for sign in _SIGNS_OF_A_LOSS)
-            and not any(sign in text for sign in _SIGNS_OF_A_MISTAKE)
-        )
-        if is_a_loss and not self._link.is_halted(self.epoch):
-            self._report(str(error).partition("\n")[0])
+        if is_a_loss := _is_a_loss(error):
+            self._report(str(error))
         patience = self.members.timeout if is_a_loss else _BRIEFLY
         if self._link.await_halt(self.epoch, list(self.members.seats), patience):
             raise Interrupted("a worker was lost, so this collective cannot complete")
@@ -196,7 +196,24 @@ class Delegate:
         self.abort()
         self._has_stopped.wait()
 
+    def stop_for(self, error: BaseException) -> None:
+        if _is_a_loss(error):
+            self._report(str(error))
+        self.stop()
+
+    def _await_next_plan(self) -> None:
+        """An aborted kernel may pass its garbage on. A plan shows that every peer has heard of the
+        halt, and so trusts no more results."""
+        link, deadline = self._link, time.monotonic() + _HALT_SECONDS
+        while link.newest_epoch <= self.epoch and time.monotonic() < deadline:
+            is_out = link.is_parting or link.plan is None  # The halt is over then too.
+            if is_out or self._shared.is_closed.wait(_NAP_SECONDS * 5):
+                return
+
     def _stop(self, built: Built | None) -> None:
+        is_a_fault = self._is_reported or self._link.is_halted(self.epoch)
+        if built and built.library.is_on_stream and is_a_fault:
+            self._await_next_plan()
         is_locked = self._issuing.acquire(timeout=_ISSUE_SECONDS)
         try:
             if built:
@@ -234,7 +251,7 @@ class Delegate:
                 self._meet()
             except BaseException as error:
                 with self._lock:
-                    self._failure = self._failure or error
+                    self._failure = self._failure or error.with_traceback(None)
                 return self.abort()
             while True:
                 with self._lock:
@@ -300,14 +317,22 @@ class Delegate:
 
     def _make_first_call(self, library: Library) -> None:
         """It waits until the peers' devices are connected, and no abort may end that."""
-        with torch.Stream(self.device):
+        with _devices.side_stream(self.device, self.members.name):
             one = [torch.zeros(1, device=self.device)]
             message = Call("recv", [], one) if library.rank else Call("send", one, [], root=1)
             with self._issuing:
-                library.connect()
+                library.connect(lambda: self.is_aborted)
                 call = message if self._is_a_pair else Call("all_reduce", [], one)
                 work = issue(library, call, self.members.timeout).work
             self.poll(work.is_completed)
+
+
+def _is_a_loss(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, ConnectionError) or (
+        any(sign in text for sign in _SIGNS_OF_A_LOSS)
+        and not any(sign in text for sign in _SIGNS_OF_A_MISTAKE)
+    )
 
 
 def _name_if_stuck(library: Library) -> str | None:

@@ -34,7 +34,7 @@ class Communicator(Protocol):
 
     def check_later(self, ticket: Ticket | None) -> None: ...
 
-    def stop(self) -> None: ...
+    def stop_for(self, error: BaseException) -> None: ...
 
     def raise_for(self, error: BaseException) -> NoReturn: ...
 
@@ -56,12 +56,13 @@ class DelegatedCall:
         try:
             with contextlib.ExitStack() as stack:
                 if self._device and self._inputs_are_ready:
-                    stack.enter_context(torch.Stream(self._device))
+                    name = self._communicator.members.name
+                    stack.enter_context(_devices.side_stream(self._device, name))
                     _devices.follow(self._device, self._inputs_are_ready)
                 timeout = self._communicator.members.timeout
                 self._running = library, issue(library, self._call, timeout)
         except Exception as error:
-            self._error = error
+            self._error = error.with_traceback(None)
         self._issued.set()
 
     def fail(self, error: BaseException) -> None:
@@ -97,9 +98,10 @@ class DelegatedCall:
                     else:
                         self._hold_host(library, issued)
                 except Exception as error:
-                    self._error = error
-                    if library.is_on_stream:
-                        self._communicator.stop()  # Until then its kernel may write to the tensors.
+                    # Its frames would keep the tensors and the library until a garbage collection.
+                    self._error = error.with_traceback(None)
+                    if library.is_on_stream:  # Until then its kernel may write to the tensors.
+                        self._communicator.stop_for(error)
                 else:
                     self._communicator.note_end(self)
                 self._running = None

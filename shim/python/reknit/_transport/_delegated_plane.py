@@ -7,10 +7,11 @@ import logging
 import os
 import threading
 from datetime import timedelta
+from typing import NoReturn
 
 import torch
 
-from reknit._basics import _devices
+from reknit._basics import _devices, _progress
 from reknit._basics._call import Call, Members
 from reknit._native import Interrupted, Link, UsageError
 
@@ -35,8 +36,13 @@ class DelegatedPlane:
         self._idle: dict[str, tuple[Built, dict[int, int]]] = {}
         self._workers: dict[int, int] = {}
         self._threads, self._stream_waits = Threads(), StreamWaits()
-        self._shared = Shared(link, self._threads, self._stream_waits, self._on_failure)
-        self._can_redo, self._failed_epoch, self._is_closed = False, -1, False
+        self._is_closed = threading.Event()
+        self._shared = Shared(
+            link, self._threads, self._stream_waits, self._is_closed, self._on_failure
+        )
+        self._can_redo, self._failed_epoch = False, -1
+        # A transfer of state through a library has failed here, so the next takes host memory.
+        self.has_failed_a_transfer = False
         self._without_library: set[str] = set()
         self._newest_epoch = 0
         self._has_news: threading.Event | None = None
@@ -73,6 +79,11 @@ class DelegatedPlane:
             raise UsageError(f"{call.kind} cannot take the {call.op} of {call.dtype}")
         if is_bitwise and device != _devices.HOST:  # NCCL has no such reductions.
             return False
+        if device != _devices.HOST and _devices.is_capturing(device):
+            raise UsageError(
+                f"{call.kind} is being captured in a graph, which would outlive its communicator; "
+                "capture only the computation"
+            )
         if call.root is None:
             raise UsageError(
                 "a receive from any rank needs the native plane; name src, or give --plane native"
@@ -138,10 +149,23 @@ class DelegatedPlane:
         """In a Job's loop, the leader answers a failed communicator with a new epoch."""
         self._can_redo = is_allowed
 
-    def _on_failure(self, epoch: int, reason: str) -> None:
+    def _on_failure(self, epoch: int, reason: str) -> bool:
         if self._can_redo and epoch > self._failed_epoch:
             self._failed_epoch = epoch
             self._link.report_broken(epoch, reason)
+        return self._can_redo
+
+    def fail_transfer(self, epoch: int, error: Exception) -> NoReturn:
+        """Such as for lack of memory for one more communicator, which must not end a donor."""
+        self.has_failed_a_transfer = True
+        self._on_failure(epoch, f"the transfer of state: {error}".partition("\n")[0])
+        with _progress.Waiting():
+            self._link.await_halt(epoch, [], timedelta.max)
+        raise Interrupted("the state has not arrived")
+
+    def close_group(self, members: Members) -> None:
+        for name in [name for name in self._delegates if name.startswith(f"{members.name} on ")]:
+            self._delegates.pop(name).abort()
 
     def _on_devices(self) -> list[Delegate]:
         return [it for it in list(self._delegates.values()) if it.device != _devices.HOST]
@@ -161,12 +185,13 @@ class DelegatedPlane:
                 )
 
     def abort(self) -> None:
+        """For a worker that is about to end."""
         self._can_redo = False
+        self._is_closed.set()
         for delegate in list(self._delegates.values()):
             delegate.halt()
 
     def close(self) -> None:
-        self._is_closed = True
         self.switch({})
         self._threads.join()
 
@@ -188,7 +213,7 @@ class DelegatedPlane:
             self._halt_what_is_over()
 
     def _look_every(self) -> timedelta:
-        return timedelta.max if self.takes_host_tensors or self._is_closed else _LOOK_EVERY
+        return timedelta.max if self.takes_host_tensors or self._is_closed.is_set() else _LOOK_EVERY
 
     def _look(self) -> None:
         """The script may be blocked in the device's driver, where it would see no error."""
@@ -196,7 +221,9 @@ class DelegatedPlane:
             for delegate in self._on_devices():
                 with _devices.using(delegate.device):
                     delegate.look_for_a_failure()
-            self._stream_waits.show()
+            for delegate in self._on_devices()[:1]:
+                with _devices.using(delegate.device):
+                    self._stream_waits.show()
 
     def _halt_what_is_over(self) -> None:
         for delegate in list(self._delegates.values()):

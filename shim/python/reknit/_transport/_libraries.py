@@ -6,7 +6,9 @@ import contextlib
 import functools
 import os
 import threading
+import time
 import warnings
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -52,7 +54,7 @@ class Library:
         """It refuses a group in which two ranks give the same."""
         return _devices.identity(device)
 
-    def connect(self) -> None:
+    def connect(self, is_aborted: Callable[[], bool]) -> None:
         """The part of its start that an abort may end."""
 
     def has_failed(self) -> bool:
@@ -124,12 +126,18 @@ class Nccl(Library):
             return None
         return f"{os.environ.get('NCCL_HOSTID')} {_devices.identity(device)}"
 
-    def connect(self) -> None:
-        if self._revokes:
-            place = self._place
-            _torch.groups.configure(self.backend, place.store, self.rank, self.size, _START_TIMEOUT)
-        else:
+    def connect(self, is_aborted: Callable[[], bool]) -> None:
+        if not self._revokes:
             self.backend.eager_connect_single_device(self.device)
+            return
+        store, keys = self._place.store, [f"handle {rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], self.backend.get_reconfigure_handle())
+        while not store.check(keys):
+            if is_aborted():
+                raise ConnectionError("it was aborted as it connected")
+            time.sleep(0.002)
+        handles = [handle.decode() for handle in store.multi_get(keys)]
+        _torch.groups.configure(self.backend, handles, _START_TIMEOUT)
 
 
 class Registered(Library):

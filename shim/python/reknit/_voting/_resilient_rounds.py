@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from torch import Tensor
 
 from reknit import _torch
-from reknit._basics import _frames, _progress
+from reknit._basics import _frames, _progress, _writes
 from reknit._distributed import _accelerate, _ddp
 from reknit._distributed._buffers import SharedBuffers
 from reknit._distributed._session import Session
@@ -157,6 +157,7 @@ class ResilientRounds(Rounds):
         return Snapshot(self.state, whole) if self._keeps_snapshots else None
 
     def begin_step(self, whole: bool) -> None:
+        _writes.forget()
         self._at_edge, self._keeps_whole = self._snapshot(whole), whole
         self._edge_step, self._first_node = self.next_step, _torch.tensors.next_node_number()
 
