@@ -8,7 +8,7 @@ ON_SIM := REKNIT_TEST_DEVICE=sim
 GPU ?= cuda
 # What is run again with its tensors on a device.
 ON_A_DEVICE := tests/recovery/test_recovery.py tests/backend/test_layouts.py
-FEW_ON_A_DEVICE := -k 'devices or every_point and repair or donors_die and repair or to_one or matches_one_process'
+FEW_ON_A_DEVICE := -k 'devices or healthy_device or every_point and repair or donors_die and repair or to_one or matches_one_process'
 # More than there may be cores, since tests spend much of their time in waits.
 PYTEST := pytest -n 4 --dist worksteal
 NATIVE := Cargo.toml Cargo.lock pyproject.toml \
@@ -44,7 +44,8 @@ test-full: .venv/built .venv/full .venv/tools .venv/cluster/bin/helm .venv-oldes
 # These two use $(PYTHON) as it is, with reknit's wheel installed, and for the first also pytest.
 test-gpu:
 	REKNIT_TEST_DEVICE=$(GPU) timeout 8m $(PYTHON) -m pytest -m 'not (soak or simulated)' \
-		$(FEW_ON_A_DEVICE) tests/devices $(ON_A_DEVICE)
+		$(FEW_ON_A_DEVICE) tests/devices $(ON_A_DEVICE) \
+		tests/health/test_health.py::test_a_healthy_device_passes_its_test
 
 bench-gpu:
 	timeout 8m $(PYTHON) benches/devices.py --device $(GPU) steps memory

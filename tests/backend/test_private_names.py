@@ -1,6 +1,7 @@
 """What reknit._torch assumes of PyTorch's private names, so that a new release fails here first."""
 
 import contextlib
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -210,7 +211,10 @@ def test_wrappers_are_left_out_of_a_checkpoints_names(world):
 
 
 def test_nccls_options_and_calls_have_the_names_that_are_used():
-    options = _torch.groups.nccl_options(timedelta(seconds=5))
+    given = dist.ProcessGroupNCCL.Options()
+    given.is_high_priority_stream, given.config.max_ctas = True, 7
+    options = _torch.groups.nccl_options(timedelta(seconds=5), given)
+    assert options.is_high_priority_stream and options.config.max_ctas == 7
     options.config.blocking = 0
     assert (
         options.config.blocking == 0 and len(dist.ProcessGroupNCCL.get_runtime_nccl_version()) == 3
@@ -219,9 +223,39 @@ def test_nccls_options_and_calls_have_the_names_that_are_used():
         assert hasattr(dist.ProcessGroupNCCL, name)
     if hasattr(dist, "ProcessGroupNCCL2"):
         assert "device_id" in dist.ProcessGroupNCCL2.__init__.__doc__
-        assert hasattr(dist.ProcessGroupNCCL2, "set_timeout")
+        options.enable_reconfigure = True
+        assert hasattr(dist.ProcessGroupNCCL2, "get_reconfigure_handle")
+        # Gloo is connected by the same calls, and needs no GPU.
+        device = dist.ProcessGroupGloo.create_device("127.0.0.1")
+        of_gloo = _torch.groups.gloo_options(device, timedelta(seconds=5))
+        of_gloo.enable_reconfigure = True
+        gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, of_gloo)
+        _torch.groups.configure(gloo, [gloo.get_reconfigure_handle()], timedelta(seconds=5))
+        gloo.allreduce([torch.ones(1)]).wait()
     assert _torch.groups.all_gather_single(dist.ProcessGroupNCCL)
     assert _torch.groups.reduce_scatter_single(dist.ProcessGroupNCCL)
+
+
+def test_only_an_abort_of_a_backends_own_counts():
+    class Own(dist.ProcessGroup):
+        def abort(self):
+            pass
+
+    class Inherited(dist.ProcessGroup):
+        pass
+
+    assert _torch.groups.own_abort(Own(0, 1)) and not _torch.groups.own_abort(Inherited(0, 1))
+
+
+def test_only_the_activations_of_newer_nodes_are_freed():
+    weight = torch.ones(2, requires_grad=True)
+    older = weight.tanh()
+    since = _torch.tensors.next_node_number()
+    saved = weakref.ref((newer := (older * 2).sin()).grad_fn._saved_self.untyped_storage())
+    assert saved() is not None
+    _torch.tensors.free_activations([newer], since)
+    assert saved() is None
+    older.sum().backward()
 
 
 def test_a_loaders_iterator_tells_of_each_batch(monkeypatch):
