@@ -206,7 +206,8 @@ impl Worker {
         };
         // A joiner that never loaded did not vote, so nothing can have passed on its behalf.
         let voted = self.commit.is_some() || told.number == 1 && self.is_founding();
-        if voted && told.number > self.number() {
+        // The others may have gone on for several rounds without a leaver.
+        if voted && told.number == self.number() + 1 {
             let commit = told.clone();
             // The script stays in the halted epoch, as the survivors who passed the vote do.
             self.act_on(commit.clone());

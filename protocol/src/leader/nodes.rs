@@ -139,6 +139,10 @@ impl<P: Policy> Leader<P> {
             for event in self.policy.briefing(&self.plan) {
                 self.tell(id, FromAgent::Event(event));
             }
+            // It may come to lead, and be the only one left that could know.
+            if self.attempt.loop_state.is_released() {
+                self.order(id, Order::Release(self.plan.epoch));
+            }
         }
         if let Some(block) = block {
             self.seat(id, block, &left_empty);

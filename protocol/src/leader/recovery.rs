@@ -195,8 +195,8 @@ impl<P: Policy> Leader<P> {
             return Vec::new();
         }
         let has_state = |holder: &Holder| halt.has_state(holder.worker) == Some(true);
-        let copies: Vec<_> =
-            self.plan.holders().filter(|holder| has_state(holder)).cloned().collect();
+        let is_copy = |holder: &&Holder| has_state(holder) && !self.has_failed(holder.worker);
+        let copies: Vec<_> = self.plan.holders().filter(is_copy).cloned().collect();
         let are_needed = !self.plan.has_all_state(&copies);
         self.attempt.members.take_leavers(|holder| are_needed && has_state(holder))
     }

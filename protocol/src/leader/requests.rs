@@ -214,7 +214,11 @@ impl<P: Policy> Leader<P> {
 
     /// Faults may have left a node with state that no replica can be made whole without.
     fn call_off_drains(&mut self) {
-        let keeps = |node: &NodeId| self.plan.keepers.iter().any(|holder| holder.node == *node);
+        let waits = self.plan.hold && !self.plan.is_at_edge();
+        let keeps = |node: &NodeId| {
+            self.plan.keepers.iter().any(|holder| holder.node == *node)
+                || waits && self.plan.holders().all(|holder| holder.node == *node)
+        };
         let needed =
             self.roster.withdrawing().iter().filter(|node| self.is_running() && keeps(node));
         for node in needed.cloned().collect::<Vec<_>>() {

@@ -58,8 +58,8 @@ impl Local {
 
     pub(super) fn note(&mut self, notice: &Notice) {
         use Notice::{
-            Broken, Closed, Constrained, Entered, Exiting, HoldsBack, Hosting, Progress, Ready,
-            Saves, Started,
+            Broken, Closed, Constrained, Entered, HoldsBack, Hosting, Progress, Ready, Saves,
+            Started,
         };
         if matches!(
             notice,
@@ -72,7 +72,6 @@ impl Local {
                 | Constrained(_)
                 | HoldsBack { .. }
                 | Broken { .. }
-                | Exiting(_)
                 | Progress(_)
         ) {
             self.told.retain(|older| discriminant(older) != discriminant(notice));

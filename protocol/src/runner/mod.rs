@@ -115,6 +115,8 @@ pub struct Runner {
     ends: Vec<(WorkerId, Notice)>,
     /// Of the workers in `ends`.
     last_words: BTreeMap<WorkerId, Notice>,
+    /// It outlasts the worker, which may have saved a part that the others' would complete.
+    exiting: BTreeMap<WorkerId, Notice>,
     clearing: Option<Clearing>,
     last_save: LastSave,
     progress: Option<Progress>,
@@ -141,6 +143,7 @@ impl Runner {
             workers: BTreeMap::new(),
             ends: Vec::new(),
             last_words: BTreeMap::new(),
+            exiting: BTreeMap::new(),
             clearing: None,
             last_save: LastSave::Unspoken,
             progress: None,
@@ -226,7 +229,11 @@ impl Runner {
             released: self.released,
             newest_worker: self.newest_worker,
             live: live().map(|(_, local)| &local.holder).chain(waiting).cloned().collect(),
-            notices: told.chain(self.last_words.clone()).chain(self.ends.iter().cloned()).collect(),
+            notices: told
+                .chain(self.exiting.clone())
+                .chain(self.last_words.clone())
+                .chain(self.ends.iter().cloned())
+                .collect(),
         })
     }
 
@@ -253,6 +260,7 @@ impl Runner {
         let named = || plan.holders().chain(&plan.leavers);
         self.ends.retain(|(worker, _)| named().any(|holder| holder.worker == *worker));
         self.last_words.retain(|worker, _| self.ends.iter().any(|(ended, _)| ended == worker));
+        self.exiting.retain(|worker, _| named().any(|holder| holder.worker == *worker));
         if plan.is_at_edge() {
             // A joiner may have died while the plan that names it was on its way.
             for holder in &plan.members {
@@ -432,6 +440,8 @@ impl Runner {
             self.note_end(worker, notice.clone());
         } else if matches!(notice, Notice::LastWords(_)) {
             self.last_words.insert(worker, notice.clone());
+        } else if matches!(notice, Notice::Exiting(_)) {
+            self.exiting.insert(worker, notice.clone());
         }
         self.outputs.push_back(Output::ToLeader(worker, notice));
     }

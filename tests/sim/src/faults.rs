@@ -7,7 +7,7 @@ use reknit_protocol::{
     ToRunner, agent, runner,
 };
 
-use crate::network::{Host, STORE};
+use crate::network::{Host, Lane, Message, STORE};
 use crate::node::{killed, name};
 use crate::world::World;
 
@@ -115,7 +115,9 @@ impl World {
             if script.is_some_and(|script| script.fail(hangs, &mut self.status_cache)) && hangs {
                 let hang = Cause::Hung(Box::new(Hang::of(HangKind::Deadlocked, Duration::ZERO)));
                 let notice = ToRunner::Notice(Notice::Failed(hang));
-                self.drive_runner(host, runner::Input::Message(worker, notice));
+                // A runner has read all that a worker has said long before it finds a hang.
+                let found = Message::Runner(runner::Input::Message(worker, notice));
+                self.send(host, host, Lane::FromWorker(worker), found);
             }
             self.wake(host, worker);
         }

@@ -299,12 +299,16 @@ impl World {
         assert!(self.nodes[host].processes.is_empty(), "invariant 9: workers are left behind");
         self.trace(format_args!("{host} exits: {outcome:?}"));
         let was_drained = self.nodes[host].is_draining && matches!(outcome, Outcome::Stopped(_));
+        // A stop does not wait for the store, so one that is cut off cannot learn of another end.
+        let is_outdated = matches!(outcome, Outcome::Stopped(_))
+            && !(self.network.connects(host, STORE) && self.network.connects(STORE, host))
+            && self.store.ledger().is_some_and(|ledger| ledger.ended.is_some());
         self.nodes[host].runner = None;
         self.stop_agent(host, true, false);
         self.power_off(host, true);
         if was_drained {
             self.within(40, Later::Boot(host));
-        } else {
+        } else if !is_outdated {
             self.outcomes.push(outcome);
         }
     }

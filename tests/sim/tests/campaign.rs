@@ -138,6 +138,37 @@ fn an_operators_drain_is_called_off_when_its_node_has_the_last_copy() {
 }
 
 #[test]
+fn an_operators_drain_is_called_off_when_the_job_waits_on_its_node_alone() {
+    judge(Scenario::of(71645), &run(Scenario::of(71645), 71645));
+}
+
+#[test]
+fn a_job_ends_when_its_leader_is_lost_after_the_loop() {
+    for seed in [11153, 30059, 42754] {
+        judge(Scenario::of(seed), &run(Scenario::of(seed), seed));
+    }
+}
+
+#[test]
+fn a_leaver_does_not_take_a_later_round_for_the_one_it_voted_in() {
+    for seed in [46702, 58480, 76710] {
+        judge(Scenario::of(seed), &run(Scenario::of(seed), seed));
+    }
+}
+
+#[test]
+fn a_new_leader_knows_of_the_parts_that_workers_saved_as_they_left() {
+    for seed in [37113, 114254] {
+        run(gentle(seed), seed);
+    }
+}
+
+#[test]
+fn leavers_save_when_those_who_were_to_stay_have_failed() {
+    run(gentle(160393), 160393);
+}
+
+#[test]
 fn one_seed_replays_a_run() {
     assert_eq!(run(Scenario::of(4), 4).events, run(Scenario::of(4), 4).events);
 }
