@@ -126,3 +126,22 @@ Communicator.abort = lambda it: print(json.dumps({"epoch": link.newest_epoch})) 
 job = """
     text = script("inject('error', 1)", set_up).replace("\njob = ", planted)
     assert {it.get("epoch", 1) for it in launch(text, ranks=3).finish().printed()} == {1}
+
+
+@simulated_only
+def test_gradients_stay_in_their_buckets_through_a_redo_and_a_resume(launch):
+    def train(fault="pass", end=8, folder=None):
+        set_up = (
+            "model = DDP(torch.nn.Sequential(model.module, torch.nn.Linear(1, 64)).to(device), "
+            "gradient_as_bucket_view=True); optimizer = torch.optim.Adam(model.parameters()); "
+            "state = {'model': model, 'optimizer': optimizer}"
+        )
+        text = script(fault, set_up, f"checkpoint_dir={folder and str(launch.folder / folder)!r}")
+        text = text.replace("zero_grad()", "zero_grad(False)").replace("steps(8)", f"steps({end})")
+        moments = "[it['exp_avg'].tolist() for it in optimizer.state.values()]"
+        text = text.replace("model.module.weight[0].tolist()", moments)
+        return weights(launch(text, ranks=3).finish())
+
+    calm = train()
+    assert train("inject('error', 1)") == calm
+    assert train(end=5, folder="saved") != calm and train(folder="saved") == calm

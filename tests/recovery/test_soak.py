@@ -84,6 +84,7 @@ def test_no_guarantee_breaks_under_a_mix_of_every_drill(launch, operator, tmp_pa
     left, samples = kinds(rng), []
     with supervised(cluster, "abc", tmp_path_factory.mktemp("s"), "--config", policy) as agents:
         operator.trains_with(6)
+        operator("checkpoint")  # A worker's first one loads code, whenever it comes.
         lasting = {
             "store": store.process.pid,
             "agent": agents["a"].process.pid,

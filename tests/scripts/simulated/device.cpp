@@ -293,6 +293,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex index) const override { return machine.used >> index & 1; }
   c10::DeviceIndex deviceCount() const override { return DEVICES; }
   c10::DeviceIndex getCurrentDevice() const override { return current_device; }
+  bool isPinnedPtr(const void*) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   void resizePrivateUse1Bytes(const Storage& storage, size_t bytes) const override {
     c10::DeviceGuard guard(storage.device());

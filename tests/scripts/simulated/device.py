@@ -59,10 +59,6 @@ def device_count():
     return 4
 
 
-def get_amp_supported_dtype():
-    return [torch.bfloat16]
-
-
 def _is_in_bad_fork():
     return False
 

@@ -122,6 +122,9 @@ impl Report<'_> {
         }
         let Some(decision) = self.decision else { return advice };
         let met = |obstacle: &Obstacle| decision.obstacles.contains(obstacle);
+        if met(&Obstacle::Stranded) {
+            advice.push("See above for why a survivor could not go on. Collectives belong inside `with step` or job.run(), and a metric needs only step.mean().".into());
+        }
         if met(&Obstacle::SameMistake) {
             advice.push("Retries cannot help.".into());
         } else if decision.wanted != Action::Stop && !self.root.cause.is_scripts_own() {

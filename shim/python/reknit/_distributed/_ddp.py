@@ -60,6 +60,13 @@ def rebuild(ddp: DistributedDataParallel) -> None:
         _torch.ddp.rebuild_reducer(ddp, fix_buckets=True)
 
 
+def move_gradients_into_buckets() -> None:
+    """Those of a resume, so that its first step rounds as any other does."""
+    for ddp in instances():
+        if ddp.gradient_as_bucket_view and any(it.grad is not None for it in ddp.parameters()):
+            rebuild(ddp)
+
+
 def is_delegated(ddp: DistributedDataParallel) -> bool:
     session = _session.current()
     return session is not None and any(map(session.delegated.device_for, ddp.parameters()))

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from reknit import _torch
 from reknit._checkpoint._checkpoints import Checkpoints
 from reknit._data._batches import BatchesFeed
-from reknit._distributed import _mesh, _session
+from reknit._distributed import _ddp, _mesh, _session
 from reknit._native import UsageError
 from reknit._state import _forgotten, _unrecoverable
 from reknit._voting._rounds import Rounds
@@ -52,6 +52,7 @@ def open_loop(
         )
         _check_equal(list(zip(rounds.copies(), told, strict=True)), advice)
     start = checkpoints.open(start, feed is not None) if checkpoints else start
+    _ddp.move_gradients_into_buckets()
     _check_equal(rounds.open(start, json.dumps(facts).encode()), "give every rank the same")
 
 

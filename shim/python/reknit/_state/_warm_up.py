@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from reknit import _torch
 from reknit._basics import _devices, _memory, _progress
+from reknit._distributed import _ddp
 from reknit._distributed._session import Session
 from reknit._native import UsageError
 
@@ -63,6 +64,7 @@ class PassRecorder:
                     [_codec.form_of(it), it.requires_grad] for it in _originals(arguments, encoder)
                 ],
                 "training": module.training,
+                "syncs buffers": any(ddp.broadcast_buffers for ddp in _ddp.instances()),
                 "grad": torch.is_grad_enabled(),
                 "autocast": {
                     kind: str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
@@ -154,9 +156,11 @@ def _run(root: nn.Module, described: dict[str, Any]) -> None:
     args, options = _codec.decode(described["arguments"], tensors)
     if root.training != described["training"]:
         root.train(described["training"])
-    with torch.set_grad_enabled(described["grad"]), contextlib.ExitStack() as casts:
+    with torch.set_grad_enabled(described["grad"]), contextlib.ExitStack() as stack:
+        if not described["syncs buffers"]:
+            stack.enter_context(_ddp.without_buffer_sync())
         for kind, dtype in described["autocast"].items():
-            casts.enter_context(torch.autocast(kind, _codec.dtype_named(dtype)))
+            stack.enter_context(torch.autocast(kind, _codec.dtype_named(dtype)))
         outputs = _torch.graphs.tensors_in(root(*args, **options))
     if roots := [output for output in outputs if output.requires_grad]:
         torch.autograd.backward(roots, list(map(torch.zeros_like, roots)))

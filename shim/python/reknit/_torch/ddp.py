@@ -104,7 +104,12 @@ def hold_back_sync(
 def restore_grad(
     ddps: list[DistributedDataParallel], parameter: Tensor, grad: Tensor | None
 ) -> None:
-    """Sets a gradient, in its place in DDP's buffer if it is one of the delayed ones."""
+    """Sets a gradient, in its place in DDP's buffer if it has one there. DDP rounds one that lies
+    in its bucket otherwise than one that it must copy."""
+    own = parameter.grad
+    has_views = any(ddp.gradient_as_bucket_view for ddp in ddps)
+    if has_views and own is not None and grad is not None and own.layout == grad.layout:
+        grad = own.copy_(grad)
     for ddp in ddps:
         for delayed, view in zip(ddp._delay_all_reduce_params, ddp._delay_grad_views, strict=True):
             if delayed is parameter and grad is not None:
