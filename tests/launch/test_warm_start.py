@@ -140,6 +140,21 @@ def test_a_forked_worker_has_its_own_state_and_can_start_children(launch):
     assert all(a != b for a, b in zip(first[0], second[0], strict=True))
 
 
+@full
+def test_transformers_and_datasets_are_imported_ahead_and_work_in_the_fork(launch):
+    script = """
+        import sys
+        print("transformers.trainer" in sys.modules, "datasets" in sys.modules)
+        import datasets
+        from transformers import Trainer
+
+        rows = datasets.Dataset.from_dict({"x": range(1000)})
+        print(sum(rows.map(lambda row: {"y": 2 * row["x"]}, num_proc=2)["y"]))
+    """
+    run = launch(script, ranks=1).finish()
+    assert run.stdout == "True True\n999000\n" and "start slower" not in run.stderr
+
+
 def test_a_joiner_is_forked_ahead_and_a_dead_standby_is_done_without(launch):
     run = launch(PATIENT, "probe", 0, ranks=2, flags="--on-failure repair")
     runner = run.event("started")["pid"]

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from _reknit_scan import Import, Preset, Scan
@@ -31,6 +32,9 @@ _WITH_TORCH = (
     "numpy.random",
     "torch.profiler._cupti_monitor",
 )
+# It comes with pyarrow, and so with datasets and pandas. jemalloc takes its locks before a fork, and
+# the child gives memory back without the thread.
+_FORK_SAFE_THREAD = b"jemalloc_bg_thd"
 
 
 class Tainted(Exception):
@@ -93,11 +97,11 @@ class Preloader:
 
     def check_forkable(self, module: str = "") -> None:
         """OpenBLAS ends its threads at a fork, so threads are counted after one."""
-        if len(os.listdir("/proc/self/task")) > 1:
+        if _has_other_threads():
             if (child := os.fork()) == 0:
                 os._exit(0)
             os.waitpid(child, 0)
-            if len(os.listdir("/proc/self/task")) > 1:
+            if _has_other_threads():
                 raise Tainted(module or "an import", "starts a thread")
         for fd in os.listdir("/proc/self/fd"):
             with contextlib.suppress(OSError):
@@ -129,6 +133,14 @@ class Preloader:
             raise Tainted(item.module, "configures logging as it loads")
         if len(sys.modules) > known:
             self.check_forkable(item.module)
+
+
+def _has_other_threads() -> bool:
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append((thread / "comm").read_bytes().strip())
+    return sum(name != _FORK_SAFE_THREAD for name in names) > 1
 
 
 @contextlib.contextmanager
