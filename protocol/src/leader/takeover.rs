@@ -187,8 +187,7 @@ impl<P: Policy> Leader<P> {
         {
             found.must_halt |= node_snapshot.halted && missed.is_empty();
             // One that was set aside before the release waits for a plan that will not come.
-            let has_closed =
-                |worker| node_snapshot.notices.iter().any(|it| *it == (worker, Notice::Closed));
+            let has_closed = |worker| node_snapshot.notices.contains(&(worker, Notice::Closed));
             for holder in holders.iter().filter(|holder| node_snapshot.live.contains(holder)) {
                 if self.attempt.loop_state.is_released() && !has_closed(holder.worker) {
                     self.attempt.members.finish(holder.worker);
