@@ -32,8 +32,8 @@ _WITH_TORCH = (
     "numpy.random",
     "torch.profiler._cupti_monitor",
 )
-# It comes with pyarrow, and so with datasets and pandas. jemalloc takes its locks before a fork, and
-# the child gives memory back without the thread.
+# It comes with pyarrow, and so with datasets and pandas. jemalloc takes its locks before a fork,
+# and the child gives memory back without the thread.
 _FORK_SAFE_THREAD = b"jemalloc_bg_thd"
 
 
