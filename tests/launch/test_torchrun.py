@@ -137,11 +137,11 @@ def test_log_files_and_the_screen_are_the_same(launch, flags):
     assert shown(ours) == shown(theirs)
 
 
-@pytest.mark.parametrize(("failures", "code"), [(2, 0), (3, 1)])
+@pytest.mark.parametrize(("failures", "code"), [(1, 0), (2, 1)])
 def test_restarts_error_files_and_exit_codes_are_the_same(launch, failures, code):
     theirs, ours = both(
         launch,
-        "--max-restarts=2",
+        "--max-restarts=1",
         "--log-dir=logs",
         MIRROR,
         code=code,

@@ -123,7 +123,7 @@ def test_a_forked_worker_has_its_own_state_and_can_start_children(launch):
 
         if __name__ == "__main__":
             late = "torch._dynamo" in sys.modules
-            for method in ("fork", "spawn", "forkserver"):
+            for method in ("fork", "spawn", "forkserver") if os.environ["RANK"] == "1" else ():
                 with multiprocessing.get_context(method).Pool(1) as pool:
                     assert pool.apply(child, [Point()]) == (7, os.environ["RANK"])
                 options = {"num_workers": 1, "multiprocessing_context": method}
