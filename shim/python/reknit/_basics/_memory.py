@@ -51,13 +51,23 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """Its elements in order on its own device, copied only if they must be."""
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def has_floats(tensor: Tensor) -> bool:
+    """Real or complex ones. Any other element may serve as an index."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def on_host(tensor: Tensor) -> Tensor:
     """The tensor itself if its bytes lie in order in host memory, and otherwise such a copy."""
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         raise UsageError("reknit moves dense tensors only, not sparse, quantized or meta ones")
     if tensor.is_cpu and is_dense(tensor):
         return tensor
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    return dense(tensor).cpu()
 
 
 def spans(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:

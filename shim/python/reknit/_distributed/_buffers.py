@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed import BroadcastOptions
 
 from reknit import _torch
+from reknit._basics import _memory
 
 from . import _ddp
 
@@ -37,7 +38,7 @@ class SharedBuffers:
 
 
 def _holds_the_host(buffer: Tensor) -> bool:
-    return not (buffer.is_cpu or buffer.is_floating_point() or buffer.is_complex())
+    return not (buffer.is_cpu or _memory.has_floats(buffer))
 
 
 def _versions(buffers: list[Tensor]) -> list[tuple[int, int]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from reknit import _torch
+from reknit._basics import _memory
 from reknit._basics._call import Call, Members
 from reknit._native import UsageError
 
@@ -44,7 +45,7 @@ class CallRules:
     def is_checked_later(self, call: Call) -> bool:
         if self._checks_later != "floats":
             return self._checks_later == "all"
-        return all(it.is_floating_point() or it.is_complex() for it in call.outputs[:1])
+        return all(map(_memory.has_floats, call.outputs[:1]))
 
     def note_no_sync(self, is_entered: bool) -> None:
         self._holds_gradients_back = is_entered

@@ -201,8 +201,9 @@ def _move_directly(
     for pair in pairs:
         if pair.direct:
             pair.confirm_direct()
-    for _, index, tensor in moving if settle else ():
-        settle(index, tensor)  # type: ignore[misc]
+    if settle:
+        for _, index, tensor in moving:
+            settle(index, tensor)
 
 
 def _describe(session: Session, state: State) -> tuple[dict[str, Any], list[Tensor]]:
@@ -257,8 +258,7 @@ def _give(
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    ordered = _codec.as_in_memory(tensor, _codec.form_of(tensor))
-    return ordered.resolve_conj().resolve_neg().contiguous()
+    return _memory.dense(_codec.as_in_memory(tensor, _codec.form_of(tensor)))
 
 
 def _shares(sizes: list[int], names: list[str | None], donors: int) -> list[list[int]]:

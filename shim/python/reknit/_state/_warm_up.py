@@ -35,7 +35,7 @@ _MOST_PASSES, _MOST_BYTES = 8, 1 << 19
 
 def _compiled_modules(state: State) -> dict[str, nn.Module]:
     """The outermost ones, by names that all workers give them."""
-    named = [*((repr(name), it) for name, it in state.objects.items())]
+    named = [(repr(name), it) for name, it in state.objects.items()]
     found: dict[nn.Module, str] = {}
     for name, it in named + list(_forgotten.modules_of_the_script()):
         if isinstance(it, nn.Module) and _torch.graphs.has_compiled_parts(it):
@@ -89,7 +89,7 @@ class PassRecorder:
 
 
 def _values_of(tensor: Tensor) -> str | None:
-    if tensor.is_floating_point() or tensor.is_complex():
+    if _memory.has_floats(tensor):
         return None
     return b64encode(zlib.compress(_memory.read(_codec.pack(tensor)[1]), 1)).decode()
 

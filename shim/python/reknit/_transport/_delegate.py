@@ -137,7 +137,7 @@ class Delegate:
 
     def _report(self, reason: str) -> None:
         if not self._link.is_halted(self.epoch):
-            reason = f"group {self.members.name}: {reason}".partition("\n")[0]
+            reason = f"group {self.members.name}: {reason}"
             self._is_reported = self._shared.on_failure(self.epoch, reason)
 
     def poll(self, has_ended: Callable[[], bool]) -> None:

@@ -152,13 +152,13 @@ class DelegatedPlane:
     def _on_failure(self, epoch: int, reason: str) -> bool:
         if self._can_redo and epoch > self._failed_epoch:
             self._failed_epoch = epoch
-            self._link.report_broken(epoch, reason)
+            self._link.report_broken(epoch, reason.partition("\n")[0])
         return self._can_redo
 
     def fail_transfer(self, epoch: int, error: Exception) -> NoReturn:
         """Such as for lack of memory for one more communicator, which must not end a donor."""
         self.has_failed_a_transfer = True
-        self._on_failure(epoch, f"the transfer of state: {error}".partition("\n")[0])
+        self._on_failure(epoch, f"the transfer of state: {error}")
         with _progress.Waiting():
             self._link.await_halt(epoch, [], timedelta.max)
         raise Interrupted("the state has not arrived")
