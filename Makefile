@@ -5,6 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 OLDEST_TORCH := 2.11.*
 ON_GLOO := REKNIT_TEST_PLANE=gloo
 ON_SIM := REKNIT_TEST_DEVICE=sim
+BUILD_SIM := tests/scripts/simulated/build.py
 GPU ?= cuda
 # What is run again with its tensors on a device.
 ON_A_DEVICE := tests/recovery/test_recovery.py tests/backend/test_layouts.py
@@ -32,6 +33,7 @@ test: .venv/built
 test-full: export PATH := $(PATH):$(CURDIR)/.venv/debian/usr/bin:$(CURDIR)/.venv/cluster/bin:/usr/sbin
 test-full: .venv/built .venv/full .venv/tools .venv/cluster/bin/helm .venv-oldest/built
 	cargo test --workspace --locked --quiet -- --ignored
+	$(BIN)/python $(BUILD_SIM)
 	$(BIN)/$(PYTEST) -m 'full and not soak' --ignore tests/launch/test_as_root.py
 	@# Alone, since a job beside them would see their kills for memory.
 	$(BIN)/pytest -m 'not soak' tests/launch/test_as_root.py
@@ -43,6 +45,7 @@ test-full: .venv/built .venv/full .venv/tools .venv/cluster/bin/helm .venv-oldes
 
 # These two use $(PYTHON) as it is, with reknit's wheel installed, and for the first also pytest.
 test-gpu:
+	$(if $(filter sim,$(GPU)),$(PYTHON) $(BUILD_SIM))
 	REKNIT_TEST_DEVICE=$(GPU) timeout 8m $(PYTHON) -m pytest -m 'not (soak or simulated)' \
 		$(FEW_ON_A_DEVICE) tests/devices $(ON_A_DEVICE) \
 		tests/health/test_health.py::test_a_healthy_device_passes_its_test
@@ -70,6 +73,7 @@ soak: export REKNIT_TEST_COLD := 1
 soak: .venv/built .venv-oldest/built
 	REKNIT_SIM_SEEDS=200000 cargo test --locked --quiet --package reknit-sim
 	$(BIN)/python benches/quiet.py
+	$(BIN)/python $(BUILD_SIM)
 	REKNIT_CAMPAIGN_KILLS=200 REKNIT_SOAK_FAULTS=1000 REKNIT_SAVE_INSTANTS=100 \
 		$(BIN)/pytest -k 'test_campaign or at_any_instant or soak'
 	$(ON_GLOO) $(BIN)/pytest tests/recovery/test_recovery.py

@@ -1,32 +1,14 @@
-"""Builds device.cpp, and is what `torch.cuda` is to a GPU."""
+"""Loads device.cpp, and is what `torch.cuda` is to a GPU."""
 
 import contextlib
 import ctypes
-import fcntl
-import hashlib
-import subprocess
-from pathlib import Path
 
 import torch
 
+from . import build
 
-def build():
-    source, home = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
-    key = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
-    built = source.parents[3] / "build" / "simulated" / f"{key}.so"
-    built.parent.mkdir(parents=True, exist_ok=True)
-    with open(source) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not built.exists():
-            flags = "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib"
-            unfinished = built.with_suffix(".part")
-            command = "g++", *flags, source, "-lc10", "-ltorch_cpu", "-o", unfinished
-            subprocess.run(command, check=True)
-            unfinished.rename(built)
-    return built
-
-
-machine = ctypes.CDLL(build())
+assert build.BUILT.exists(), f"the simulated device is not built; run python {build.__file__}"
+machine = ctypes.CDLL(build.BUILT)
 machine.may_run.restype = ctypes.c_bool
 machine.take_peak_bytes.restype = ctypes.c_int64
 
