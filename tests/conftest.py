@@ -52,24 +52,29 @@ def agent(launch, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def fault_free(tmp_path_factory):
-    """The result of the test trainer without faults, run once for each setting by any process."""
-    from training import Trained, train  # pytest's first process has no need of PyTorch.
-
-    launcher, shared = (
-        Launcher(tmp_path_factory.mktemp("fault_free")),
-        tmp_path_factory.getbasetemp(),
-    )
+def once(tmp_path_factory):
+    """Gives the folder of a job that only the first process to ask for that key runs."""
+    launcher, shared = Launcher(tmp_path_factory.mktemp("once")), tmp_path_factory.getbasetemp()
     shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
 
-    def result(**settings):
-        key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-        with open(shared / key, "a+") as note:
+    def result(key, run):
+        name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        with open(shared / name, "a+") as note:
             fcntl.flock(note, fcntl.LOCK_EX)
             note.seek(0)
             if not (folder := note.read()):
-                note.write(folder := str(train(launcher, "stop", **settings).finish().folder))
-        return Trained(SimpleNamespace(folder=Path(folder)))
+                note.write(folder := str(run(launcher).folder))
+        return SimpleNamespace(folder=Path(folder))
 
     yield result
     launcher.close()
+
+
+@pytest.fixture(scope="session")
+def fault_free(once):
+    """The result of the test trainer without faults."""
+    from training import Trained, train  # pytest's first process has no need of PyTorch.
+
+    return lambda **settings: Trained(
+        once(settings, lambda launch: train(launch, "stop", **settings).finish())
+    )

@@ -63,6 +63,8 @@ pub struct RunConfig {
     pub hang_timeout: HangTimeout,
     /// For the shim: `auto`, `native` or `gloo`.
     pub plane: &'static str,
+    /// `auto`, `transformers`, `lightning` or `off`.
+    pub adapter: &'static str,
     pub virtual_local_rank: bool,
     pub numa_binding: Option<&'static str>,
     pub signals: Vec<Signal>,
@@ -128,6 +130,7 @@ impl RunConfig {
                 .push(format!("{} has no effect with --agent. Give it to the agent.", given.place));
         }
         let modes = ["node", "socket", "exclusive", "core-complex"];
+        let adapters = ["auto", "transformers", "lightning", "off"];
         let default_signals = || values::signals(DEFAULT_SIGNALS).unwrap_or_default();
         let config = Self {
             program: program(flags, &layers)?,
@@ -152,6 +155,9 @@ impl RunConfig {
             plane: layers
                 .get("plane", |text| values::one_of("plane", text, &["auto", "native", "gloo"]))?
                 .unwrap_or("auto"),
+            adapter: layers
+                .get("adapter", |text| values::one_of("adapter", text, &adapters))?
+                .unwrap_or("off"),
             virtual_local_rank: layers.switch("virtual-local-rank")?,
             numa_binding: layers
                 .get("numa-binding", |text| values::one_of("mode", text, &modes))?,

@@ -47,6 +47,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     }
     "Recovery" {
         Both "on-failure" "ACTION" "auto, scale-in, repair, reboot, restart or stop [default: auto]",
+        Run "adapter" "NAME" "Keep survivors running under a framework's own loop: auto, transformers, lightning or off [default: off]",
         Both "max-restarts" "N" "How often all workers may be started again [default: 0, or with checkpoints for as long as the job makes progress]",
         Both "join-timeout" "TIME" "How long a joiner may take to reach the loop, and a lost node's seats are kept [default: 10m]",
         Node "node-timeout" "TIME" "How long a node may be silent before it counts as lost [default: 1.8s]",

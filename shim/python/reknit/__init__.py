@@ -18,6 +18,7 @@ if TYPE_CHECKING or not (sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)
     from reknit._data._stream import Stream
     from reknit._distributed._mesh import coordinate, mesh
     from reknit._distributed._session import is_joiner
+    from reknit._loop._framework_loop import FrameworkLoop
     from reknit._loop._step import Shard, Step
     from reknit._state._values import Values
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING or not (sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)
 
 __all__ = [
     "Batches",
+    "FrameworkLoop",
     "Interrupted",
     "Job",
     "Shard",

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
+from reknit._adapters import _accelerate
 from reknit._basics import _progress, _seeds, _signals
 from reknit._checkpoint import _resume
 from reknit._checkpoint._checkpoints import Checkpoints
@@ -21,6 +22,7 @@ from reknit._checks import _rehearsal
 from reknit._checks._losses import Losses
 from reknit._data import _batches
 from reknit._data._batches import Batches, BatchesFeed, check_count
+from reknit._data._passes import share_of
 from reknit._data._stream import Stream, StreamFeed
 from reknit._distributed import _ddp, _group, _session
 from reknit._loop import _loop, _step
@@ -160,7 +162,7 @@ class Job:
         return callback
 
     def steps(
-        self, n: int | None, start: int = 0, data: Batches | Stream | None = None
+        self, n: int | None, start: int = 0, data: Batches | Stream | DataLoader[Any] | None = None
     ) -> Iterator[Step]:
         """Yields steps from `start` until step `n - 1` has committed; for ever if `n` is None."""
         if self._has_steps or (self._session and _loop.has_begun()):
@@ -168,17 +170,20 @@ class Job:
                 "a job has one loop; for passes over the data, "
                 "use step.pass_index and step.ends_pass"
             )
-        if data is not None and not isinstance(data, (Batches, Stream)):
+        if not (data is None or isinstance(data, (Batches, Stream)) or _accelerate.prepared(data)):
             raise UsageError(
-                f"data must be a reknit.Batches or a reknit.Stream, not a {type(data).__qualname__}"
+                "data must be a reknit.Batches, a reknit.Stream or a loader that Accelerate has "
+                f"prepared, not a {type(data).__qualname__}"
             )
         end = None if n is None else check_count("n", n, least=0)
         start = check_count("start", start, least=0)
         feed: Feed | None = None
         if isinstance(data, Stream):
             feed = self._state.own["stream"] = StreamFeed(data, self.shards, self.seed)
-        elif data is not None:
+        elif isinstance(data, Batches):
             feed = BatchesFeed(data, self.shards, self.seed, end)
+        elif data is not None:
+            feed = _accelerate.feed_of(data, self._rounds, self.seed)
         self._has_steps = True
         return self._loop.steps(start, end, feed)
 
@@ -248,7 +253,7 @@ class Job:
     def split(self, dataset: Any) -> Subset[Any]:
         """This replica's present part of a dataset. Call it inside the function of `run`."""
         return Subset(
-            dataset, _step.share_of(len(dataset), self._rounds.replica, self._rounds.replicas)
+            dataset, share_of(len(dataset), self._rounds.replica, self._rounds.replicas)
         )
 
     @contextlib.contextmanager

@@ -21,7 +21,8 @@ use tokio::io::unix::AsyncFd;
 use super::output::{self, Route, Stream};
 use super::{Job, Wake, Waker, environment, preloaded, process};
 
-const SOURCES: [(&str, &str); 5] = [
+const SOURCES: [(&str, &str); 6] = [
+    ("_reknit_adapter.py", include_str!("python/_reknit_adapter.py")),
     ("_reknit_start.py", include_str!("python/_reknit_start.py")),
     ("_reknit_sources.py", include_str!("python/_reknit_sources.py")),
     ("_reknit_scan.py", include_str!("python/_reknit_scan.py")),
@@ -33,8 +34,10 @@ const SOURCES: [(&str, &str); 5] = [
 #[serde(rename_all = "snake_case")]
 pub enum TemplateMessage {
     Ready {
-        /// The script has a `reknit.Job`.
+        /// The script has a `reknit.Job`, or a loop that an adapter will run.
         has_job: bool,
+        /// The adapter that the script could have, and lacks.
+        adapter: Option<String>,
         /// It has imported something, so forking is worth it.
         warm: bool,
         /// It has PyTorch, and so can host the workers' TCP store.
@@ -62,6 +65,7 @@ pub fn command(job: &Job, python: &Path, source: &str, args: &[OsString]) -> Com
         "module": job.config.program.kind == ProgramKind::Module,
         "warm": job.config.warm_start && job.config.numa_binding.is_none(),
         "numa_binding": job.config.numa_binding,
+        "adapter": if job.config.is_rehearsal { "off" } else { job.config.adapter },
     });
     let mut command = Command::new(python);
     command.arg("-u").arg(job.scratch().join(source)).arg(options.to_string());

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 NOT_ELASTIC = "Accelerate's schedulers and loaders go by that number"
@@ -23,3 +25,14 @@ def follow(rank: int, ranks: int) -> None:
         copy = sys.modules["accelerate.state"].AcceleratorState._shared_state
         for state in filter(None, (_shared_state(), copy)):
             state.update(process_index=rank, num_processes=ranks)
+
+
+@contextlib.contextmanager
+def counting(ranks: int) -> Iterator[None]:
+    """For a while, an Accelerator says that there are so many. Its collectives know better."""
+    state = sys.modules["accelerate.state"].AcceleratorState._shared_state
+    state["num_processes"] = ranks
+    try:
+        yield
+    finally:
+        state["num_processes"] = _shared_state()["num_processes"]

@@ -45,6 +45,11 @@ def adopt(ddp: DistributedDataParallel) -> None:
         _torch.ddp.note_trained_parameters(ddp)
 
 
+def forget() -> None:
+    """Training is over, and the script may free them or their group."""
+    _made.clear()
+
+
 def instances() -> list[DistributedDataParallel]:
     """In the order in which they were made, which is the same on every rank."""
     return [ddp for reference in _made if (ddp := reference()) is not None]

@@ -11,12 +11,12 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 from reknit._basics import _progress, _signals
 from reknit._basics._errors import Stranded
-from reknit._checkpoint._checkpoints import Checkpoints
 from reknit._distributed._session import Session
 from reknit._voting._resilient_rounds import ResilientRounds
 
@@ -33,9 +33,16 @@ _TO_EXIT_SECONDS = 5.0
 _WORD_OF_THE_LEADER = timedelta(seconds=5)
 
 
+class Saves(Protocol):
+    def finds_saved(self, step: int) -> bool: ...
+
+    def save_alone(self, step: int, go_back: Callable[[], dict[str, Any] | None]) -> None: ...
+
+
 class LastSave:
-    def __init__(self, rounds: ResilientRounds, session: Session, checkpoints: Checkpoints) -> None:
+    def __init__(self, rounds: ResilientRounds, session: Session, checkpoints: Saves) -> None:
         self._rounds, self._link, self._checkpoints = rounds, session.link, checkpoints
+        self._session = session
         self._is_held, self._is_over, self._turn = threading.Event(), False, threading.Lock()
         self._script_saves = False
         self._has_handler = threading.current_thread() is threading.main_thread()
@@ -91,7 +98,8 @@ class LastSave:
     def _can_be_held(self) -> bool:
         """At an edge it is reknit's own code that runs, which will save by itself."""
         number = self._link.step_to_save
-        return number is not None and _step.given is not None and self._can_go_back(number)
+        is_the_scripts = _step.given is not None or not self._session.is_in_loop
+        return number is not None and is_the_scripts and self._can_go_back(number)
 
     def _hold(self, *_: object) -> None:
         if self._script_saves:

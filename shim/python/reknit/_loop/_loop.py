@@ -1,4 +1,4 @@
-"""A Job's one loop: how it gives its steps, and how it ends."""
+"""A job's one loop: its edges, its steps and its end. A Job or a framework drives it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from reknit._basics import _leaving, _progress, _seeds, _signals
 from reknit._checkpoint._checkpoints import Checkpoints
@@ -41,7 +41,7 @@ def has_begun() -> bool:
 def close_at_exit() -> None:
     """Closes a loop that was left while something still held its iterator, or by ``sys.exit``."""
     if _looping:
-        _looping._leave_at_exit()
+        _looping._leaves()
         session, checkpoints = _looping._session, _looping._checkpoints
         is_judge = _looping.has_closed and _looping._rounds.rank == 0
         if session and checkpoints and is_judge and checkpoints.newest() is None:
@@ -57,7 +57,15 @@ def save_at_exit(only_if_needed: bool) -> bool:
 
 
 class Loop:
-    def __init__(self, rounds: Rounds, checkpoints: Checkpoints | None, terms: Terms) -> None:
+    def __init__(
+        self,
+        rounds: Rounds,
+        checkpoints: Checkpoints | None,
+        terms: Terms,
+        leaves: Callable[[], None] | None = None,
+    ) -> None:
+        """`leaves` is called as the script ends, in place of what a Job does then."""
+        self._leaves = leaves or self._leave_at_exit
         self._rounds, self._checkpoints, self._session = rounds, checkpoints, _session.current()
         self._terms, self._rehearsal = terms, _rehearsal.current()
         self.place: Literal["set-up", "loop", "run", "closed"] = "set-up"
@@ -86,12 +94,9 @@ class Loop:
             return is_at_end and not (self._checkpoints and self._checkpoints.rerun)
 
         try:
-            self._open(start, end, feed)
+            self.open(start, end, feed)
             while True:
-                self._audit_if_due()
-                index = self._rounds.reach_edge(is_over)
-                if self._private_modules:
-                    self._private_modules.check()
+                index = self.reach_edge(is_over)
                 if index is None:
                     if self._close(early=False):
                         return
@@ -104,7 +109,7 @@ class Loop:
                 except GeneratorExit:
                     self._leave(step)
                     raise
-                self._finish(step)
+                self.finish(step)
                 _step.given = step._mark = None
         finally:
             self.place = "closed"
@@ -112,7 +117,10 @@ class Loop:
             if feed:
                 feed.close()
 
-    def _open(self, start: int, end: int | None, feed: Feed | None) -> None:
+    def open(
+        self, start: int, end: int | None, feed: Feed | None, facts: dict[str, Any] | None = None
+    ) -> None:
+        """A framework gives the `facts` that all workers must have alike."""
         global _looping
         _looping = self
         if self._checkpoints and _session.is_joiner():
@@ -120,9 +128,38 @@ class Loop:
         if self._checkpoints and self._session and isinstance(self._rounds, ResilientRounds):
             self._rounds.last_save = LastSave(self._rounds, self._session, self._checkpoints)
             _signals.leave_to_runner(self._session.link)
-        _opening.open_loop(self._rounds, self._checkpoints, self._terms, (start, end), feed)
+        _opening.open_loop(self._rounds, self._checkpoints, self._terms, (start, end), feed, facts)
         self.place = "loop"
         _progress.current().begin_loop(end if end is not None and end < 1 << 64 else None)
+
+    def reach_edge(self, is_over: Callable[[int], bool]) -> int | None:
+        """Gives the next step, or None at the end."""
+        self._audit_if_due()
+        index = self._rounds.reach_edge(is_over)
+        if self._private_modules:
+            self._private_modules.check()
+        return index
+
+    def compare_replicas(self) -> None:
+        while self._audit:
+            try:
+                self._audit.compare()
+                return
+            except Interrupted:
+                self._rounds.undo()
+                self._rounds.require_seat("the end of training")
+
+    def close_after_script(self) -> None:
+        """For a loop that has stayed open until now. All who ended training must get here."""
+        if self.place != "loop":
+            return
+        self.place = "closed"
+        try:
+            self._rounds.commit("leave", None)
+        except Interrupted:
+            self._rounds.give_up("a worker was lost after training, before the script had ended")
+        self.has_closed = self._rounds.close(True, lambda: None)
+        _signals.take_back()
 
     def _audit_if_due(self) -> None:
         """It comes before the edge, where a state that is wrong could reach a joiner."""
@@ -140,7 +177,7 @@ class Loop:
             return self._rounds.is_seated and epoch == self._rounds.epoch
         return checkpoints is None or checkpoints.at_edge(index)
 
-    def _begin(self, index: int, feed: Feed | None) -> Step:
+    def prepare_step(self, index: int) -> None:
         rounds = self._rounds
         if self._audit:
             self._audit.begin_step(index)
@@ -149,6 +186,10 @@ class Loop:
         rounds.constraints.begin_try()
         rounds.state.gradients.begin_step()
         rounds.begin_step(whole=self._terms.commit == "end")
+
+    def _begin(self, index: int, feed: Feed | None) -> Step:
+        rounds = self._rounds
+        self.prepare_step(index)
         if self._checkpoints and self._checkpoints.rerun:
             _seeds.seed_all(self._terms.seed, index - 1, "before")
             return Rerun(index - 1, rounds, self._terms, feed, self._checkpoints)
@@ -156,7 +197,7 @@ class Loop:
         _seeds.seed_all(seed, index, "before")
         return Step(index, rounds, shards, seed, commit, feed, losses)
 
-    def _finish(self, step: Step) -> None:
+    def finish(self, step: Step) -> None:
         """The loop's body has run to its end."""
         if step._broken and not step.committed:
             raise RuntimeError(

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 from reknit import _torch
 from reknit._checkpoint._checkpoints import Checkpoints
 from reknit._data._batches import BatchesFeed
-from reknit._distributed import _ddp, _mesh, _session
+from reknit._data._passes import LoaderFeed
+from reknit._distributed import _accelerate, _ddp, _mesh, _session
 from reknit._native import UsageError
 from reknit._state import _forgotten, _unrecoverable
 from reknit._voting._rounds import Rounds
@@ -24,6 +25,7 @@ def open_loop(
     terms: Terms,
     steps: tuple[int, int | None],
     feed: Feed | None,
+    of_a_framework: dict[str, Any] | None,
 ) -> None:
     start, end = steps
     _inspect(rounds)
@@ -34,12 +36,15 @@ def open_loop(
         "n": end,
         "kind of data": type(feed).__name__.removesuffix("Feed") if feed else None,
         **dict.fromkeys(("length of the data", "batch_size", "shuffle")),
-        **(feed.terms if isinstance(feed, BatchesFeed) else {}),
+        **(feed.terms if isinstance(feed, (BatchesFeed, LoaderFeed)) else {}),
         "checkpoint_every": checkpoints and checkpoints.every,
         "elastic": rounds.constraints.is_vouched_for,
         "skip_nonfinite": terms.losses.skips,
+        **(of_a_framework or {}),
     }
     rounds.end_set_up(facts | {"state": sorted(map(str, rounds.state.objects))})
+    if _accelerate.is_in_use() and of_a_framework is None and not isinstance(feed, LoaderFeed):
+        rounds.constraints.note_not_elastic(_accelerate.NOT_ELASTIC)
     if _session.is_joiner():
         return
     if rounds.constraints.expects_equal_replicas:

@@ -18,6 +18,7 @@ from reknit._basics import _progress, _seeds
 from reknit._checkpoint._folder import Place
 from reknit._checks import _losses, _rehearsal
 from reknit._data._batches import BatchesFeed
+from reknit._data._passes import LoaderFeed, share_of
 from reknit._data._stream import StreamFeed
 from reknit._distributed import _ddp, _mesh, _session
 from reknit._native import Interrupted, UsageError
@@ -25,7 +26,9 @@ from reknit._state._forgotten import parameters_of
 from reknit._state._snapshot import Snapshot
 from reknit._voting._rounds import Rounds
 
-Feed: TypeAlias = BatchesFeed | StreamFeed
+Feed: TypeAlias = BatchesFeed | StreamFeed | LoaderFeed
+# At the first update, at the block's end, or where a framework says.
+Commit: TypeAlias = Literal["update", "end", "call"]
 
 _AFTER_COMMIT = (
     "comes after the step's commit point, where a failure could not be undone; use step.mean() "
@@ -43,7 +46,7 @@ class Terms(NamedTuple):
 
     shards: int
     seed: int
-    commit: Literal["update", "end"]
+    commit: Commit
     losses: _losses.Losses
 
 
@@ -143,7 +146,7 @@ class Step:
         rounds: Rounds,
         shards: int,
         seed: int,
-        commit: Literal["update", "end"],
+        commit: Commit,
         feed: Feed | None,
         losses: _losses.Losses,
     ) -> None:
@@ -151,11 +154,9 @@ class Step:
         # Once it has committed: what a last save goes back to, until the script is at the edge.
         self._mark: tuple[Place, Snapshot] | None = None
         self._shard_index: int | None = None
-        self.share = share_of(shards, rounds.replica, rounds.replicas)
         self._rounds, self._seed, self._commit, self._feed = rounds, seed, commit, feed
-        self._weight, self._even = rounds.replicas / shards, shards % rounds.replicas == 0
-        self._shards = shards
         self._entered = self._broken = False
+        self._divide(shards)
         # It was interrupted, and the script's variables may hold an aborted call's garbage.
         self._is_spoiled = False
         self._epoch, self._is_dropped = rounds.epoch, False
@@ -170,6 +171,19 @@ class Step:
         )
         self._means: dict[str, float] = {}
         self._updated: list[torch.optim.Optimizer] = []
+
+    def _divide(self, shards: int) -> None:
+        replicas = self._rounds.replicas
+        self.share, self._shards = share_of(shards, self._rounds.replica, replicas), shards
+        self._weight, self._even = replicas / shards, shards % replicas == 0
+        if self._entered:
+            self._show_start()
+
+    def _show_start(self) -> None:
+        _progress.current().begin_step(self.index, len(self.share), self._shards)
+
+    def _show_end(self) -> None:
+        _progress.current().end_step()
 
     @property
     def pass_index(self) -> int:
@@ -269,8 +283,12 @@ class Step:
         global _active
         if self._entered:
             raise UsageError("a step can be entered only once")
+        if isinstance(self._feed, LoaderFeed):
+            with self._rounds.constraints.exempt():
+                self._divide(self._feed.load(self.index))
+            self._weight = 1.0  # Accelerate's backward pass applies it.
         self._entered = True
-        _progress.current().begin_step(self.index, len(self.share), self._shards)
+        self._show_start()
         self._rounds.enter_block()
         self._rounds.constraints.is_in_block = True
         self._losses.begin_step()
@@ -295,7 +313,7 @@ class Step:
             error = interruption
         finally:
             _active, self._rounds.constraints.is_in_block = None, False
-            _progress.current().end_step()
+            self._show_end()
             self._rounds.leave_block()
             self._rounds.refuse_collectives(None)
             self._rounds.enter_shards(None)
@@ -354,6 +372,8 @@ class Step:
         if optimizer not in self._updated:
             self._updated.append(optimizer)
         if not self.committed and self._commit == "update":
+            if isinstance(self._feed, LoaderFeed):
+                self._leave_last_shard()
             self._pass_commit_point("the optimizer steps")
             # ZeRO's update ends with broadcasts, and any fault ends such a job anyway.
             if not self._rounds.constraints.unrecoverable:
@@ -363,9 +383,17 @@ class Step:
             if rehearsal := _rehearsal.current():
                 rehearsal.before_update(state, optimizer)
 
+    def _leave_last_shard(self) -> None:
+        """A framework updates from inside its last micro-batch."""
+        if self._use and self._shard_index == self.share[-1]:
+            next(self._use, None)
+
     def _check_elastic(self) -> None:
         if self._has_given_data and self._is_weighed:
             return
+        if self._has_given_data and isinstance(self._feed, LoaderFeed):
+            reason = "the loop does not use accelerator.accumulate() and accelerator.backward()"
+            return self._rounds.constraints.note_not_elastic(reason)
         # The middle stages of a pipeline have neither data nor a loss.
         asks_for_all = "pp" not in dict(_mesh.layout().dimensions)
         if not self._uses or (asks_for_all and not self._has_given_data):
@@ -416,13 +444,12 @@ class Step:
             )
 
     def _steps_per_pass(self) -> int:
-        if not isinstance(self._feed, BatchesFeed):
+        if not isinstance(self._feed, (BatchesFeed, LoaderFeed)):
             raise UsageError(
                 "passes need data of a known length: call job.steps(n, data=reknit.Batches(...))"
             )
         return self._feed.steps_per_pass
 
 
-def share_of(count: int, replica: int, replicas: int) -> list[int]:
-    """One replica's part of `count` things. The parts are in order, and differ by one at most."""
-    return list(range(count * replica // replicas, count * (replica + 1) // replicas))
+def seed_of(seed: int, phase: str) -> int:
+    return _seeds.derive(seed, "phase", phase)

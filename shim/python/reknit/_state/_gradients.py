@@ -22,7 +22,7 @@ class SpentGradients:
     def __init__(self) -> None:
         self._updated: list[Optimizer] = []
         self._uncleared: list[Tensor] = []
-        self._is_watching = False
+        self._is_watching = self._are_read = False
         # In how many steps all were cleared; whether by zeros; whether one ever was not.
         self._cleared, self.are_zeroed, self._are_used = 0, False, False
 
@@ -35,11 +35,19 @@ class SpentGradients:
 
     def droppable(self) -> set[int]:
         """The ids of the parameters whose gradients, if they have any, the next step will clear."""
-        return self._spent() if self._cleared >= _STEPS_TO_LEARN else set()
+        return set() if self._is_in_doubt() else self._spent()
 
     def doubtful(self) -> set[int]:
         """The same for those of which that is not known yet."""
-        return self._spent() if self._cleared < _STEPS_TO_LEARN else set()
+        return self._spent() if self._is_in_doubt() else set()
+
+    def _is_in_doubt(self) -> bool:
+        return self._are_read or self._cleared < _STEPS_TO_LEARN
+
+    def keep_for_reading(self, updated: list[Optimizer] | None) -> None:
+        """While a round follows the update whose hooks may read them, and then with None."""
+        self._are_read = updated is not None
+        self._updated = self._updated or updated or []
 
     def _spent(self) -> set[int]:
         if self._are_used:

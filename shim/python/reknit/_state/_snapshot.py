@@ -93,8 +93,11 @@ class _Kept:
         self._name, self._target = name, target
         encoder = _codec.Encoder()
         self._description = encoder.encode(target.state_dict(), f"{name}.state_dict()")
-        small = whole or sum(tensor.nbytes for tensor in encoder.tensors) <= SMALL_BYTES
-        self._values = [_Value(tensor, must_copy=small) for tensor in encoder.tensors]
+        self._is_small = sum(tensor.nbytes for tensor in encoder.tensors) <= SMALL_BYTES
+        self._values = [_Value(tensor, must_copy=whole or self._is_small) for tensor in encoder.tensors]
+
+    def is_unwritten(self) -> bool:
+        return self._is_small or not any(value.has_changed() for value in self._values)
 
     def restore(self) -> None:
         tensors = [value.saved(repr(self._name)) for value in self._values]
@@ -158,6 +161,16 @@ class Snapshot:
             if grad:
                 grad.look(is_before_backward)
 
+    def _has_same_samples(self) -> bool:
+        if not self._samples:
+            return True
+        present = self._state.samples.take([parameter for parameter, *_ in self._parameters])
+        return all(map(torch.equal, self._samples, present))
+
+    def is_unwritten(self) -> bool:
+        has_changed = any(entry.has_changed() for _, _, entry, _ in self._parameters)
+        return not has_changed and all(kept.is_unwritten() for kept in self._kept)
+
     def changed_settings(self) -> set[str]:
         changed = set()
         for name, groups in self._groups.items():
@@ -177,10 +190,8 @@ class Snapshot:
         """Until the edge, zeros stand for the gradients that were dropped, which a log may read."""
         has_zeros = self._state.gradients.are_zeroed or not is_at_edge
         _torch.fsdp.forget_pass(self._state.sharded)
-        if self._samples:
-            present = self._state.samples.take([parameter for parameter, *_ in self._parameters])
-            if not all(map(torch.equal, self._samples, present)):
-                raise Stranded(f"a parameter was changed {_WAY_OUT}")
+        if not self._has_same_samples():
+            raise Stranded(f"a parameter was changed {_WAY_OUT}")
         for module, training in zip(self._state.modules, self._training, strict=True):
             module.training = training
         self._state.module_settings.write(self._module_settings)

@@ -95,8 +95,6 @@ class ResilientRounds(Rounds):
             self._session.rules.watch(constraints.on_call)
         if self.is_seated:
             constraints.on_epoch()
-        if _accelerate.is_in_use():
-            constraints.note_not_elastic(_accelerate.NOT_ELASTIC)
         for ddp in filter(_ddp.is_delegated, _ddp.instances()):
             _ddp.rebuild(ddp)
 
@@ -168,6 +166,9 @@ class ResilientRounds(Rounds):
 
     def forget_edge(self) -> None:
         self._at_edge, self._undone = None, set()
+
+    def is_as_at_edge(self) -> bool:
+        return self._at_edge is None or self._at_edge.is_unwritten()
 
     def can_go_back(self, step: int) -> bool:
         """Whether it has the state at the edge before this step."""

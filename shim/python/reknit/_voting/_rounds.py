@@ -83,6 +83,10 @@ class Rounds:
     def forget_edge(self) -> None:
         """The step has committed, and will not be undone."""
 
+    def is_as_at_edge(self) -> bool:
+        """Whether no parameter or large tensor has been written to since."""
+        return True
+
     def snapshot(self) -> Snapshot | None:
         """The state as it stands, where a last save may have to go back to it."""
         return None

@@ -17,9 +17,16 @@ from _reknit_scan import Import, Preset, Scan
 HEAVY = frozenset(
     {"accelerate", "datasets", "diffusers", "numpy", "pandas", "peft", "reknit", "scipy", "sklearn"}
     | {"sympy", "timm", "torch", "torchaudio", "torchmetrics", "torchvision", "transformers"}
+    | {"lightning", "lightning_fabric", "pytorch_lightning", "trl"}
 )
 # Packages that are known to read the rank as they load. Trying them would only waste a start.
-RANKED = frozenset(["deepspeed", "lightning", "lightning_fabric", "pytorch_lightning"])
+RANKED = frozenset(["deepspeed"])
+# These read a rank as they load too, but only into one place, which `tell_the_rank` mends.
+_KEEPS_THE_RANK = {
+    "lightning.fabric.utilities.rank_zero": "RANK",
+    "lightning_fabric.utilities.rank_zero": "RANK",
+    "torchmetrics.utilities.prints": "LOCAL_RANK",
+}
 # Native libraries read variables like these as they load, where no trace can see it.
 _NATIVE = (
     *("ATEN_", "BLIS_", "C10_", "DNNL_", "GLOG_", "GOMP_", "KMP_", "LD_", "MALLOC_", "MKL_"),
@@ -47,6 +54,12 @@ class Tainted(Exception):
 
 def package_of(module: str) -> str:
     return module.split(".", maxsplit=1)[0]
+
+
+def tell_the_rank() -> None:
+    """In a new worker."""
+    for name in sys.modules.keys() & _KEEPS_THE_RANK.keys():
+        sys.modules[name].rank_zero_only.rank = int(os.environ[_KEEPS_THE_RANK[name]])
 
 
 class Preloader:
@@ -152,7 +165,9 @@ def _tracing_reads() -> Iterator[set[str]]:
 
     def traced(environ: Any, key: Any) -> Any:
         # A copy of the whole environment, as for a subprocess, goes through the mapping's views.
-        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
+        caller = sys._getframe(1)
+        is_mended = caller.f_back and caller.f_back.f_globals.get("__name__") in _KEEPS_THE_RANK
+        if caller.f_code.co_name not in ("__iter__", "copy") and not is_mended:
             reads.add(os.fsdecode(key))
         return lookup(environ, key)
 

@@ -40,6 +40,10 @@ _PATH_ARITHMETIC = {
 _READS = {"get", "copy", "items", "keys", "values"}
 _KEYED_WRITES = {"setdefault", "pop", "putenv", "unsetenv"}
 _BLIND_WRITES = {"load_dotenv", "sched_setaffinity", "cpu_affinity", "addsitedir"}
+_ADAPTERS = {
+    **dict.fromkeys(("transformers", "trl"), "transformers"),
+    **dict.fromkeys(("lightning", "pytorch_lightning"), "lightning"),
+}
 
 
 class Import(NamedTuple):
@@ -60,6 +64,8 @@ class Scan:
     # The variables that the script may change beyond its presets; None if that could be any.
     volatile: set[str] | None = field(default_factory=set)
     has_job: bool = False
+    # The adapters whose frameworks' Trainer the script names.
+    trainers: set[str] = field(default_factory=set)
     # Why the scan stopped before it reached PyTorch, if it did.
     obstacle: str | None = None
 
@@ -69,6 +75,11 @@ def scan(path: Path, package: str) -> Scan:
     scanner.read(path, package, in_order=True)
     result = scanner.result
     result.has_job = scanner.names_job and scanner.imports_reknit
+    packages = {it.module.split(".")[0] for it in result.in_order + [*result.late] if type(it) is Import}
+    if scanner.names_trainer:
+        result.trainers = {_ADAPTERS[package] for package in packages & _ADAPTERS.keys()}
+    if "lightning" in result.trainers:  # Its modules often hold a model of transformers.
+        result.trainers = {"lightning"}
     if not any(item.module.split(".")[0] == "torch" for item in result.late) or scanner.has_torch:
         result.obstacle = None
     return result
@@ -204,7 +215,7 @@ class _Scanner:
         self.result = Scan()
         self.seen: set[Path] = set()
         self.following = True
-        self.has_torch = self.names_job = self.imports_reknit = False
+        self.has_torch = self.names_job = self.names_trainer = self.imports_reknit = False
 
     def read(self, path: Path, package: str, in_order: bool) -> None:
         if path in self.seen:
@@ -220,6 +231,7 @@ class _Scanner:
             return
         for node in ast.walk(tree):
             self.names_job |= _dotted(node).endswith("reknit.Job")
+            self.names_trainer |= _dotted(node).endswith(("Trainer", "LightningCLI"))
         self.block(tree.body, path, package, in_order)
 
     def block(self, body: list[ast.stmt], path: Path, package: str, in_order: bool) -> None:

@@ -17,6 +17,7 @@ import sys
 import types
 from typing import NamedTuple
 
+import _reknit_adapter
 from _reknit_sources import Sources
 
 # The interpreter frees a module that leaves sys.modules, and this one's frames are still running.
@@ -31,6 +32,7 @@ class Call(NamedTuple):
     module: bool
     warm: bool
     numa_binding: str | None
+    adapter: str
 
     @classmethod
     def from_argv(cls) -> Call:
@@ -60,6 +62,8 @@ def run(call: Call) -> None:
     faulthandler.register(signal.SIGURG, stacks, all_threads=True)
 
     _seed_a_rehearsal()
+    if call.adapter != "off":
+        _reknit_adapter.install(call.adapter)
     main = types.ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={})
     _replaced.append(sys.modules["__main__"])

@@ -21,7 +21,7 @@ import threading
 from typing import Any, NoReturn
 
 import _reknit_scan
-from _reknit_preload import HEAVY, Preloader, Tainted, package_of
+from _reknit_preload import HEAVY, Preloader, Tainted, package_of, tell_the_rank
 from _reknit_scan import Import, Scan
 from _reknit_start import Call, run
 
@@ -76,7 +76,13 @@ class Template:
         self.to_learn: dict[str, None] = {}
         self.call.take_place()
         path = list(sys.path)
-        self.preloader = Preloader(self.scan(), own, self.memory["banned"])
+        scan = self.scan()
+        # The adapter that the script could have, and lacks.
+        self.adapter = None if scan.has_job else next(iter(scan.trainers), None)
+        if self.adapter and self.call.adapter in (self.adapter, "auto"):
+            self.adapter, scan.has_job = None, True
+            scan.late.append(Import("reknit._adapters"))
+        self.preloader = Preloader(scan, own, self.memory["banned"])
         # The folders that the script will add again by itself.
         self.scanned_path = [entry for entry in sys.path if entry not in path]
 
@@ -111,6 +117,7 @@ class Template:
             self.memory["ready"] = True
             ready = {
                 "has_job": scan.has_job,
+                "adapter": self.adapter,
                 "warm": (warm and scan.volatile is not None) or bool(self.preloader.packages),
                 "has_torch": has_torch,
                 "remark": remark
@@ -241,6 +248,7 @@ class Template:
             os.environ.pop(key, None)
             os.environ.update({} if before is None else {key: before})
         os.environ.update(request["variables"])
+        tell_the_rank()
         # Older Pythons keep the parent's number for the main thread.
         vars(threading.main_thread())["_native_id"] = threading.get_native_id()
         # Python's own generator is seeded anew by every fork.

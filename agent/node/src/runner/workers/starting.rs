@@ -45,7 +45,7 @@ impl Workers {
     pub fn on_template(&mut self, news: template::TemplateMessage) {
         match (news, std::mem::replace(&mut self.mode, Mode::Cold)) {
             (
-                template::TemplateMessage::Ready { has_job, warm, has_torch, remark },
+                template::TemplateMessage::Ready { has_job, adapter, warm, has_torch, remark },
                 Mode::Importing(template, _),
             ) => {
                 self.has_job = has_job;
@@ -54,7 +54,9 @@ impl Workers {
                     let problem = "a rehearsal needs a reknit.Job, and the script names none";
                     return self.changes.push_back(Change::Refused(problem.into()));
                 }
-                if let Some(action @ (Action::Auto | Action::ScaleIn | Action::Repair)) =
+                if let Some(adapter) = adapter {
+                    self.console.say(format!("this script uses the Trainer of {adapter}, so a fault stops every worker; with --adapter {adapter} the others would keep training"));
+                } else if let Some(action @ (Action::Auto | Action::ScaleIn | Action::Repair)) =
                     self.job.config.overrides.on_failure
                     && !has_job
                 {

@@ -1,0 +1,182 @@
+"""What each rank has logged and summed, kept on all ranks, so that it outlives its worker.
+
+Lightning sums an epoch's metrics on each rank apart, and so does torchmetrics. Each round ends with
+an exchange of those sums. A joiner goes on from its seat's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from reknit._basics._swaps import swapped
+from reknit._distributed import _session
+from reknit._loop._framework_loop import FrameworkLoop
+from reknit._native import UsageError
+from reknit._state import _codec
+
+from ._names import Names
+
+# Of one metric, or of a step's outputs. A larger one is not sent at each step.
+MOST_BYTES = 64 << 10
+_FIELDS = (
+    *("_update_count", "_forward_cache", "_computed", "has_reset"),
+    *("_is_synced", "_cache", "_to_sync", "_should_unsync"),
+)
+_SHOWN = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value[:] if isinstance(value, list) else value
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, (list, tuple)):
+        return value.nbytes if isinstance(value, Tensor) else 0
+    total = 0
+    for item in value:
+        # An item costs its description too.
+        if (total := total + 64 + _bytes_in(item)) > MOST_BYTES:
+            break
+    return total
+
+
+def _sums_of(metric: Any) -> dict[str, Any]:
+    held = vars(metric)
+    return {name: _copy(held[name]) for name in (*metric._defaults, *_FIELDS) if name in held}
+
+
+class Metrics:
+    def __init__(self, names: Names, trainer: Any) -> None:
+        self._kinds = names.module("trainer.connectors.logger_connector.result")
+        self._trainer, own = trainer, trainer.fit_loop.epoch_loop
+        self._results = {"train": own._results, "val": own.val_loop._results}
+        each = trainer.lightning_module.named_modules()
+        self._modules = {name: it for name, it in each if isinstance(it, self._kinds.Metric)}
+        # What the rank's last training_step has given.
+        self.outputs: Any = None
+        # By seat: the epoch, whether it took part in the last round, and its record.
+        self._seats: dict[int, tuple[int, bool, str]] = {}
+        self._is_new, self._too_large = False, set[str]()
+
+    def join(self, loop: FrameworkLoop) -> None:
+        self._loop = loop
+        loop.add_part("metrics", self, before_vote=self._exchange)
+
+    def _capture(self) -> dict[str, Any]:
+        """In the order of the results, which is that of their collectives."""
+        record: dict[str, Any] = {"outputs": self.outputs}
+        record |= {f"shown {it}": dict(vars(self._trainer._logger_connector)[it]) for it in _SHOWN}
+        record |= {f"module {name}": _sums_of(it) for name, it in self._modules.items()}
+        for kind, results in self._results.items():
+            for key, it in results.items():
+                meta, sync = dict(vars(it.meta)), it.meta.sync
+                meta["_sync"] = sync.should, sync.rank_zero_only, sync.group
+                meta["reduce_fx"] = it.meta.reduce_fx.__name__
+                record[f"{kind} {key}"] = meta, it.is_tensor, _sums_of(it)
+        return record
+
+    def _put(self, record: dict[str, Any]) -> None:
+        for results in self._results.values():
+            results.clear()
+            results.dataloader_idx = None
+        for key, value in record.items():
+            kind, _, name = key.partition(" ")
+            if kind == "outputs":
+                self.outputs = value
+            elif kind == "shown":
+                setattr(self._trainer._logger_connector, name, dict(value))
+            elif kind == "module" and name in self._modules:
+                vars(self._modules[name]).update({key: _copy(it) for key, it in value.items()})
+            elif kind in self._results:
+                self._results[kind][name] = self._result(*value)
+
+    def _result(self, meta: dict[str, Any], is_tensor: bool, sums: dict[str, Any]) -> Any:
+        made, (should, only_rank_zero, group) = self._kinds, meta["_sync"]
+        fields = made._Metadata(**meta | {"_sync": None})
+        reduce = self._trainer.strategy.reduce
+        fields.sync = made._Sync(reduce, should, only_rank_zero, _group=group)
+        result = made._ResultMetric(fields, is_tensor).to(self._trainer.strategy.root_device)
+        vars(result).update({name: _copy(it) for name, it in sums.items()})
+        if not is_tensor:
+            result.value = self._modules[fields.metric_attribute]
+        return result
+
+    def keep(self) -> Any:
+        return self._capture(), self._seats, dataclasses.replace(self._trainer.state)
+
+    def restore(self, kept: Any) -> None:
+        record, self._seats, state = kept
+        self._put(record)
+        vars(self._trainer.state).update(vars(state))
+
+    def _record(self) -> str:
+        record = self._capture()
+        for key in [key for key, value in record.items() if _bytes_in(value) > MOST_BYTES]:
+            del record[key]
+            if key.startswith("module") and key not in self._too_large:
+                self._too_large.add(key)
+                self._loop.warn(
+                    f"the metric {key.partition(' ')[2]} holds over {MOST_BYTES} bytes, so a lost "
+                    "rank's part of it will be missing from that epoch's value"
+                )
+        try:
+            return json.dumps(_codec.to_json(record, "the metrics"))
+        except UsageError:
+            loss = self.outputs.get("loss") if isinstance(self.outputs, dict) else None
+            return json.dumps(_codec.to_json(record | {"outputs": {"loss": loss}}, "the metrics"))
+
+    def _exchange(self) -> None:
+        epoch, told = self._trainer.current_epoch, self._loop.gather(self._record().encode())
+        absent = {seat: (it[0], False, it[2]) for seat, it in self._seats.items()}
+        self._seats = absent | {seat: (epoch, True, it.decode()) for seat, it in told.items()}
+
+    def state_dict(self) -> list[Any]:
+        return [[seat, *it] for seat, it in self._seats.items()]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        self._seats = {seat: (epoch, is_there, record) for seat, epoch, is_there, record in state}
+        self._is_new = True
+
+    def take_seat(self) -> None:
+        """At an edge. A seat that has been empty keeps its sums, if they are of this epoch."""
+        session, is_new, self._is_new = _session.current(), self._is_new, False
+        present = [record for _, is_there, record in self._seats.values() if is_there]
+        if not (is_new and present and session):
+            return
+        epoch, is_there, own = self._seats.get(session.seat, (-1, False, ""))
+        for metric in self._modules.values():
+            metric.reset()
+        self._put(_codec.from_json(json.loads(own if is_there else present[0])))
+        if is_there:
+            return
+        for metric in (*self._modules.values(), *self._results["train"].values()):
+            shown = {name: vars(metric).get(name) for name in ("has_reset", "_forward_cache")}
+            metric.reset()
+            vars(metric).update(shown)
+        if epoch == self._trainer.current_epoch:
+            now, before = self._capture(), _codec.from_json(json.loads(own))
+            sums = (key for key in before if key.startswith(("module", "train")) and key in now)
+            self._put(now | {key: before[key] for key in sums})
+
+    @contextlib.contextmanager
+    def logging_in_a_step(self, is_short: bool) -> Iterator[None]:
+        """Ranks whose shares differ do not log equally often, so each then logs its own value."""
+        usual, loop = self._kinds._ResultMetric.forward, self._loop
+
+        def forward(result: Any, value: Any, batch_size: int) -> None:
+            alone = {"_fn": result.meta.sync.no_op} if is_short else {}
+            with loop.at_any_size(), swapped(result.meta.sync, **alone):
+                usual(result, value, batch_size)
+
+        with swapped(self._kinds._ResultMetric, forward=forward):
+            yield

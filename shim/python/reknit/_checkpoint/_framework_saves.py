@@ -1,0 +1,113 @@
+"""Checkpoints in a framework's own format: the last save, and what a restart resumes from.
+
+A note in their folder names the newest of this run. It also has what the format lacks of the state.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reknit._distributed import _session
+from reknit._state import _codec
+from reknit._voting._rounds import Rounds
+
+from . import _resume
+from ._locks import PUBLISHING, Locks
+
+# The Hugging Face Hub is sent nothing whose name begins like this.
+NOTE = "_reknit.json"
+_REPORT_SECONDS = 0.2
+
+
+class Note(NamedTuple):
+    run: str | None
+    step: int
+    checkpoint: str
+    # It was saved at an edge, or where nothing of its round was left to do.
+    is_exact: bool
+    state: Any
+
+
+def _read(folder: Path) -> Note | None:
+    try:
+        note = Note(**json.loads((folder / NOTE).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+    is_there = "://" in note.checkpoint or os.path.exists(note.checkpoint)
+    return note if is_there and note.run == _resume.name_of_run() else None
+
+
+def _first_folder() -> Path | None:
+    session = _session.current()
+    first = session.link.first_folder() if session else None
+    return Path(first) if first else None
+
+
+def note_of_this_run() -> Note | None:
+    """After a restart. The script may name another folder by now, as with a timestamp."""
+    folder = _first_folder()
+    note = _read(folder) if folder else None
+    return note and note._replace(state=_codec.from_json(note.state))
+
+
+class FrameworkSaves:
+    def __init__(
+        self,
+        rounds: Rounds,
+        folder: Path,
+        save: Callable[[], str | os.PathLike[str]],
+        state: Callable[[], Any],
+    ) -> None:
+        session = _session.current()
+        assert session
+        self._rounds, self._link, self._save, self._state = rounds, session.link, save, state
+        self._folder = _first_folder() or folder.absolute()
+
+    def report(self, step: int, has_checkpoint: bool) -> None:
+        self._link.report_progress(str(self._folder), step, has_checkpoint)
+
+    def note(self, checkpoint: str, step: int, is_exact: bool) -> None:
+        """For the worker that has written it."""
+        path = checkpoint if "://" in checkpoint else os.path.abspath(checkpoint)
+        state = _codec.to_json(self._state(), "the state")
+        text = json.dumps(Note(_resume.name_of_run(), step, path, is_exact, state)._asdict())
+        self._folder.mkdir(parents=True, exist_ok=True)
+        unfinished = self._folder / f"{NOTE}.{self._rounds.seat}"
+        unfinished.write_text(text)
+        unfinished.replace(self._folder / NOTE)
+        self.report(step, True)
+
+    def finds_saved(self, step: int) -> bool:
+        note = _read(self._folder)
+        if is_saved := bool(note and note.step == step and note.is_exact):
+            self.report(step, True)
+        return is_saved
+
+    def save_alone(self, step: int, go_back: Callable[[], object]) -> None:
+        """The survivors take turns, so one that dies is stood in for."""
+        is_over = threading.Event()
+
+        def keep_reporting() -> None:
+            with contextlib.suppress(SystemExit):
+                while not is_over.wait(_REPORT_SECONDS):
+                    self._link.report_saving()
+
+        threading.Thread(target=keep_reporting, daemon=True).start()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with Locks(self._folder, lambda: False).turn(PUBLISHING, lambda: None):
+                if not self.finds_saved(step):
+                    go_back()
+                    path = os.fspath(self._save())
+                    self.note(path, step, is_exact=True)
+                    self._rounds.remark("saved", step, path)
+        except Exception as error:
+            self._rounds.remark("failed", step, str(error))
+        finally:
+            is_over.set()

@@ -1,0 +1,96 @@
+"""Unedited scripts of transformers and Lightning, under --adapter."""
+
+import signal
+
+import pytest
+
+from frameworks import (
+    STEPS,
+    Fitted,
+    assert_survivors_went_on,
+    fit,
+    fit_under_torchrun,
+)
+
+pytestmark = [pytest.mark.full, pytest.mark.parametrize("framework", ["transformers", "lightning"])]
+# Those that do not depend on which rank has had which samples.
+GLOBAL = {
+    "transformers": ["loss", "grad_norm", "learning_rate", "eval_loss", "num_input_tokens_seen"],
+    "lightning": ["val_loss", "gradient"],
+}
+# In each place of a step, with rank 0 among the lost, at a pass's end and in a short window.
+FAULTS = {
+    "transformers": [["forward", 0, 1], ["update", 2, 0], ["log", 4, 0], ["evaluation", 4, 2],
+                     ["checkpoint", 8, 0], ["forward", 10, 0], ["evaluation", 12, 1]],
+    "lightning": [["forward", 0, 1], ["update", 1, 0], ["log", 4, 0], ["evaluation", 6, 2],
+                  ["forward", 7, 2], ["checkpoint", 9, 0], ["evaluation", 12, 1]],
+}  # fmt: skip
+
+
+@pytest.fixture
+def reference(framework, once):
+    """With no fault: under the adapter, or by the framework's own loop."""
+
+    def result(start=fit, **settings):
+        key = [framework, start.__name__, settings]
+        return Fitted(once(key, lambda launch: start(launch, framework, **settings).finish()))
+
+    return result
+
+
+def test_without_a_fault_it_trains_as_the_framework_does(framework, reference):
+    own = reference(fit_under_torchrun)
+    others = {
+        "transformers": ["eval_accuracy", "total_flos", "epoch"],
+        "lightning": ["loss_step", "loss_epoch", "own_loss", "accuracy", "given"],
+    }
+    reference().assert_close_to(own, GLOBAL[framework] + others[framework])
+    assert len(own.samples) == STEPS
+    assert (reference().best, reference().files()) == (own.best, own.files())
+
+
+def test_repair_keeps_every_bit_and_every_metric(framework, reference, launch):
+    run = fit(launch, framework, "repair", faults=FAULTS[framework], dropout=0.2).finish()
+    assert_survivors_went_on(run, len(FAULTS[framework]))
+    Fitted(run).assert_equals(reference(dropout=0.2))
+
+
+def test_after_a_scale_in_each_sample_counts_once(framework, reference, launch):
+    faults = [["forward", 1, 0], ["evaluation", {"transformers": 8, "lightning": 9}[framework], 1]]
+    run = fit(launch, framework, "scale-in", faults=faults).finish()
+    assert [len(plan["members"]) for plan in run.events("plan")] == [3, 2, 1]
+    Fitted(run).assert_close_to(reference(), GLOBAL[framework])
+    assert Fitted(run).files() == reference().files()
+
+
+def test_sigterm_saves_the_last_step_for_the_frameworks_own_resume(framework, reference, launch):
+    folder = launch.folder / "out"
+    run = fit(launch, framework, faults=[["forward", 7, 1, "wait"]], folder=str(folder))
+    run.until((run.folder / "forward-7-1-wait").exists, "step 7")
+    run.process.send_signal(signal.SIGTERM)
+    assert "step 7 is on disk" in run.finish(128 + signal.SIGTERM).stderr
+    resumed = Fitted(fit(launch, framework, folder=str(folder)).finish(), folder)
+    assert resumed.samples == reference().samples[7:]
+    resumed.samples = reference().samples
+    assert all(resumed.weights[key].equal(it) for key, it in reference().weights.items())
+    assert resumed.board() == pytest.approx(reference().board() | own_totals(resumed))
+
+
+def own_totals(resumed):
+    """The Trainer's mean loss is of its own call."""
+    return {key: it for key, it in resumed.board().items() if key[0] == "train/train_loss"}
+
+
+def test_a_restart_resumes_at_the_last_step_and_the_model_is_saved(framework, reference, launch):
+    faults = [["forward", 5, 0], ["save_model", STEPS, 0]]
+    run = fit(launch, framework, "restart", faults=faults).finish()
+    assert run.actions() == ["restart", "restart"]
+    Fitted(run).assert_equals(reference())
+
+
+def test_an_iterable_data_set_waits_for_a_repair(framework, reference, launch):
+    limits = {"transformers": {"max_steps": 7}, "lightning": {"max_steps": 11}}[framework]
+    settings = {"iterable": True, "arguments": limits}
+    run = fit(launch, framework, faults=[["forward", 2, 0], ["update", 4, 1]], **settings).finish()
+    assert run.actions() == ["repair", "repair"] and "an iterable data set" in run.stderr
+    Fitted(run).assert_close_to(reference(fit_under_torchrun, **settings), GLOBAL[framework])
