@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from frameworks import (
+from fitted import (
+    GLOBAL,
     STEPS,
     Fitted,
     assert_survivors_went_on,
@@ -13,11 +14,6 @@ from frameworks import (
 )
 
 pytestmark = [pytest.mark.full, pytest.mark.parametrize("framework", ["transformers", "lightning"])]
-# Those that do not depend on which rank has had which samples.
-GLOBAL = {
-    "transformers": ["loss", "grad_norm", "learning_rate", "eval_loss", "num_input_tokens_seen"],
-    "lightning": ["val_loss", "gradient"],
-}
 # In each place of a step, with rank 0 among the lost, at a pass's end and in a short window.
 FAULTS = {
     "transformers": [["forward", 0, 1], ["update", 2, 0], ["log", 4, 0], ["evaluation", 4, 2],
@@ -68,7 +64,7 @@ def test_sigterm_saves_the_last_step_for_the_frameworks_own_resume(framework, re
     run = fit(launch, framework, faults=[["forward", 7, 1, "wait"]], folder=str(folder))
     run.until((run.folder / "forward-7-1-wait").exists, "step 7")
     run.process.send_signal(signal.SIGTERM)
-    assert "step 7 is on disk" in run.finish(128 + signal.SIGTERM).stderr
+    assert "step 7 is on disk" in run.finish(75).stderr
     resumed = Fitted(fit(launch, framework, folder=str(folder)).finish(), folder)
     assert resumed.samples == reference().samples[7:]
     resumed.samples = reference().samples

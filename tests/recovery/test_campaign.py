@@ -8,39 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from campaigns import MAX_IN_A_ROW, SEED, is_whole, victims
 from cluster import Cluster, power_off
 from harness import PATIENT, kill
 from training import Trained, train
 
 pytestmark = pytest.mark.full
 KILLS = int(os.environ.get("REKNIT_CAMPAIGN_KILLS", 40))
-SEED = int(os.environ.get("REKNIT_CAMPAIGN_SEED", 1))
-# Fewer than the faults in a row at which reknit takes a step or a seat to be hopeless.
-MAX_IN_A_ROW = 5
-
-
-def victims(events, killed):
-    """The workers whose death would leave a copy of the state, and not exhaust a budget."""
-    started = {e["worker"]: e for e in events if e["event"] == "worker_started"}
-    alive = {worker for worker, e in started.items() if e["pid"] not in killed}
-    joined = set()
-    for event in events:
-        if event["event"] == "plan":
-            members = {member["seat"]: member["worker"] for member in event["members"]}
-        elif event["event"] == "joined":
-            joined.add(members[event["seat"]])
-    copies = {worker for worker in alive if worker in joined or not started[worker]["joiner"]}
-    return [started[worker]["pid"] for worker in sorted(alive) if copies - {worker}]
-
-
-def is_whole(run, kills):
-    events = run.events()
-    plan = [e for e in events if e["event"] == "plan"][-1]
-    last = {e["event"]: at for at, e in enumerate(events) if e.get("rank", 0) is not None}
-    settled = (
-        last.get("recovered", 0) > last.get("fault", -1) and last.get("joined", 0) > last["plan"]
-    )
-    return len(run.events("fault")) == kills and len(plan["members"]) == 4 and settled
 
 
 def campaign(run, kills, rng):

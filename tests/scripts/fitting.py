@@ -21,7 +21,10 @@ def setting(name, default=None):
 def reach(place, step):
     """Each of "faults" is a place, a step and a seat, and happens once."""
     for fault in setting("faults", ()):
-        if fault[:3] == [place, step, SEAT] and not (mark := Path("-".join(map(str, fault)))).exists():
+        if (
+            fault[:3] == [place, step, SEAT]
+            and not (mark := Path("-".join(map(str, fault)))).exists()
+        ):
             mark.touch()
             if fault[3:] == ["wait"]:
                 signal.pause()

@@ -68,7 +68,9 @@ def accuracy(found):
 set_seed(0)
 dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), setting("dropout", 0.0))
 size = {"n_positions": fitting.LENGTH, "n_embd": 8, "n_layer": 1, "n_head": 1}
-model = Model(GPT2Config(vocab_size=fitting.WORDS, **size, **dropout, bos_token_id=0, eos_token_id=0))
+model = Model(
+    GPT2Config(vocab_size=fitting.WORDS, **size, **dropout, bos_token_id=0, eos_token_id=0)
+)
 arguments = {
     "output_dir": setting("folder", "out"),
     "use_cpu": True,

@@ -252,9 +252,7 @@ class Job:
 
     def split(self, dataset: Any) -> Subset[Any]:
         """This replica's present part of a dataset. Call it inside the function of `run`."""
-        return Subset(
-            dataset, share_of(len(dataset), self._rounds.replica, self._rounds.replicas)
-        )
+        return Subset(dataset, share_of(len(dataset), self._rounds.replica, self._rounds.replicas))
 
     @contextlib.contextmanager
     def section(self, name: str, timeout: float | timedelta | None = None) -> Iterator[None]:

@@ -37,11 +37,8 @@ def _set_pass(loader: Any, index: int) -> None:
             it.set_epoch(index)  # type: ignore[union-attr]
 
 
-def split_among(loader: Any, seats: int) -> None:
-    """Gives it the length that it has at full size, in a job that starts below that."""
-    sizes = (dist.get_world_size(),)
-    if _is_sharded(loader) and (split := Split.of(loader.base_dataloader, sizes)):
-        split.set(dist.get_rank(), seats)
+def split_of(loader: Any, seats: int) -> Split | None:
+    return Split.of(loader.base_dataloader, range(1, seats + 1)) if _is_sharded(loader) else None
 
 
 def passes_of(loader: Any, seats: int, seed: int) -> Indexed | Iterated:
@@ -137,6 +134,6 @@ def _install(rounds: Rounds) -> None:
     @_around(accelerate.data_loader.DataLoaderShard, "__iter__")
     def iterate(usual: Any, loader: Any) -> Any:
         """One for an evaluation is split among the ranks that there are."""
-        if split := Split.of(loader.base_dataloader, range(1, rounds.full_replicas + 1)):
+        if split := split_of(loader, rounds.full_replicas):
             split.set(rounds.replica, rounds.replicas)
         return usual(loader)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any
+
+from reknit._basics._swaps import swapped
 
 NOT_ELASTIC = "Accelerate's schedulers and loaders go by that number"
 
@@ -29,10 +32,10 @@ def follow(rank: int, ranks: int) -> None:
 
 @contextlib.contextmanager
 def counting(ranks: int) -> Iterator[None]:
-    """For a while, an Accelerator says that there are so many. Its collectives know better."""
-    state = sys.modules["accelerate.state"].AcceleratorState._shared_state
-    state["num_processes"] = ranks
-    try:
+    """For a while, Accelerators and their schedulers count so many. Collectives know better."""
+    accelerate, state = sys.modules["accelerate"], types.SimpleNamespace(num_processes=ranks)
+    with (
+        swapped(accelerate.Accelerator, num_processes=ranks),
+        swapped(accelerate.scheduler, AcceleratorState=lambda: state),
+    ):
         yield
-    finally:
-        state["num_processes"] = _shared_state()["num_processes"]

@@ -80,6 +80,10 @@ class Group(_torch.groups.NamedGroup):
             self._compiled_in["size"] = self._size
         return self._size
 
+    def go_on_alone(self) -> None:
+        """For a last save by a framework's code, which writes only on rank 0."""
+        self._rank, self._size = 0, 1
+
     def name(self) -> str:
         return BACKEND
 

@@ -16,7 +16,7 @@ from reknit._checkpoint import _framework_saves
 from reknit._checkpoint._framework_saves import FrameworkSaves
 from reknit._checks._losses import Losses
 from reknit._data._passes import Member
-from reknit._distributed import _ddp, _group, _session
+from reknit._distributed import _accelerate, _ddp, _group, _session
 from reknit._native import UsageError
 from reknit._state._attributes import Attributes
 from reknit._state._constraints import Constraints
@@ -126,7 +126,9 @@ class FrameworkLoop:
         data. Any other collective across ranks makes the script need all of them."""
         return self._rounds.constraints.exempt()
 
-    def add_part(self, name: str, part: Part, before_vote: Callable[[], None] | None = None) -> None:
+    def add_part(
+        self, name: str, part: Part, before_vote: Callable[[], None] | None = None
+    ) -> None:
         """Adds state before `open`. `before_vote` is called in each round, and may `gather`."""
         self._parts[name] = part
         self._before_vote += [before_vote] if before_vote else []
@@ -233,6 +235,9 @@ class FrameworkLoop:
         if self._at_end:
             self._at_end.restore(is_at_edge=True)
         self._restore()
+        if world := _group.world():
+            world.go_on_alone()
+        _accelerate.follow(0, 1)
         with self._session.rules.skipping_calls():
             return self._save()
 

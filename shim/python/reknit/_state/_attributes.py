@@ -97,7 +97,10 @@ def _digest(value: Any) -> int | None:
 class Attributes:
     def __init__(self, objects: Mapping[str, object]) -> None:
         self._objects = {
-            name: it if isinstance(it, (Only, AllBut)) else AllBut(it, _OF_ANY_MODULE if isinstance(it, nn.Module) else ()) for name, it in objects.items()
+            name: it
+            if isinstance(it, (Only, AllBut))
+            else AllBut(it, _OF_ANY_MODULE if isinstance(it, nn.Module) else ())
+            for name, it in objects.items()
         }
         self._left_out: set[tuple[str, str]] = set()
         self._left_out = {

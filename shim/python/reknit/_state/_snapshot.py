@@ -94,7 +94,9 @@ class _Kept:
         encoder = _codec.Encoder()
         self._description = encoder.encode(target.state_dict(), f"{name}.state_dict()")
         self._is_small = sum(tensor.nbytes for tensor in encoder.tensors) <= SMALL_BYTES
-        self._values = [_Value(tensor, must_copy=whole or self._is_small) for tensor in encoder.tensors]
+        self._values = [
+            _Value(tensor, must_copy=whole or self._is_small) for tensor in encoder.tensors
+        ]
 
     def is_unwritten(self) -> bool:
         return self._is_small or not any(value.has_changed() for value in self._values)

@@ -7,6 +7,7 @@ one, through a store that rank 0 serves for it alone.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import socket
@@ -41,7 +42,7 @@ _SIGNS_OF_A_LOSS = (
     *("system error", "async error", "operation failed"),
 )
 _SIGNS_OF_A_MISTAKE = "timed out", "invalid usage", "invalid argument", "out of memory"
-_BRIEFLY = timedelta(seconds=3)
+_BRIEFLY, _PEER_IS_LATE = timedelta(seconds=3), timedelta(seconds=1)
 # By then the leader has given up any worker that has not answered its halt.
 _HALT_SECONDS = 10.0
 
@@ -250,6 +251,10 @@ class Delegate:
             try:
                 self._meet()
             except BaseException as error:
+                # A peer that fails as it connects closes its sockets first, and then says why.
+                if _is_a_loss(error) and not self.is_aborted:
+                    with contextlib.suppress(SystemExit):
+                        self._link.await_halt(self.epoch, [], _PEER_IS_LATE)
                 with self._lock:
                     self._failure = self._failure or error.with_traceback(None)
                 return self.abort()

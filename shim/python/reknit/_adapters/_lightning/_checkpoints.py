@@ -34,7 +34,9 @@ class Checkpoints:
 
     def _home(self) -> str:
         callback = self._callback()
-        return str(callback.dirpath) if callback else f"{self._trainer.default_root_dir}/checkpoints"
+        return (
+            str(callback.dirpath) if callback else f"{self._trainer.default_root_dir}/checkpoints"
+        )
 
     def folder(self) -> str:
         return os.getcwd() if "://" in self._home() else self._home()
@@ -78,7 +80,8 @@ class Checkpoints:
         for counts in (epochs.total, epochs.current):
             counts.ready, counts.completed = counts.started, counts.processed
         own._batches_that_stepped = step - (stage in ("after step", "validation"))
-        self._at.stage = stage
+        self._at.stage, done = stage, batches.current.processed
+        trainer._logger_connector._first_loop_iter = done == 1 if done and stage != "pass" else None
         # An edited script may log otherwise, which Lightning refuses within one epoch.
         if saved.get("code") == self._code:
             metrics.load_state_dict(saved["metrics"])
@@ -124,6 +127,7 @@ class Checkpoints:
 
     def save_alone(self) -> str:
         """As the last checkpoint, which ``ckpt_path="last"`` finds."""
+        self._names.of_fabric("utilities.rank_zero").rank_zero_only.rank = 0
         callback, path = self._callback(), f"{self._home()}/last.ckpt"
         if callback:
             paths = (

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -71,6 +72,16 @@ class Metrics:
     def join(self, loop: FrameworkLoop) -> None:
         self._loop = loop
         loop.add_part("metrics", self, before_vote=self._exchange)
+        usual = self._kinds._ResultMetric.compute
+
+        @functools.wraps(usual)
+        def compute(result: Any) -> Any:
+            """The ranks' mean count would be rounded down, where their shares have differed."""
+            if result.is_tensor and result.meta.is_mean_reduction:
+                result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
+            return usual(result)
+
+        self._kinds._ResultMetric.compute = compute
 
     def _capture(self) -> dict[str, Any]:
         """In the order of the results, which is that of their collectives."""

@@ -111,7 +111,11 @@ class Ranks:
                     loop._max_batches[at] = count(loop._stage, len(loader), limit)
             usual()
 
-        for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        for loop in (
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+        ):
             loop.reset = functools.partial(reset, loop, loop.reset)
 
     def follow(self, member: Member) -> None:

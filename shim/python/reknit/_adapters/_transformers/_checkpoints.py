@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from reknit._basics._swaps import swapped
-from reknit._distributed import _accelerate, _session
+from reknit._distributed import _session
 from reknit._loop._framework_loop import FrameworkLoop
 
 from ._position import Position
@@ -52,7 +52,6 @@ class Checkpoints:
             yield
 
     def save_alone(self) -> Path:
-        _accelerate.follow(0, 1)
         trainer = self._trainer
         alone = {"save_only_model": False, "push_to_hub": False, "save_on_each_node": False}
         with swapped(trainer.args, **alone):

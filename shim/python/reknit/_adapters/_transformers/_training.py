@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+import types
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from reknit._loop._framework_loop import FrameworkLoop
 from reknit._loop._framework_rounds import FrameworkStep
 from reknit._state._forgotten import Sendable
 
+from . import _evaluation
 from ._checkpoints import Checkpoints
 from ._position import Position
 
@@ -64,8 +66,9 @@ class Training:
         self._args.output_dir, self._seed = first
 
         def get_train_dataloader() -> Any:
-            _accelerate.split_among(loader := make_loader(), self._seats)
-            return loader
+            """It has the length of the full size, in a job that starts below that too."""
+            with accelerate_state.counting(self._seats):
+                return make_loader()
 
         def set_initial_training_values(*args: Any) -> tuple[Any, ...]:
             passes, *rest = plan(*args)
@@ -120,6 +123,8 @@ class Training:
             },
         }
         own = {"trainer": trainer, "state": trainer.state, "control": trainer.control}
+        # The mean loss that `train` gives is of all steps since then, through restarts too.
+        own["run"] = self._run_began = types.SimpleNamespace(step=None)
         self._loop = loop = FrameworkLoop(
             state,
             {"position": self._at, **own, **stateful},
@@ -131,6 +136,7 @@ class Training:
             self._at.resume(trainer, self._resumed_from)
         self._stack.enter_context(checkpoints.published_whole(loop))
         self._stack.enter_context(self._with_one_control())
+        self._stack.enter_context(_evaluation.as_at_full_size(trainer, self._seats))
         if self._data.not_elastic:
             loop.needs_all_ranks(self._data.not_elastic)
         counts_tokens = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func
@@ -143,6 +149,8 @@ class Training:
             max_steps=trainer.state.max_steps,
             **{"seats, length of the data and accumulation": shape},
         )
+        if self._run_began.step is None:
+            self._run_began.step = trainer.state.global_step
 
     def _with_one_control(self) -> contextlib.AbstractContextManager[None]:
         """A callback may give a new one back, but it is the first that is state."""
@@ -163,7 +171,9 @@ class Training:
 
         def is_over() -> bool:
             state = trainer.state
-            is_done = at.pass_index >= state.num_train_epochs or state.global_step >= state.max_steps
+            is_done = (
+                at.pass_index >= state.num_train_epochs or state.global_step >= state.max_steps
+            )
             return at.stage == "pass" and (control.should_training_stop or is_done)
 
         try:
@@ -185,6 +195,7 @@ class Training:
             self._data.close()
         self._follow_rank()
         trainer._total_loss_scalar += at.loss
+        trainer._initial_global_step = self._run_began.step
 
     def _follow_rank(self) -> None:
         trainer, member = self._trainer, self._loop.member
@@ -323,7 +334,10 @@ class Training:
         trainer.optimizer.step()
         self._call("on_optimizer_step")
         at.learning_rate = trainer._get_learning_rate()
-        by_metric = torch.optim.lr_scheduler.ReduceLROnPlateau, getattr(self._module, "GreedyLR", ())
+        by_metric = (
+            torch.optim.lr_scheduler.ReduceLROnPlateau,
+            getattr(self._module, "GreedyLR", ()),
+        )
         is_skipped = trainer.accelerator.optimizer_step_was_skipped
         if not (is_skipped or isinstance(trainer.lr_scheduler, by_metric)):
             trainer.lr_scheduler.step()

@@ -13,6 +13,11 @@ RANKS = 3
 SCRIPT = {"transformers": "with_trainer.py", "lightning": "with_lightning.py"}
 # With these settings, both scripts have 3 steps in a pass and 12 in all.
 STEPS = 12
+# The metrics that do not depend on which rank has had which samples.
+GLOBAL = {
+    "transformers": ["loss", "grad_norm", "learning_rate", "eval_loss", "num_input_tokens_seen"],
+    "lightning": ["val_loss", "gradient"],
+}
 _CLOCKED = ("runtime", "_per_second")
 
 
@@ -33,7 +38,9 @@ class Fitted:
     def __init__(self, run, folder=None):
         self.folder = folder or run.folder / "out"
         result = torch.load(run.folder / "result", weights_only=False)
-        self.weights, self.samples, self.best = (result[it] for it in ("weights", "samples", "best"))
+        self.weights, self.samples, self.best = (
+            result[it] for it in ("weights", "samples", "best")
+        )
         assert any((run.folder / "model").glob("*.[sc]*")), "the model was not saved"
         self.history, self.logged = result.get("logs"), set((run.folder / "logged").open())
 
@@ -70,7 +77,8 @@ class Fitted:
     def assert_equals(self, other):
         assert self.samples == other.samples
         torch.testing.assert_close(self.weights, other.weights, rtol=0, atol=0)
-        assert self.table() == other.table() and self.board() == other.board() != {}
+        assert set(self.table().items()) ^ set(other.table().items()) == set()
+        assert set(self.board().items()) ^ set(other.board().items()) == set() != other.board()
         assert (self.best, self.files(), self.logged) == (other.best, other.files(), other.logged)
 
     def assert_close_to(self, other, metrics=()):
