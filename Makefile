@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 OLDEST_TORCH := 2.11.*
+OLDEST_FRAMEWORKS := 'transformers==4.57.*' 'accelerate==1.12.*' 'lightning==2.5.*' tensorboard
 ON_GLOO := REKNIT_TEST_PLANE=gloo
 ON_SIM := REKNIT_TEST_DEVICE=sim
 BUILD_SIM := tests/scripts/simulated/build.py
@@ -42,6 +43,7 @@ test-full: .venv/built .venv/full .venv/tools .venv/cluster/bin/helm .venv-oldes
 	.venv-oldest/bin/$(PYTEST) -m 'not (full or soak)' tests/backend/test_backend.py tests/backend/test_private_names.py \
 		tests/backend/test_collectives.py tests/recovery/test_job.py
 	.venv-oldest/bin/$(PYTEST) tests/backend/test_layouts.py -k 'compiled or grows_again and (hsdp or inside)'
+	.venv-oldest/bin/$(PYTEST) tests/frameworks/test_adapters.py -k 'without_a_fault or every_bit'
 
 # These two use $(PYTHON) as it is, with reknit's wheel installed, and for the first also pytest.
 test-gpu:
@@ -62,6 +64,7 @@ lint: .venv/built
 
 bench: .venv/built .venv/full
 	$(BIN)/python benches/compare.py
+	$(BIN)/python benches/adapters.py
 	$(BIN)/python benches/idle.py
 	$(BIN)/python benches/nodes.py
 	$(BIN)/python benches/stuck.py
@@ -70,17 +73,17 @@ bench: .venv/built .venv/full
 	cargo run --release --locked --quiet --package reknit-sim --bin scale
 
 soak: export REKNIT_TEST_COLD := 1
-soak: .venv/built .venv-oldest/built
+soak: .venv/built .venv/full .venv-oldest/built
 	REKNIT_SIM_SEEDS=200000 cargo test --locked --quiet --package reknit-sim
 	$(BIN)/python benches/quiet.py
 	$(BIN)/python $(BUILD_SIM)
-	REKNIT_CAMPAIGN_KILLS=200 REKNIT_SOAK_FAULTS=1000 REKNIT_SAVE_INSTANTS=100 \
+	REKNIT_CAMPAIGN_KILLS=200 REKNIT_SOAK_FAULTS=1000 REKNIT_SAVE_INSTANTS=100 REKNIT_ADAPTER_KILLS=100 \
 		$(BIN)/pytest -k 'test_campaign or at_any_instant or soak'
 	$(ON_GLOO) $(BIN)/pytest tests/recovery/test_recovery.py
 	$(ON_SIM) $(BIN)/pytest $(ON_A_DEVICE)
 	$(ON_GLOO) .venv-oldest/bin/pytest tests/recovery/test_recovery.py
 	.venv-oldest/bin/pytest tests/recovery/test_recovery.py tests/backend/test_layouts.py tests/saving/test_checkpoints.py \
-		tests/backend/test_delegated.py
+		tests/backend/test_delegated.py tests/frameworks/test_adapters.py
 
 # `make -j` runs several at once. An input that fails is left in build/fuzz.
 fuzz: $(FUZZ_TARGETS:%=fuzz-%) fuzz-state
@@ -136,5 +139,6 @@ lacking = $(foreach it,$1,$(if $(shell PATH="$$PATH:/usr/sbin" command -v $(firs
 	$(MAKE) wheel
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
 	$(INSTALL) --python .venv-oldest/bin/python 'torch==$(OLDEST_TORCH)' numpy pytest pytest-xdist \
+		$(OLDEST_FRAMEWORKS) \
 		--reinstall-package reknit dist/*.whl
 	@touch $@

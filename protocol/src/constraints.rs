@@ -19,6 +19,8 @@ pub struct Constraints {
     pub replicas_differ: bool,
     /// The collective library whose calls no survivor could leave.
     pub cannot_abort: Option<String>,
+    /// A framework owns the loop, so the script has no Job to change or to rehearse.
+    pub is_a_frameworks: bool,
 }
 
 impl Constraints {
@@ -33,6 +35,7 @@ impl Constraints {
             cannot_join: self.cannot_join.or(other.cannot_join),
             replicas_differ: self.replicas_differ || other.replicas_differ,
             cannot_abort: self.cannot_abort.or(other.cannot_abort),
+            is_a_frameworks: self.is_a_frameworks || other.is_a_frameworks,
         }
     }
 
@@ -51,6 +54,7 @@ pub struct Forecast {
     pub cannot_join: Option<String>,
     pub allows_new_members: bool,
     pub has_job: bool,
+    pub is_a_frameworks: bool,
     /// The workers keep checkpoints.
     pub saves: bool,
 }

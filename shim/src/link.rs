@@ -339,13 +339,14 @@ impl Link {
     /// Tells the leader all that is known of the script.
     fn constrain(
         &self,
-        has_stepped: bool,
+        its_loop: (bool, bool),
         not_elastic: Option<(String, u32)>,
         unrecoverable: Option<&str>,
         cannot_join: Option<&str>,
         replicas_differ: bool,
         cannot_abort: Option<&str>,
     ) {
+        let (has_stepped, is_a_frameworks) = its_loop;
         self.connection.tell(&ToRunner::Notice(Notice::Constrained(Box::new(Constraints {
             has_stepped,
             not_elastic: not_elastic.map(|(reason, ranks)| (clipped(&reason), ranks)),
@@ -353,6 +354,7 @@ impl Link {
             cannot_join: cannot_join.map(clipped),
             replicas_differ,
             cannot_abort: cannot_abort.map(clipped),
+            is_a_frameworks,
         }))));
     }
 

@@ -122,6 +122,7 @@ SCRIPTS = {
         assert os.path.exists("best.pt") and os.path.exists("saved/step-00000200")
         """),
     ),
+    "framework": ("", f"import types{MODEL}<framework-loop 0>\nassert loop.index == 20"),
     "layout": (
         "--nproc-per-node 8 --mesh dp=2,dp_shard=2,tp=2",
         textwrap.dedent("""

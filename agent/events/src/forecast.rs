@@ -33,7 +33,9 @@ pub fn line(forecast: &Forecast) -> String {
         Action::Restart | Action::Stop if *has_job && !saves && can_resume => {
             parts.push("a checkpoint_dir would keep the committed steps".into());
         }
-        Action::Auto | Action::Repair | Action::ScaleIn if parts.len() == 1 => {
+        Action::Auto | Action::Repair | Action::ScaleIn
+            if parts.len() == 1 && !forecast.is_a_frameworks =>
+        {
             parts.push(TRY_A_REHEARSAL.into());
         }
         _ => {}
@@ -48,6 +50,7 @@ fn advice(obstacle: &Obstacle, forecast: &Forecast) -> Option<&'static str> {
         Obstacle::RestartsSpent(_) if forecast.saves || !forecast.has_job => {
             "raise --max-restarts to start again"
         }
+        Obstacle::NotElastic(_) if forecast.is_a_frameworks => return None,
         Obstacle::NotElastic(_) => "if it does not, Job(elastic=True) allows a scale-in",
         Obstacle::Unrecoverable(_) => "without that, the other ranks would keep training",
         _ => return None,

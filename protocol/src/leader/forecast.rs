@@ -89,6 +89,7 @@ impl<P: Policy> Leader<P> {
             not_elastic: found.not_elastic.map(|(reason, _)| reason),
             cannot_join: found.cannot_join,
             has_job: attempt.loop_state.has_opened(),
+            is_a_frameworks: found.is_a_frameworks,
             saves: attempt.last_save.is_enabled(),
         })
     }

@@ -149,7 +149,8 @@ class Link:
     def take_flip(self) -> bool: ...
     def constrain(
         self,
-        has_stepped: bool,
+        # Whether it has stepped, and whether a framework owns the loop.
+        its_loop: tuple[bool, bool],
         not_elastic: tuple[str, int] | None,
         unrecoverable: str | None,
         cannot_join: str | None,

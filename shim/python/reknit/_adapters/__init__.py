@@ -24,7 +24,9 @@ def adapt(module: ModuleType) -> None:
 
 def choose_backend(named: Any, packages: Collection[str]) -> Any:
     """A script that will fall back to restarts anyway keeps the backend that it has named."""
-    is_supported = any(_fallback.other_release(package) is None for package in packages)
+    # A script of Lightning's often imports transformers too, for its model.
+    owners = [package for package in packages if package != "transformers"] or packages
+    is_supported = any(_fallback.other_release(package) is None for package in owners)
     has_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
     caller = sys._getframe(2).f_globals.get("__name__", "")
     return BACKEND if is_supported and not (has_deepspeed or "deepspeed" in caller) else named

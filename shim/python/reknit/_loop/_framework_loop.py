@@ -74,6 +74,7 @@ class FrameworkLoop:
         _progress.current().begin_job()
         _step.has_job = True
         self._state, constraints = State(state), Constraints(session, False)
+        constraints.is_a_frameworks = True
         self._rounds = rounds = (
             ResilientRounds(self._state, constraints, session, save is not None)
             if session

@@ -76,7 +76,7 @@ class Constraints:
         self.expects_equal_replicas = True
         # What a checkpoint would lack.
         self.lost_in_a_resume: str | None = None
-        self.replicas_differ = self._has_stepped = False
+        self.replicas_differ = self._has_stepped = self.is_a_frameworks = False
         # The most ranks that the job has had.
         self._ranks = 0
         self._first_epoch = session.epoch if session else 0
@@ -97,7 +97,7 @@ class Constraints:
     def tell(self) -> None:
         if self._session:
             self._session.link.constrain(
-                self._has_stepped,
+                (self._has_stepped, self.is_a_frameworks),
                 (self.not_elastic, self._ranks) if self.not_elastic else None,
                 self.unrecoverable,
                 self.cannot_join,

@@ -412,7 +412,7 @@ class ResilientRounds(Rounds):
             self.alert(
                 "resized",
                 f"the loop has ended without seat 0, so seat {self.seat} is rank 0. Whatever "
-                "only the first rank 0 has kept outside the Job's dict, such as an average or a "
+                "only the first rank 0 has kept to itself, such as an average or a "
                 "best value, is gone; and no worker runs code that a stored rank of 0 guards",
             )
         return True

@@ -76,7 +76,7 @@ def scan(path: Path, package: str) -> Scan:
     result = scanner.result
     result.has_job = scanner.names_job and scanner.imports_reknit
     packages = {
-        it.module.split(".")[0] for it in result.in_order + [*result.late] if type(it) is Import
+        it.module.split(".")[0] for it in (*result.in_order, *result.late) if type(it) is Import
     }
     if scanner.names_trainer:
         result.trainers = {_ADAPTERS[package] for package in packages & _ADAPTERS.keys()}

@@ -166,7 +166,7 @@ class Fitting:
         if not can_be_indexed(combined.iterables):
             return Iterated(_Batches(combined, fit.max_batches), set_pass, is_collective=False)
         data = Indexed(combined.iterables, set_pass, self._seats, seed)
-        data.length = min(fit.max_batches, data.length)
+        data.length = min(fit.max_batches, len(combined.iterables))
         return data
 
     def _tensors(self, callbacks: dict[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Ranks:
         self._continue_csv_files()
 
     def _continue_csv_files(self) -> None:
-        """A new writer would remove the file, and one that has paused would not know its columns."""
+        """A new writer would remove the file, and one that has paused would lack its columns."""
         writers = self._writers
         if "_reknit_continues" in vars(writers):
             return
@@ -72,11 +72,13 @@ class Ranks:
 
         def rewrite(writer: Any, columns: list[str]) -> None:
             path, files = writer.metrics_file_path, writer._fs
-            with files.open(path, "r", newline="") as old:
-                with files.open(f"{path}.part", "w", newline="") as new:
-                    table = csv.DictWriter(new, columns)
-                    table.writeheader()
-                    table.writerows(csv.DictReader(old))
+            with (
+                files.open(path, "r", newline="") as old,
+                files.open(f"{path}.part", "w", newline="") as new,
+            ):
+                table = csv.DictWriter(new, columns)
+                table.writeheader()
+                table.writerows(csv.DictReader(old))
             files.mv(f"{path}.part", path)
 
         writers.save, writers._rewrite_with_new_header = save, rewrite

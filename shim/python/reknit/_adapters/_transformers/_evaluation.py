@@ -65,4 +65,7 @@ def _count_tokens(trainer: Any, loader: Any, split: Split, seats: int) -> list[A
     everyone: list[Any] = [None] * ranks
     dist.all_gather_object(everyone, mine)
     each = zip(*itertools.chain(*everyone), strict=False)
-    return [None if None in counts else sum(counts).to(trainer.args.device) for counts in each]
+    return [
+        None if None in counts else sum(counts[1:], counts[0]).to(trainer.args.device)
+        for counts in each
+    ]

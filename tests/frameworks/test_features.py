@@ -1,0 +1,83 @@
+"""Further features of the frameworks, and the scripts that an adapter leaves alone."""
+
+import json
+
+import pytest
+import torch
+
+from fitted import Fitted, assert_survivors_went_on, fit, fit_under_torchrun
+from harness import EXAMPLES, SCRIPTS, kill
+
+pytestmark = pytest.mark.full
+
+
+def test_a_subclass_with_peft_and_mixed_precision_stops_early_at_the_same_step(launch):
+    def outcome(*faults):
+        flags, settings = "--adapter transformers --on-failure repair", {"faults": faults}
+        run = launch(SCRIPTS / "with_trl.py", json.dumps(settings), ranks=3, flags=flags).finish()
+        assert_survivors_went_on(run, len(faults))
+        logs = [
+            {name: it for name, it in row.items() if not name.endswith(("runtime", "second"))}
+            for row in torch.load(run.folder / "result")
+        ]
+        return logs, (run.folder / "model" / "adapter_model.safetensors").read_bytes()
+
+    logs, weights = outcome(["forward", 1, 0], ["evaluation", 8, 1], ["forward", 10, 2])
+    assert logs[-1]["step"] == 12 and "mean_token_accuracy" in logs[0]
+    assert (logs, weights) == outcome()
+
+
+def test_lightning_with_its_own_updates_loader_processes_and_frequent_validation(launch):
+    arguments = {"val_check_interval": 3, "precision": "bf16-mixed", "max_steps": 14}
+    settings = {"manual": True, "loaders": 1, "arguments": arguments}
+    faults = [["update", 1, 0], ["evaluation", 3, 1], ["log", 9, 2]]
+    run = fit(launch, "lightning", faults=faults, **settings).finish()
+    assert run.actions() == ["repair"] * 3 and "the module makes its own updates" in run.stderr
+    own = Fitted(fit_under_torchrun(launch, "lightning", **settings).finish())
+    Fitted(run).assert_close_to(own, ["val_loss", "loss_epoch", "accuracy"])
+
+
+def test_another_release_trains_on_its_own_backend_and_says_so(launch):
+    script = """
+        import lightning, torch.distributed as dist
+        from lightning.pytorch.demos.boring_classes import BoringModel
+
+        lightning.__version__ = "9.1.0"
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False}
+        lightning.Trainer(max_steps=2, **options).fit(BoringModel())
+        print(f"on {dist.get_backend()}")
+    """
+    run = launch(script, ranks=2, flags="--adapter auto").finish()
+    assert run.stderr.count("does not support lightning 9.1.0 (it knows 2.5 and 2.6)") == 1
+    assert run.stdout.count("on gloo") == 2
+
+
+def test_an_unsupported_feature_falls_back(launch):
+    arguments = {"auto_find_batch_size": True, "max_steps": 4}
+    run = fit(launch, "transformers", arguments=arguments).finish()
+    assert run.stderr.count("the adapter does not support auto_find_batch_size") == 1
+    assert len(Fitted(run).samples) == 4 and not run.events("loop_opened")
+
+
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+def test_without_the_flag_the_start_names_it(launch, framework):
+    script = f"if False:\n    import {framework}\n    {framework}.Trainer()\n"
+    run = launch(script, ranks=1, flags="--no-warm-start").finish()
+    assert f"with --adapter {framework} the others would keep training" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("example", "saved"),
+    [
+        ("with_transformers", "trained/model.safetensors"),
+        ("with_lightning", "trained.ckpt"),
+        ("accelerate_loop", "accelerate-state/optimizer.bin"),
+    ],
+)
+def test_the_example_outlives_rank_0(launch, example, saved):
+    flags = "--adapter auto" if example.startswith("with") else ""
+    run = launch(EXAMPLES / f"{example}.py", ranks=2, flags=flags)
+    run.event("loop_opened")
+    kill(run.pid(0))
+    assert run.finish().actions() == ["auto"] and (run.folder / saved).exists()
+    assert "start slower" not in run.stderr
