@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from fitted import (
+    ENDLESS,
     GLOBAL,
     STEPS,
     Fitted,
@@ -49,6 +50,7 @@ def test_repair_keeps_every_bit_and_every_metric(framework, reference, launch):
     run = fit(launch, framework, "repair", faults=FAULTS[framework], dropout=0.2).finish()
     assert_survivors_went_on(run, len(FAULTS[framework]))
     Fitted(run).assert_equals(reference(dropout=0.2))
+    assert len({it.parent for it in run.folder.rglob("events.out.*")}) == 1
 
 
 def test_after_a_scale_in_each_sample_counts_once(framework, reference, launch):
@@ -59,7 +61,20 @@ def test_after_a_scale_in_each_sample_counts_once(framework, reference, launch):
     assert Fitted(run).files() == reference().files()
 
 
-def test_sigterm_saves_the_last_step_for_the_frameworks_own_resume(framework, reference, launch):
+def test_the_frameworks_own_loop_resumes_where_an_operator_has_stopped(framework, launch, operator):
+    settings = {"folder": str(launch.folder / "out"), "arguments": ENDLESS[framework]}
+    run = fit(launch, framework, flags=f"--rdzv-id {operator.job}", **settings)
+    run.event("forecast")
+    asked = operator.json("checkpoint")
+    assert asked["path"].startswith(settings["folder"])
+    operator("stop")
+    ended = run.finish(75).events("ended")[0]
+    assert ended["steps_lost"] == 0 and ended["step_on_disk"] >= asked["step"] > 0
+    resumed = fit_under_torchrun(launch, framework, stop_at=ended["step_on_disk"] + 2, **settings)
+    assert len(Fitted(resumed.finish()).samples) == 2
+
+
+def test_after_sigterm_a_new_run_goes_on_at_the_next_sample(framework, reference, launch):
     folder = launch.folder / "out"
     run = fit(launch, framework, faults=[["forward", 7, 1, "wait"]], folder=str(folder))
     run.until((run.folder / "forward-7-1-wait").exists, "step 7")
@@ -85,7 +100,10 @@ def test_a_restart_resumes_at_the_last_step_and_the_model_is_saved(framework, re
 
 
 def test_an_iterable_data_set_waits_for_a_repair(framework, reference, launch):
-    limits = {"transformers": {"max_steps": 7}, "lightning": {"max_steps": 11}}[framework]
+    # In transformers 4.57, a short last window of an iterable would go into the next update.
+    limits = {"max_steps": 7} | (
+        {"gradient_accumulation_steps": 4} if framework == "transformers" else {}
+    )
     settings = {"iterable": True, "arguments": limits}
     run = fit(launch, framework, faults=[["forward", 2, 0], ["update", 4, 1]], **settings).finish()
     assert run.actions() == ["repair", "repair"] and "an iterable data set" in run.stderr

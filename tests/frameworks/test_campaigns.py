@@ -7,16 +7,11 @@ import time
 import pytest
 
 from campaigns import MAX_IN_A_ROW, SEED, is_whole, victims
-from fitted import GLOBAL, RANKS, Fitted, assert_survivors_went_on, fit
+from fitted import ENDLESS, GLOBAL, RANKS, Fitted, assert_survivors_went_on, fit
 from harness import kill
 
 pytestmark = [pytest.mark.full, pytest.mark.parametrize("framework", ["transformers", "lightning"])]
 KILLS = int(os.environ.get("REKNIT_ADAPTER_KILLS", 6))
-# They train until they are told to stop, and spend much of that time in evaluations and saves.
-ENDLESS = {
-    "transformers": {"num_train_epochs": 10**5, "learning_rate": 0.02},
-    "lightning": {"max_epochs": 10**5},
-}
 
 
 def campaign(launch, framework, action, **settings):

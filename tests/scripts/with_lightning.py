@@ -111,6 +111,7 @@ arguments = {
     **({} if setting("manual") else automatic),
 }
 trainer = lightning.Trainer(**arguments | setting("arguments", {}))
+trainer.loggers[0].log_hyperparams({"before": "fit"})
 data = fitting.Endless() if setting("iterable") else fitting.rows(fitting.SAMPLES, 0)
 trainer.fit(
     model,

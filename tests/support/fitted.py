@@ -18,6 +18,11 @@ GLOBAL = {
     "transformers": ["loss", "grad_norm", "learning_rate", "eval_loss", "num_input_tokens_seen"],
     "lightning": ["val_loss", "gradient"],
 }
+# With these they train until they are told to stop, and spend much of that time in evaluations.
+ENDLESS = {
+    "transformers": {"num_train_epochs": 10**5, "learning_rate": 0.02},
+    "lightning": {"max_epochs": 10**5},
+}
 _CLOCKED = ("runtime", "_per_second")
 
 
@@ -69,8 +74,8 @@ class Fitted:
         }
 
     def files(self):
-        """Those of the checkpoints, and the logs' versions."""
-        paths = (it for it in self.folder.rglob("*") if "runs" not in it.parts)
+        """Those of the checkpoints and the logs."""
+        paths = (it for it in self.folder.rglob("*") if it.is_file())
         ours = ("events.out", "rng_state", "reknit_position", "_reknit.json", ".lock")
         return {str(it.relative_to(self.folder)) for it in paths if not it.name.startswith(ours)}
 

@@ -9,9 +9,9 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reknit._distributed import _session
 from reknit._state import _codec
@@ -20,6 +20,10 @@ from reknit._voting._rounds import Rounds
 from . import _resume
 from ._locks import PUBLISHING, Locks
 
+if TYPE_CHECKING:
+    from reknit._native import Round, Sums
+
+_REQUEST = "\0checkpoint request"
 # The Hugging Face Hub is sent nothing whose name begins like this.
 NOTE = "_reknit.json"
 _REPORT_SECONDS = 0.2
@@ -68,6 +72,38 @@ class FrameworkSaves:
         assert session
         self._rounds, self._link, self._save, self._state = rounds, session.link, save, state
         self._folder = _first_folder() or folder.absolute()
+        # An operator's request has come to this worker, and a vote has carried one to all.
+        self._has_request = self.is_asked = False
+        rounds.payloads.append(self)
+        rounds.on_epoch.append(self._on_epoch)
+
+    def _on_epoch(self) -> None:
+        self.is_asked = False  # A joiner has not heard of it, and the operator asks again.
+
+    def news(self, round: Round) -> Sums:
+        self._has_request |= self._link.take_request()
+        return {_REQUEST: (0.0, 1)} if self._has_request else {}
+
+    def on_tally(self, round: Round, sums: Sums) -> None:
+        if sums.pop(_REQUEST, None):
+            self._has_request, self.is_asked = False, True
+
+    def save_on_request(self, step: int, save: Callable[[], str | os.PathLike[str]]) -> None:
+        self._rounds.remark("saving", step, "")
+        with self._reporting_failure(step):
+            self._publish(step, save)
+
+    def _publish(self, step: int, save: Callable[[], str | os.PathLike[str]]) -> None:
+        path = os.fspath(save())
+        self.note(path, step, is_exact=True)
+        self._rounds.remark("saved", step, path)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._rounds.remark("failed", step, str(error))
 
     def report(self, step: int, has_checkpoint: bool) -> None:
         self._link.report_progress(str(self._folder), step, has_checkpoint)
@@ -99,15 +135,10 @@ class FrameworkSaves:
                     self._link.report_saving()
 
         threading.Thread(target=keep_reporting, daemon=True).start()
-        try:
+        with self._reporting_failure(step):
             self._folder.mkdir(parents=True, exist_ok=True)
             with Locks(self._folder, lambda: False).turn(PUBLISHING, lambda: None):
                 if not self.finds_saved(step):
                     go_back()
-                    path = os.fspath(self._save())
-                    self.note(path, step, is_exact=True)
-                    self._rounds.remark("saved", step, path)
-        except Exception as error:
-            self._rounds.remark("failed", step, str(error))
-        finally:
-            is_over.set()
+                    self._publish(step, self._save)
+        is_over.set()

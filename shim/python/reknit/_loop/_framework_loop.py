@@ -172,10 +172,22 @@ class FrameworkLoop:
 
         False once training `is_over`.
         """
-        if self._loop.reach_edge(lambda _: is_over()) is not None:
-            return True
+        while self._loop.reach_edge(lambda _: is_over()) is not None:
+            if not (self._saves and self._saves.is_asked):
+                return True
+            self._saves.is_asked = False
+            with self.phase("checkpoint"):
+                self._save_on_request(self._saves)
         self._end()
         return False
+
+    def _save_on_request(self, saves: FrameworkSaves) -> None:
+        """What the framework notes of its checkpoints must not differ on rank 0 afterwards."""
+        assert self._session
+        if self._rounds.rank == 0:
+            with self._session.rules.skipping_calls():
+                saves.save_on_request(self.index, self._save)
+            self._restore()
 
     @contextlib.contextmanager
     def step(self) -> Iterator[FrameworkStep]:

@@ -15,6 +15,7 @@ from reknit._loop._framework_loop import FrameworkLoop
 
 from ._fitting import Fitting
 from ._names import Names
+from ._ranks import spare_the_logs
 
 # They replace the model's parameters, its schedulers or the loop while it trains.
 _OTHER_CALLBACKS = (
@@ -24,6 +25,7 @@ _OTHER_CALLBACKS = (
 
 def adapt(module: ModuleType) -> None:
     usual, names = module.Trainer._fit_impl, Names(module.__name__.removesuffix(".trainer.trainer"))
+    spare_the_logs(names)
 
     @functools.wraps(usual)
     def fit(

@@ -27,6 +27,7 @@ class Checkpoints:
         self._kind = names.module("callbacks").ModelCheckpoint
         # What the checkpoint that was loaded has under the key; None if there was none.
         self._loaded: dict[str, Any] | None = None
+        self._last: str | None = None
 
     def _callback(self) -> Any:
         ours = [it for it in self._trainer.callbacks if isinstance(it, self._kind)]
@@ -134,8 +135,7 @@ class Checkpoints:
                 callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST, ver=version)
                 for version in (None, *range(callback.STARTING_VERSION, 1000))
             )
-            path = callback.last_model_path = callback.last_model_path or next(
-                it for it in paths if not callback._fs.exists(it)
-            )
+            free = (it for it in paths if it == self._last or not callback._fs.exists(it))
+            path = self._last = callback.last_model_path = callback.last_model_path or next(free)
         self._write(self._trainer._checkpoint_connector.dump_checkpoint(False), path)
         return path

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import csv
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +17,18 @@ from reknit._data._passes import Member
 from reknit._data._samplers import Split
 from reknit._distributed import _mesh, _session
 
+from ._csv_files import continue_csv_files
 from ._names import Names
+
+
+def spare_the_logs(names: Names) -> None:
+    """A later worker's set-up would begin a new version of them, or clear the old one."""
+    if _session.is_joiner() or os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+        continue_csv_files(names)
+    if _session.is_joiner():
+        guard = names.of_fabric("utilities.rank_zero").rank_zero_only
+        guard.rank = guard.rank or 1
+        names.module("strategies").DDPStrategy.set_world_ranks = lambda strategy: None
 
 
 class Ranks:
@@ -25,14 +36,14 @@ class Ranks:
         self._names, self._trainer, self._epoch = names, trainer, -1
         self._guard = names.of_fabric("utilities.rank_zero").rank_zero_only
         self._is_main = dist.get_rank() == 0 and not _session.is_joiner()
-        self._writers = names.of_fabric("loggers.csv_logs")._ExperimentWriter
 
     @contextlib.contextmanager
     def in_set_up(self) -> Iterator[None]:
-        """A joiner's loggers stay shut, since they would begin a new version or clear the old."""
         trainer = self._trainer
         if environment := getattr(trainer.strategy, "cluster_environment", None):
-            environment.global_rank, environment.world_size = dist.get_rank, dist.get_world_size
+            # The script may ask after it has destroyed the group.
+            world: Any = dist.group.WORLD
+            environment.global_rank, environment.world_size = world.rank, world.size
             environment.validate_settings = lambda *args, **options: None
             trainer.strategy.set_world_ranks = lambda: None
         self._guard.rank = dist.get_rank() or int(_session.is_joiner())
@@ -46,43 +57,15 @@ class Ranks:
         versions = [getattr(logger, "_version", None) for logger in trainer.loggers]
         dist.broadcast_object_list(first := [versions])
         self._take_versions(first[0])
+        continue_csv_files(self._names)
         self._position, self._versions = position, first[0]
         others = (it for it in trainer.callbacks if not type(it).__module__.startswith(own))
         self._rank_zero = RankZero(by_name(others))
 
     def _take_versions(self, versions: list[Any] | None) -> None:
         for logger, version in zip(self._trainer.loggers, versions or (), strict=False):
-            if version is not None:
-                logger._version = version
-        self._continue_csv_files()
-
-    def _continue_csv_files(self) -> None:
-        """A new writer would remove the file, and one that has paused would lack its columns."""
-        writers = self._writers
-        if "_reknit_continues" in vars(writers):
-            return
-        usual = writers.save
-
-        def save(writer: Any) -> None:
-            path, files = writer.metrics_file_path, writer._fs
-            if writer.metrics and files.isfile(path):
-                with files.open(path, "r", newline="") as file:
-                    writer.metrics_keys = next(csv.reader(file), [])
-            usual(writer)
-
-        def rewrite(writer: Any, columns: list[str]) -> None:
-            path, files = writer.metrics_file_path, writer._fs
-            with (
-                files.open(path, "r", newline="") as old,
-                files.open(f"{path}.part", "w", newline="") as new,
-            ):
-                table = csv.DictWriter(new, columns)
-                table.writeheader()
-                table.writerows(csv.DictReader(old))
-            files.mv(f"{path}.part", path)
-
-        writers.save, writers._rewrite_with_new_header = save, rewrite
-        writers._check_log_dir_exists = writers._reknit_continues = lambda writer: None
+            if version not in (None, getattr(logger, "_version", None)):
+                logger._version, logger._experiment = version, None
 
     @contextlib.contextmanager
     def in_the_loop(self) -> Iterator[None]:

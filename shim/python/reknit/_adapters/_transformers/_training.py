@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
+import os
 import time
 import types
 from collections.abc import Iterator
@@ -22,11 +24,14 @@ from reknit._distributed import _accelerate as accelerate_state
 from reknit._distributed import _mesh, _session
 from reknit._loop._framework_loop import FrameworkLoop
 from reknit._loop._framework_rounds import FrameworkStep
+from reknit._state._attributes import AllBut
 from reknit._state._forgotten import Sendable
 
 from . import _evaluation
 from ._checkpoints import Checkpoints
 from ._position import Position
+
+_DATA = "train_dataset", "eval_dataset", "_eval_dataloaders"
 
 
 class _NoPasses:
@@ -62,8 +67,7 @@ class Training:
         trainer = self._trainer
         make_loader, plan = trainer.get_train_dataloader, trainer.set_initial_training_values
         load, begin = trainer._load_optimizer_and_scheduler, self._handler.on_train_begin
-        dist.broadcast_object_list(first := [self._args.output_dir, self._args.seed])
-        self._args.output_dir, self._seed = first
+        self._take_rank_zeros_settings()
 
         def get_train_dataloader() -> Any:
             """It has the length of the full size, in a job that starts below that too."""
@@ -100,6 +104,19 @@ class Training:
         ):
             yield
 
+    def _take_rank_zeros_settings(self) -> None:
+        """A folder's name may hold the time, and a later rank 0 must go on in the same one."""
+        args = self._args
+        logs = vars(args).get("logging_dir")
+        if not logs:
+            boards = importlib.import_module("transformers.integrations.integration_utils")
+            logs = os.path.join(args.output_dir, boards.default_logdir())
+        dist.broadcast_object_list(first := [args.output_dir, args.seed, logs])
+        args.output_dir, self._seed, logs = first
+        for holder in (args, *filter(_only_shows, self._handler.callbacks)):
+            if "logging_dir" in vars(holder) and (holder is args or holder.logging_dir is None):
+                holder.logging_dir = logs
+
     def _open(self) -> None:
         trainer, args = self._trainer, self._args
         self._began = time.time()
@@ -122,7 +139,11 @@ class Training:
                 if isinstance(it, torch.nn.Module) and it is not trainer.model
             },
         }
-        own = {"trainer": trainer, "state": trainer.state, "control": trainer.control}
+        own = {
+            "trainer": AllBut(trainer, _DATA),
+            "state": trainer.state,
+            "control": trainer.control,
+        }
         # The mean loss that `train` gives is of all steps since then, through restarts too.
         own["run"] = self._run_began = types.SimpleNamespace(step=None)
         self._loop = loop = FrameworkLoop(
