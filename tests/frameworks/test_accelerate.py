@@ -15,6 +15,7 @@ def outcome(launch, action="auto", **settings):
     run = launch(script, json.dumps(settings), ranks=3, flags=flags).finish()
     assert len(run.events("fault")) == len(settings.get("faults", ()))
     assert all((run.folder / f"state-{at}" / "optimizer.bin").exists() for at in range(3))
+    assert all(f"evaluated {at}" in run.stdout for at in range(3))
     return torch.load(run.folder / "result"), dict(read_lines(run.folder / "evaluations"))
 
 

@@ -1,6 +1,7 @@
 """Further features of the frameworks, and the scripts that an adapter leaves alone."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -52,11 +53,15 @@ def test_another_release_trains_on_its_own_backend_and_says_so(launch):
     assert run.stdout.count("on gloo") == 2
 
 
-def test_an_unsupported_feature_falls_back(launch):
-    arguments = {"auto_find_batch_size": True, "max_steps": 4}
+@pytest.mark.parametrize("arguments", [{"auto_find_batch_size": True}, {"use_cpu": False}])
+def test_an_unsupported_feature_falls_back(launch, arguments):
+    (name,), arguments = (
+        arguments,
+        arguments | {"max_steps": 4, "save_strategy": "no", "load_best_model_at_end": False},
+    )
     run = fit(launch, "transformers", arguments=arguments).finish()
-    assert run.stderr.count("the adapter does not support auto_find_batch_size") == 1
-    assert len(Fitted(run).samples) == 4 and not run.events("loop_opened")
+    assert len(re.findall(f"the adapter does not support .*{name}", run.stderr)) == 1
+    assert (run.folder / "result").exists() and not run.events("loop_opened")
 
 
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
@@ -81,3 +86,35 @@ def test_the_example_outlives_rank_0(launch, example, saved):
     kill(run.pid(0))
     assert run.finish().actions() == ["auto"] and (run.folder / saved).exists()
     assert "start slower" not in run.stderr
+
+
+def test_an_evaluation_that_is_sorted_by_length_has_each_sample_at_any_size(launch):
+    arguments = {
+        "train_sampling_strategy": "group_by_length",
+        "max_steps": 5,
+        "save_strategy": "no",
+    }
+    settings = {"arguments": arguments | {"load_best_model_at_end": False}}
+    run = fit(launch, "transformers", "scale-in", faults=[["forward", 1, 2]], **settings).finish()
+    whole = fit(launch, "transformers", **settings).finish()
+    Fitted(run).assert_close_to(Fitted(whole), ["eval_loss", "eval_accuracy"])
+    assert "lost" not in whole.stderr.replace("a lost rank will", "")
+
+
+def test_a_counter_of_micro_batches_keeps_the_job_from_scaling_in(launch):
+    script = """
+        import lightning
+        from lightning.pytorch.demos.boring_classes import BoringModel
+
+        class Counting(BoringModel):
+            def training_step(self, batch, number):
+                self.seen += 1
+                return super().training_step(batch, number)
+
+        (model := Counting()).seen = 0
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False}
+        lightning.Trainer(max_steps=3, **options).fit(model)
+    """
+    run = launch(script, ranks=2, flags="--adapter lightning").finish()
+    assert run.events("forecast")[-1]["action"] == "repair"
+    assert "module.seen changes with each micro-batch" in run.stderr

@@ -1,5 +1,6 @@
 """What the test scripts of the frameworks share. None of this imports reknit."""
 
+import copy
 import json
 import os
 import signal
@@ -59,6 +60,13 @@ def marked(loss, marks, index):
 def samples_in(marks):
     counts = (marks.grad / marks.grad[marks.grad > 0].min()).round().long()
     return torch.arange(len(marks)).repeat_interleave(counts).tolist()
+
+
+def averaged(average, module):
+    average = average or copy.deepcopy(module).requires_grad_(False)
+    for mean, parameter in zip(average.parameters(), module.parameters(), strict=True):
+        mean.lerp_(parameter.detach(), 0.1)
+    return average
 
 
 def write(name, line):

@@ -13,7 +13,10 @@ if setting("job"):
 
     torch.distributed.init_process_group("reknit")
 accumulation = setting("accumulation", 3)
-accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
+accelerator = Accelerator(
+    cpu=True, gradient_accumulation_steps=accumulation, log_with="tensorboard", project_dir="logs"
+)
+accelerator.init_trackers("run")
 set_seed(0)
 model = torch.nn.Sequential(torch.nn.Embedding(fitting.WORDS, 8), torch.nn.Linear(8, fitting.WORDS))
 optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
@@ -44,6 +47,8 @@ def evaluate(index):
     with torch.no_grad():
         found = torch.cat([accelerator.gather_for_metrics(losses(batch)) for batch in held_out])
     accelerator.save_state(f"state-{index}")
+    accelerator.print(f"evaluated {index}")
+    assert bool(accelerator.trackers) >= accelerator.is_main_process
     if accelerator.is_main_process:
         fitting.write("evaluations", [index, found.tolist()])
 

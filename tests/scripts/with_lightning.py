@@ -71,15 +71,20 @@ class Model(lightning.LightningModule):
 
 
 class Watcher(Callback):
-    """It has a file that only rank 0 opens, and a collective. It also reads the gradients."""
+    """It has a file that only rank 0 opens, and a collective. It also reads the gradients,
+    and averages the weights after each batch."""
 
     file = None
+
+    def __init__(self):
+        self.average = None
 
     def on_train_start(self, trainer, module):
         if trainer.is_global_zero:
             self.file = open("logged", "a", buffering=1)  # noqa: SIM115
 
     def on_train_batch_end(self, trainer, module, outputs, batch, number):
+        self.average = fitting.averaged(self.average, module.layers)
         if (number + 1) % trainer.accumulate_grad_batches and not trainer.is_last_batch:
             return
         reach("log", trainer.global_step)
@@ -107,7 +112,11 @@ arguments = {
     "max_epochs": 4,
     "log_every_n_steps": 1,
     "logger": [CSVLogger(folder, "csv"), TensorBoardLogger(folder, "board")],
-    "callbacks": [Watcher(), EarlyStopping("val_loss", patience=setting("patience", 10**6)), saver],
+    "callbacks": [
+        watcher := Watcher(),
+        EarlyStopping("val_loss", patience=setting("patience", 10**6)),
+        saver,
+    ],
     **({} if setting("manual") else automatic),
 }
 trainer = lightning.Trainer(**arguments | setting("arguments", {}))
@@ -123,4 +132,4 @@ reach("save_model", trainer.global_step)
 trainer.save_checkpoint("model/final.ckpt")
 if trainer.is_global_zero:
     result = {"samples": model.samples, "best": Path(saver.best_model_path).name}
-    torch.save(result | {"weights": model.state_dict()}, "result")
+    torch.save(result | {"weights": model.state_dict() | watcher.average.state_dict()}, "result")

@@ -37,10 +37,11 @@ class Model(GPT2LMHeadModel):
 
 
 class Watcher(TrainerCallback):
-    """It has state in a plain attribute, a file that only rank 0 opens, and a collective."""
+    """It has state in a plain attribute, a module that it makes late, a file that only rank 0
+    opens, and a collective."""
 
     def __init__(self):
-        self.samples, self.file = [], None
+        self.samples, self.file, self.average = [], None, None
 
     def on_train_begin(self, args, state, control, **_):
         if state.is_world_process_zero:
@@ -52,7 +53,8 @@ class Watcher(TrainerCallback):
     def on_optimizer_step(self, args, state, control, **_):
         reach("update", state.global_step)
 
-    def on_step_end(self, args, state, control, **_):
+    def on_step_end(self, args, state, control, model, **_):
+        self.average = fitting.averaged(self.average, model.transformer)
         control.should_training_stop |= fitting.is_told_to_stop(state.global_step)
 
     def on_log(self, args, state, control, logs, **_):
@@ -109,4 +111,11 @@ trainer.save_model("model")
 if trainer.is_world_process_zero():
     result = {"samples": watcher.samples, "logs": trainer.state.log_history}
     best = trainer.state.best_model_checkpoint
-    torch.save(result | {"weights": model.state_dict(), "best": best and Path(best).name}, "result")
+    torch.save(
+        result
+        | {
+            "weights": model.state_dict() | watcher.average.state_dict(),
+            "best": best and Path(best).name,
+        },
+        "result",
+    )

@@ -23,6 +23,7 @@ def victims(events, killed):
 
 def is_whole(run, kills, ranks=4):
     events = run.events()
+    assert len(run.events("fault")) <= kills, "a worker has failed by itself"
     plan = [e for e in events if e["event"] == "plan"][-1]
     last = {e["event"]: at for at, e in enumerate(events) if e.get("rank", 0) is not None}
     settled = (

@@ -76,7 +76,7 @@ class Fitted:
     def files(self):
         """Those of the checkpoints and the logs."""
         paths = (it for it in self.folder.rglob("*") if it.is_file())
-        ours = ("events.out", "rng_state", "reknit_position", "_reknit.json", ".lock")
+        ours = ("events.out", "rng_state", "reknit_position", ".lock", "hparams")
         return {str(it.relative_to(self.folder)) for it in paths if not it.name.startswith(ours)}
 
     def assert_equals(self, other):

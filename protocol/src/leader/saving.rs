@@ -106,7 +106,11 @@ impl<P: Policy> Leader<P> {
         match sequel {
             Sequel::Restart(wait) => (self.state, self.changed) = (State::Rendezvous(wait), true),
             Sequel::End(mut outcome) => {
-                if let Some(progress) = self.progress.clone() {
+                if let Some(mut progress) = self.progress.clone() {
+                    // A framework's script has saved what it wanted of its last steps.
+                    if outcome == Outcome::Succeeded {
+                        progress.committed = progress.resumes_at;
+                    }
                     outcome = progress.judge(outcome);
                     self.emit(Event::Progress(progress));
                 }

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from reknit._basics import _devices, _memory
 from reknit._basics._call import Call, Members
-from reknit._distributed import _ddp, _group, _mesh, _session
+from reknit._distributed import _accelerate, _ddp, _group, _mesh, _session
 from reknit._distributed._group import BACKEND, Group
 from reknit._loop import _step
 from reknit._state import _forgotten
@@ -70,6 +70,7 @@ def _create_group(options: Any, backend_options: object) -> Any:
     session = connect()
     if not options.global_ranks_in_group:
         session.set_timeout(options.timeout)
+        _accelerate.hand_over_logs()
         return Group(session, session.world._replace(options=backend_options))
     seats = tuple(session.seats[rank] for rank in options.global_ranks_in_group)
     if planned := _mesh.group_being_made():

@@ -28,15 +28,12 @@ def other_release(package: str) -> str | None:
     return f"{package} {version} (it knows {' and '.join(known)})"
 
 
-def other_job(advice: str) -> str | None:
-    """`advice` is for a script whose workers would each train alone."""
+def other_job() -> str | None:
     if _loop.has_begun():
         _loop.close_at_exit()
         return "a second training in one script"
     if not dist.is_initialized() and os.environ["WORLD_SIZE"] == "1":
         dist.init_process_group(BACKEND)
-    if not dist.is_initialized():
-        return f"workers that each train alone ({advice})"
     if _group.world() is None:
         return "a process group that was made before the framework was imported"
     return None

@@ -1,6 +1,6 @@
 """Checkpoints in a framework's own format: the last save, and what a restart resumes from.
 
-A note in their folder names the newest of this run. It also has what the format lacks of the state.
+A note in their folder names the newest of this run, and a file with what its format lacks.
 """
 
 from __future__ import annotations
@@ -9,9 +9,12 @@ import contextlib
 import json
 import os
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from reknit._distributed import _session
 from reknit._state import _codec
@@ -25,7 +28,8 @@ if TYPE_CHECKING:
 
 _REQUEST = "\0checkpoint request"
 # The Hugging Face Hub is sent nothing whose name begins like this.
-NOTE = "_reknit.json"
+_PREFIX = "_reknit."
+NOTE = f"{_PREFIX}json"
 _REPORT_SECONDS = 0.2
 
 
@@ -35,7 +39,8 @@ class Note(NamedTuple):
     checkpoint: str
     # It was saved at an edge, or where nothing of its round was left to do.
     is_exact: bool
-    state: Any
+    # The file with the rest of the state.
+    state: str
 
 
 def _read(folder: Path) -> Note | None:
@@ -53,11 +58,19 @@ def _first_folder() -> Path | None:
     return Path(first) if first else None
 
 
-def note_of_this_run() -> Note | None:
+def checkpoint_of_this_run() -> str | None:
     """After a restart. The script may name another folder by now, as with a timestamp."""
-    folder = _first_folder()
-    note = _read(folder) if folder else None
-    return note and note._replace(state=_codec.from_json(note.state))
+    note = _read(folder) if (folder := _first_folder()) else None
+    return note and note.checkpoint
+
+
+def state_of_this_run() -> Any:
+    """What goes with that checkpoint."""
+    note = _read(folder) if (folder := _first_folder()) else None
+    if not (folder and note):
+        return None
+    description, packed = torch.load(folder / note.state, weights_only=True)
+    return _codec.decode(json.loads(description), [_codec.unpack(*it) for it in packed])
 
 
 class FrameworkSaves:
@@ -111,13 +124,21 @@ class FrameworkSaves:
     def note(self, checkpoint: str, step: int, is_exact: bool) -> None:
         """For the worker that has written it."""
         path = checkpoint if "://" in checkpoint else os.path.abspath(checkpoint)
-        state = _codec.to_json(self._state(), "the state")
+        encoder, state = _codec.Encoder(), f"{_PREFIX}{uuid.uuid4().hex[:12]}.pt"
+        description = json.dumps(encoder.encode(self._state(), "the state"))
         text = json.dumps(Note(_resume.name_of_run(), step, path, is_exact, state)._asdict())
         self._folder.mkdir(parents=True, exist_ok=True)
+        torch.save([description, list(map(_codec.pack, encoder.tensors))], self._folder / state)
         unfinished = self._folder / f"{NOTE}.{self._rounds.seat}"
         unfinished.write_text(text)
         unfinished.replace(self._folder / NOTE)
         self.report(step, True)
+        self.remove_note(but=(NOTE, state))
+
+    def remove_note(self, but: tuple[str, ...] = ()) -> None:
+        for path in self._folder.glob(f"{_PREFIX}*"):
+            if path.name not in but:
+                path.unlink(missing_ok=True)
 
     def finds_saved(self, step: int) -> bool:
         note = _read(self._folder)

@@ -95,6 +95,10 @@ class Order:
         finally:
             self._set_states(before)
 
+    def looking_ahead(self) -> contextlib.AbstractContextManager[None]:
+        """Whatever reads the loader in the block leaves its generators where they are."""
+        return self._drawing(self._states())
+
     def of_pass(self, index: int) -> list[Any]:
         """The indices of each batch, for the rank that the loader is set to."""
         while self._draws and index not in self.starts:

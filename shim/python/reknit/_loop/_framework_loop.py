@@ -20,6 +20,7 @@ from reknit._distributed import _accelerate, _ddp, _group, _session
 from reknit._native import UsageError
 from reknit._state._attributes import Attributes
 from reknit._state._constraints import Constraints
+from reknit._state._held_modules import HeldModules
 from reknit._state._snapshot import Snapshot
 from reknit._state._state import State, Stateful
 from reknit._voting._resilient_rounds import ResilientRounds
@@ -83,7 +84,8 @@ class FrameworkLoop:
         self._terms = _step.Terms(self.seats, seed, commit, Losses(rounds, False))
         self._loop = _loop.Loop(rounds, None, self._terms, leaves=self._leave)
         self._attributes = Attributes(plain)
-        self._parts: dict[str, Part] = {"attributes": self._attributes}
+        self._modules = HeldModules(self._state, self._attributes.holders())
+        self._parts: dict[str, Part] = {"attributes": self._attributes, "modules": self._modules}
         self._before_vote: list[Callable[[], None]] = []
         # What the parts held at the edge, while a round is open, and the state as training ended.
         self._kept: dict[str, Any] | None = None
@@ -115,8 +117,7 @@ class FrameworkLoop:
     @staticmethod
     def checkpoint_of_this_run() -> str | None:
         """After a restart: the checkpoint that the framework should resume from."""
-        note = _framework_saves.note_of_this_run()
-        return note and note.checkpoint
+        return _framework_saves.checkpoint_of_this_run()
 
     def needs_all_ranks(self, reason: str) -> None:
         """Says that the result depends on the number of ranks, so that a fault means a repair."""
@@ -152,9 +153,6 @@ class FrameworkLoop:
         self._state.own |= self._parts
         if not _session.is_joiner():
             self._attributes.compare(rounds.gather)
-            note = _framework_saves.note_of_this_run() if has_resumed else None
-            if note:
-                self._attributes.load_state_dict(note.state)
             if len(set(rounds.gather(str(start).encode()))) > 1:
                 raise UsageError(
                     "the ranks resume at different steps; keep the checkpoints in one folder "
@@ -164,8 +162,12 @@ class FrameworkLoop:
             rounds.last_save = LastSave(rounds, session, self._saves)
             _signals.leave_to_runner(session.link)
         self._loop.open(start, None, None, terms)
+        self._modules.take_in(are_of_set_up=True)
         if self._saves and not _session.is_joiner():
             self._saves.report(start, has_resumed)
+            if has_resumed and (changes := _framework_saves.state_of_this_run()):
+                self._attributes.load_state_dict(changes)
+                self._modules.load_changes(changes["modules"])
 
     def begin(self, is_over: Callable[[], bool]) -> bool:
         """Call it before each round. Here workers join, and take the state that says what is next.
@@ -192,8 +194,10 @@ class FrameworkLoop:
     @contextlib.contextmanager
     def step(self) -> Iterator[FrameworkStep]:
         """After a fault the block ends early, and all state is as it was at `begin`."""
+        self._modules.take_in()
         self._loop.prepare_step(self.index)
         step = FrameworkStep(self.index, self._rounds, self._terms, self._vote)
+        step.numbers = self._attributes.numbers
         with self._trying(step):
             yield step
         self._loop.finish(step)
@@ -202,6 +206,7 @@ class FrameworkLoop:
     def phase(self, name: str) -> Iterator[None]:
         """The same for what is no step, such as logging, an evaluation or a checkpoint."""
         rounds = self._rounds
+        self._modules.take_in()
         rounds.begin_step(whole=name in self._writers)
         phase = Phase(self.index, rounds, self._terms._replace(commit="call"), self._vote)
         phase.name, phase._seed = name, _step.seed_of(self._terms.seed, name)
@@ -241,7 +246,7 @@ class FrameworkLoop:
             callback()
 
     def _changes(self) -> Any:
-        return self._attributes.changes()
+        return self._attributes.changes() | {"modules": self._modules.changes()}
 
     def _save_alone(self) -> str | os.PathLike[str]:
         assert self._session
@@ -273,3 +278,5 @@ class FrameworkLoop:
             return  # It has not come to the end, and so is a fault.
         self._rest.close()
         self._loop.close_after_script()
+        if self._saves and self._loop.has_closed and self._rounds.rank == 0:
+            self._saves.remove_note()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from reknit._basics import _progress
 from reknit._checkpoint._folder import Place
@@ -31,11 +31,24 @@ class _Round(Step):
 class FrameworkStep(_Round):
     """One try at an update. It commits at `commit`, or else at the end of its block."""
 
+    numbers: Callable[[], dict[str, object]]
+
     def shards(self, count: int | None = None) -> Iterator[Shard]:
         """As for any step. `count` is this step's number of them, if not one for each seat."""
         if count is not None:
             self._divide(count)
         return super().shards()
+
+    def _each_shard(self, use: int) -> Generator[Shard, None, None]:
+        before = self.numbers()
+        yield from super()._each_shard(use)
+        self._note_counters(before)
+
+    def _note_counters(self, before: dict[str, object]) -> None:
+        """One that counts a rank's micro-batches would run faster with fewer ranks."""
+        for name, value in self.numbers().items():
+            if value is not before.get(name) and value != before.get(name):
+                self._rounds.constraints.note_not_elastic(f"{name} changes with each micro-batch")
 
     def commit(self) -> None:
         """Call it when the gradients are whole, before any weight changes."""

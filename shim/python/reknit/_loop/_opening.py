@@ -29,6 +29,7 @@ def open_loop(
 ) -> None:
     start, end = steps
     _inspect(rounds)
+    _accelerate.hand_over_logs()
     facts: dict[str, Any] = {
         "shards": terms.shards,
         "seed": terms.seed,

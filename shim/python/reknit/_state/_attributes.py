@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from reknit import _torch
 from reknit._basics import _memory
 from reknit._native import UsageError, checksum
 
@@ -127,6 +128,19 @@ class Attributes:
         """Founders call this together, to learn which attributes are each rank's own."""
         first, *others = map(json.loads, gather(json.dumps(self._first).encode()))
         self._own = {key for theirs in others for key, _ in theirs.items() ^ first.items()}
+
+    def holders(self) -> dict[str, object]:
+        """The objects of which any attribute may count."""
+        return {name: it.target for name, it in self._objects.items() if isinstance(it, AllBut)}
+
+    def numbers(self) -> dict[str, object]:
+        """Of those objects. A tensor is known by its version, which costs no wait for a device."""
+        return {
+            f"{owner}.{name}": (id(it), _torch.tensors.version(it)) if type(it) is Tensor else it
+            for (owner, name), it in self._each()
+            if isinstance(self._objects[owner], AllBut)
+            and (type(it) in (int, float) or (type(it) is Tensor and not it.is_inference()))
+        }
 
     def keep(self) -> Any:
         values = dict(self._each())

@@ -114,7 +114,11 @@ class OtherModules:
             own = _tensors_of(module)
             if own and ours.isdisjoint(map(id, own)):
                 ours.update(map(id, own))
-                self._watched[f"the module `{name}`"] = weakref.ref(module), _sample(module)
+                self.watch(name, module)
+
+    def watch(self, name: str, module: nn.Module) -> None:
+        if not any(reference() is module for reference, _ in self._watched.values()):
+            self._watched[f"the module `{name}`"] = weakref.ref(module), sample(module)
 
     def all(self) -> dict[str, nn.Module]:
         modules = {name: reference() for name, (reference, _) in self._watched.items()}
@@ -123,7 +127,7 @@ class OtherModules:
     def changed(self, known: Container[str]) -> dict[str, nn.Module]:
         """Of those that are not `known` to."""
         others = ((name, module) for name, module in self.all().items() if name not in known)
-        return {name: it for name, it in others if _sample(it) != self._watched[name][1]}
+        return {name: it for name, it in others if sample(it) != self._watched[name][1]}
 
     def digests_in_turn(self, turn: int, found: dict[str, Any]) -> dict[str, int]:
         """Of one parameter of each module that has changed, which is thereby `found`."""
@@ -142,7 +146,7 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
     return list(filter(_codec.is_tensor, (*module.parameters(), *module.buffers())))
 
 
-def _sample(module: nn.Module) -> list[int]:
+def sample(module: nn.Module) -> list[int]:
     return _sample_of(_tensors_of(module))
 
 

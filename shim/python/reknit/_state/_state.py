@@ -113,7 +113,8 @@ class State:
             if isinstance(module, DistributedDataParallel):
                 _ddp.adopt(module)
         # A joiner skipped DDP's first broadcast, so it needs these too.
-        self.unregistered = [ddp.module for ddp in _ddp.instances() if ddp.module not in registered]
+        known = set(map(id, registered))  # A metric of torchmetrics is equal to anything.
+        self.unregistered = [ddp.module for ddp in _ddp.instances() if id(ddp.module) not in known]
         self.modules = _unique(
             registered + [module for root in self.unregistered for module in root.modules()]
         )

@@ -70,4 +70,4 @@ def _unsupported(names: Names, trainer: Any, model: Any) -> str | None:
     workers = os.environ.get("LOCAL_WORLD_SIZE")
     if not is_ddp and os.environ["WORLD_SIZE"] != "1":
         return f'workers that each train alone (set strategy="ddp" and devices={workers})'
-    return _fallback.other_job("")
+    return _fallback.other_job()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import types
 from collections.abc import Iterator
@@ -20,36 +19,12 @@ from reknit._data._passes import Indexed, Iterated, Place, Window, can_be_indexe
 from reknit._distributed import _mesh, _session
 from reknit._loop._framework_loop import FrameworkLoop
 from reknit._loop._framework_rounds import FrameworkStep
-from reknit._state._attributes import AllBut, Only
-from reknit._state._forgotten import Sendable
 
+from . import _state
 from ._checkpoints import Checkpoints
 from ._metrics import Metrics
 from ._names import Names
 from ._ranks import Ranks
-
-
-def _counters(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """All that a loop and its inner loops count in."""
-    for name, it in vars(owner).items():
-        is_a_counter = dataclasses.is_dataclass(it) and name != "trainer"
-        if is_a_counter:
-            yield f"{path}.{name}", it
-        if is_a_counter or hasattr(type(it), "on_iteration_done"):
-            yield from _counters(it, f"{path}.{name}")
-
-
-class _Declared:
-    """A callback's or a data module's own account of its state, for a joiner alone."""
-
-    def __init__(self, target: Any) -> None:
-        self.state_dict, self.load_state_dict = target.state_dict, target.load_state_dict
-
-    def keep(self) -> None:
-        """Its attributes go back by themselves."""
-
-    def restore(self, kept: None) -> None:
-        pass
 
 
 class Fitting:
@@ -93,11 +68,7 @@ class Fitting:
             return self._own_loop()  # type: ignore[no-any-return]
         self._open()
         try:
-            while self._loop.begin(lambda: at.is_over):
-                self._ranks.follow(self._loop.member)
-                self._metrics.take_seat()
-                reads = trainer.optimizers if at.stage == "after step" else None
-                self._loop.keep_gradients(reads)
+            while self._begin():
                 if at.stage == "step" and not self._pass.done:
                     self._step()
                     continue
@@ -110,8 +81,20 @@ class Fitting:
                     work()
         finally:
             self._data.close()
-        self._ranks.follow(self._loop.member)
         fit.on_run_end()
+
+    def _begin(self) -> bool:
+        def keep_gradients() -> None:
+            """The hooks after a step may read them, in a joiner too."""
+            are_read = self._at.stage == "after step"
+            self._loop.keep_gradients(self._trainer.optimizers if are_read else None)
+
+        keep_gradients()
+        goes_on = self._loop.begin(lambda: self._at.is_over)
+        keep_gradients()
+        self._ranks.follow(self._loop.member)
+        self._metrics.take_seat()
+        return goes_on
 
     def _open(self) -> None:
         trainer, fit, at = self._trainer, self._fit, self._at
@@ -129,8 +112,8 @@ class Fitting:
         evaluates_again = any(isinstance(it, torch.optim.LBFGS) for it in trainer.optimizers)
         self._commits_at_end = evaluates_again or not module.automatic_optimization
         self._loop = loop = FrameworkLoop(
-            self._tensors(callbacks),
-            self._attributes(callbacks),
+            _state.tensors(trainer),
+            {"position": at, **_state.attributes(self._names, trainer, callbacks)},
             seed=seed,
             commit="end" if self._commits_at_end else "call",
             folder=self._checkpoints.folder(),
@@ -140,7 +123,8 @@ class Fitting:
         declared = {name: it for name, it in callbacks.items() if hasattr(it, "time_elapsed")}
         for name, it in (declared | {"data module": trainer.datamodule}).items():
             if it is not None:
-                loop.add_part(name, _Declared(it))
+                loop.add_part(name, _state.Declared(it))
+        loop.add_part("switches", _state.Switches(trainer))
         self._metrics.join(loop)
         start = self._checkpoints.resume(self._metrics)
         self._stack.enter_context(self._checkpoints.published_whole(loop, self._metrics))
@@ -168,37 +152,6 @@ class Fitting:
         data = Indexed(combined.iterables, set_pass, self._seats, seed)
         data.length = min(fit.max_batches, len(combined.iterables))
         return data
-
-    def _tensors(self, callbacks: dict[str, Any]) -> dict[str, Any]:
-        trainer, scaler = self._trainer, getattr(self._trainer.precision_plugin, "scaler", None)
-        schedulers = (Sendable(config.scheduler) for config in trainer.lr_scheduler_configs)
-        return {
-            "model": trainer.strategy.model,
-            **{f"optimizer {at}": it for at, it in enumerate(trainer.optimizers)},
-            **{f"scheduler {at}": it for at, it in enumerate(schedulers)},
-            **({"scaler": scaler} if scaler else {}),
-            **{
-                f"{name}.{key}": it
-                for name, owner in callbacks.items()
-                for key, it in vars(owner).items()
-                if isinstance(it, torch.nn.Module) and it is not trainer.lightning_module
-            },
-        }
-
-    def _attributes(self, callbacks: dict[str, Any]) -> dict[str, object]:
-        trainer, validation = self._trainer, self._pass.val_loop
-        # Among them are addresses in this process.
-        lightnings = vars(self._names.module("core").LightningModule()).keys()
-        return {
-            "position": self._at,
-            "trainer": Only(trainer, ("should_stop", "accumulate_grad_batches")),
-            "module": AllBut(trainer.lightning_module, lightnings - {"_current_fx_name"}),
-            "epoch": Only(self._pass, ("_batches_that_stepped",)),
-            "validation": Only(validation, ("_has_run", "_seen_batches_per_dataloader")),
-            "logging": Only(trainer._logger_connector, ("_current_fx", "_first_loop_iter")),
-            **dict(_counters(self._fit, "fit")),
-            **callbacks,
-        }
 
     def _not_elastic(self) -> str | None:
         trainer, every = self._trainer, self._trainer.val_check_batch
@@ -232,28 +185,33 @@ class Fitting:
             if not window.size:
                 self._at.stage = "end of pass"
                 return step.skip()
-            before, last = progress.state_dict(), len(window.batches) - 1
-            for number, _ in enumerate(step.shards(window.size * window.seats)):
-                # A rank with more than a seat's micro-batches counts some of them again.
-                at = window.size - 1 if number == last else min(number, max(window.size - 2, 0))
-                progress.load_state_dict(before)
-                progress.increment_by(at, is_last_batch=window.ends_pass and number == last)
+            self._before = progress.state_dict()
+            for number, shard in enumerate(step.shards(window.size * window.seats)):
+                self._count(window, shard.index % window.size)
                 if not self._micro_batch(step, window, number):
                     self._at.stage = "end of pass"
                     return step.skip()
             self._at.stage = "after step"
 
+    def _count(self, window: Window, at: int, is_processed: bool = False) -> None:
+        """Has the counters stand at that micro-batch of a seat's window."""
+        progress = self._pass.batch_progress
+        progress.load_state_dict(self._before)
+        progress.increment_by(at, is_last_batch=window.ends_pass and at == window.size - 1)
+        progress.increment_ready()
+        if is_processed:
+            progress.increment_started()
+            progress.increment_processed()
+
     def _micro_batch(self, step: FrameworkStep, window: Window, number: int) -> bool:
         """False if the module asks to leave the rest of the epoch out."""
         trainer, own, hooks = self._trainer, self._pass, self._hooks
         batch, is_last = self._on_device(window.batches[number]), number == len(window.batches) - 1
-        own.batch_progress.increment_ready()
         trainer._logger_connector.on_batch_start(batch)
-        hooks._call_callback_hooks(trainer, "on_train_batch_start", batch, own.batch_idx)
-        answer = hooks._call_lightning_module_hook(
-            trainer, "on_train_batch_start", batch, own.batch_idx
-        )
-        hooks._call_strategy_hook(trainer, "on_train_batch_start", batch, own.batch_idx)
+        given = "on_train_batch_start", batch, own.batch_idx
+        hooks._call_callback_hooks(trainer, *given)
+        answer = hooks._call_lightning_module_hook(trainer, *given)
+        hooks._call_strategy_hook(trainer, *given)
         if answer == -1:
             own.batch_progress.increment_processed()
             own.batch_progress.is_last_batch = True
@@ -271,11 +229,13 @@ class Fitting:
                 self._optimize(step, window, number, arguments)
             else:
                 self._metrics.outputs = own.manual_optimization.run(arguments)
-            own.batch_progress.increment_processed()
             if is_last:
+                self._count(window, window.size - 1, is_processed=True)
                 self._last = self._loop.index + self._commits_at_end, batch
                 self._update_schedulers()
-            else:
+            # Hooks after a batch, as for an average of the weights, run as often at any size.
+            elif number < window.size - 1:
+                self._count(window, number, is_processed=True)
                 self._end_batch(batch)
                 if not is_short:
                     own.on_advance_end(self._fit._data_fetcher)

@@ -7,7 +7,6 @@ an exchange of those sums. A joiner goes on from its seat's.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import json
 from collections.abc import Iterator
@@ -123,12 +122,11 @@ class Metrics:
         return result
 
     def keep(self) -> Any:
-        return self._capture(), self._seats, dataclasses.replace(self._trainer.state)
+        return self._capture(), self._seats
 
     def restore(self, kept: Any) -> None:
-        record, self._seats, state = kept
+        record, self._seats = kept
         self._put(record)
-        vars(self._trainer.state).update(vars(state))
 
     def _record(self) -> str:
         record = self._capture()
@@ -166,18 +164,23 @@ class Metrics:
             return
         epoch, is_there, own = self._seats.get(session.seat, (-1, False, ""))
         for metric in self._modules.values():
-            metric.reset()
+            metric.reset()  # One that is too large is in no record.
         self._put(_codec.from_json(json.loads(own if is_there else present[0])))
-        if is_there:
-            return
-        for metric in (*self._modules.values(), *self._results["train"].values()):
-            shown = {name: vars(metric).get(name) for name in ("has_reset", "_forward_cache")}
-            metric.reset()
-            vars(metric).update(shown)
-        if epoch == self._trainer.current_epoch:
-            now, before = self._capture(), _codec.from_json(json.loads(own))
-            sums = (key for key in before if key.startswith(("module", "train")) and key in now)
-            self._put(now | {key: before[key] for key in sums})
+        if not is_there:
+            is_current = epoch == self._trainer.current_epoch
+            self._take_sums(_codec.from_json(json.loads(own)) if is_current else {})
+
+    def _take_sums(self, own: dict[str, Any]) -> None:
+        """In place of another seat's, whose flags stay, since they decide on collectives."""
+        for name, metric in self._modules.items():
+            sums = own.get(f"module {name}", metric._defaults)
+            vars(metric).update({key: _copy(sums[key]) for key in metric._defaults})
+        for name, result in self._results["train"].items():
+            sums = own.get(f"train {name}", [{"has_reset": True}])[-1]
+            # A value that is the rank's alone had better be another rank's than none.
+            if result.meta.sync.should or not sums["has_reset"]:
+                sums = result._defaults if sums["has_reset"] else sums
+                vars(result).update({key: _copy(sums[key]) for key in result._defaults})
 
     @contextlib.contextmanager
     def logging_in_a_step(self, is_short: bool) -> Iterator[None]:

@@ -47,9 +47,8 @@ class Ranks:
             environment.validate_settings = lambda *args, **options: None
             trainer.strategy.set_world_ranks = lambda: None
         self._guard.rank = dist.get_rank() or int(_session.is_joiner())
-        note = None if _session.is_joiner() else _framework_saves.note_of_this_run()
-        if note:
-            self._take_versions(note.state["values"].get("position/versions"))
+        if not _session.is_joiner() and (state := _framework_saves.state_of_this_run()):
+            self._take_versions(state["values"].get("position/versions"))
         yield
 
     def end_set_up(self, position: Any) -> None:

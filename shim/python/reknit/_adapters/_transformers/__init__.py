@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from types import ModuleType
 from typing import Any
 
@@ -52,6 +53,8 @@ def _unsupported(module: ModuleType, trainer: Any, trial: Any) -> str | None:
         "FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
         "a model that is split over ranks": any(getattr(trainer, it, False) for it in flags)
         or (layout and layout.non_data_parallel_size > 1),
+        "workers that each train alone (on CPUs, set use_cpu=True)": not trainer.accelerator.use_distributed
+        and os.environ["WORLD_SIZE"] != "1",
         "several GPUs in one worker": args.n_gpu > 1,
         "a search for hyperparameters": trial is not None,
         "auto_find_batch_size": args.auto_find_batch_size,
@@ -67,6 +70,6 @@ def _unsupported(module: ModuleType, trainer: Any, trial: Any) -> str | None:
     }
     return (
         next((what for what, is_used in features.items() if is_used), None)
-        or _fallback.other_job("on CPUs, set use_cpu=True")
+        or _fallback.other_job()
         or _fallback.own_state([trainer.model])
     )

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from reknit._adapters import _accelerate
 from reknit._basics._swaps import swapped
 from reknit._data._passes import share_of
-from reknit._data._samplers import Split
+from reknit._data._samplers import Order, Split
 from reknit._distributed import _accelerate as accelerate_state
 
 
@@ -56,11 +56,12 @@ def as_at_full_size(trainer: Any, seats: int) -> Iterator[None]:
 
 def _count_tokens(trainer: Any, loader: Any, split: Split, seats: int) -> list[Any]:
     rank, ranks, mine = dist.get_rank(), dist.get_world_size(), []
+    batches = loader.base_dataloader
     with swapped(trainer.args, average_tokens_across_devices=False):
         for seat in share_of(seats, rank, ranks):
             split.set(seat, seats)
-            batches = loader.base_dataloader
-            mine.append([trainer._get_num_items_in_batch([it], "cpu") for it in batches])
+            with Order(batches, lambda _: None).looking_ahead():
+                mine.append([trainer._get_num_items_in_batch([it], "cpu") for it in batches])
     split.set(rank, ranks)
     everyone: list[Any] = [None] * ranks
     dist.all_gather_object(everyone, mine)

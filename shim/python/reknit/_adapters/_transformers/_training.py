@@ -132,12 +132,6 @@ class Training:
             "optimizer": getattr(trainer.optimizer, "optimizer", trainer.optimizer),
             "scheduler": Sendable(trainer.lr_scheduler),
             **({"scaler": trainer.accelerator.scaler} if trainer.accelerator.scaler else {}),
-            **{
-                f"{name}.{key}": it
-                for name, owner in stateful.items()
-                for key, it in vars(owner).items()
-                if isinstance(it, torch.nn.Module) and it is not trainer.model
-            },
         }
         own = {
             "trainer": AllBut(trainer, _DATA),
@@ -291,7 +285,7 @@ class Training:
             self._call("on_step_begin")
             with self._as_at_full_size(window):
                 for number, _ in enumerate(step.shards(window.size * window.seats), 1):
-                    self._micro_batch(step, batches[number - 1], items, number == len(batches))
+                    self._micro_batch(step, batches, items, number)
             at.grad_norm = self._clip()
             self._call("on_pre_optimizer_step")
             step.commit()
@@ -320,13 +314,16 @@ class Training:
         ):
             yield
 
-    def _micro_batch(self, step: FrameworkStep, inputs: Any, items: Any, is_last: bool) -> None:
-        trainer = self._trainer
+    def _micro_batch(
+        self, step: FrameworkStep, batches: list[Any], items: Any, number: int
+    ) -> None:
+        trainer, inputs, is_last = self._trainer, batches[number - 1], number == len(batches)
         trainer.accelerator.gradient_state._set_sync_gradients(is_last)
         step.mean("loss", trainer.training_step(trainer.model_wrapped, inputs, items))
         step.mean("flos", float(trainer.floating_point_ops(inputs)))
         step.mean("tokens", self._tokens_in(inputs))
-        if not is_last:
+        # As often at any size.
+        if number < trainer.current_gradient_accumulation_steps:
             self._call("on_substep_end")
 
     def _tokens_in(self, inputs: Any) -> Any:
