@@ -103,7 +103,7 @@ def test_a_restart_resumes_at_the_last_step_and_the_model_is_saved(framework, re
 
 def test_an_iterable_data_set_waits_for_a_repair(framework, reference, launch):
     # In transformers 4.57, a short last window of an iterable would go into the next update.
-    limits = {"max_steps": 7} | (
+    limits = {"max_steps": 11} | (
         {"gradient_accumulation_steps": 4} if framework == "transformers" else {}
     )
     settings = {"iterable": True, "arguments": limits}

@@ -6,12 +6,13 @@ import os
 import sys
 
 import torch.distributed as dist
+from torch import nn
 
 from reknit._basics import _progress
 from reknit._distributed import _group
 from reknit._distributed._group import BACKEND
 from reknit._loop import _loop
-from reknit._state import _unrecoverable
+from reknit._state import _codec, _unrecoverable
 
 # An adapter stands in for a part of the framework's loop, so it serves only what it is tested with.
 RELEASES = {
@@ -39,9 +40,14 @@ def other_job() -> str | None:
     return None
 
 
-def own_state(objects: list[object]) -> str | None:
-    found = _unrecoverable.find(objects, is_vouched_for=False)
-    return found and f"this script, in which {found.reason}"
+def own_state(model: nn.Module, *others: object) -> str | None:
+    if found := _unrecoverable.find([model, *others], is_vouched_for=False):
+        return f"this script, in which {found.reason}"
+    return (
+        None
+        if _codec.can_encode(model.state_dict())
+        else "a model that holds other than plain tensors"
+    )
 
 
 def announce(what: str) -> None:

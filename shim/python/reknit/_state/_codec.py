@@ -110,6 +110,14 @@ class Encoder:
         return self._indices[key]
 
 
+def can_encode(value: Any) -> bool:
+    try:
+        Encoder().encode(value, "")
+    except UsageError:
+        return False
+    return True
+
+
 def is_tensor(value: Any) -> bool:
     is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
     return (is_plain or _torch.tensors.is_dtensor(value)) and not (

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from reknit._basics import _frames
-from reknit._native import UsageError
 
 from . import _codec, _fingerprint
 
@@ -81,12 +80,8 @@ class Sendable:
     """A scheduler without the attributes that cannot be sent, such as a function or arguments."""
 
     def __init__(self, scheduler: LRScheduler) -> None:
-        self.scheduler, self._left_out = scheduler, set()
-        for key, value in scheduler.state_dict().items():
-            try:
-                _codec.Encoder().encode(value, key)
-            except UsageError:
-                self._left_out.add(key)
+        self.scheduler, state = scheduler, scheduler.state_dict()
+        self._left_out = {key for key, value in state.items() if not _codec.can_encode(value)}
 
     def state_dict(self) -> dict[str, Any]:
         return {k: v for k, v in self.scheduler.state_dict().items() if k not in self._left_out}

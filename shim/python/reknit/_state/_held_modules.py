@@ -10,7 +10,7 @@ from torch import nn
 
 from reknit._basics._errors import JoinRefused
 
-from . import _forgotten
+from . import _codec, _forgotten
 from ._state import State
 
 
@@ -25,12 +25,12 @@ class HeldModules:
         self._state, self._holders = state, holders
         # Each one that has been seen, and samples of it if set-up has made it.
         self._known: dict[str, tuple[nn.Module, list[int] | None]] = {}
-        self._of_the_model: set[int] = set()
+        self._left_out: dict[int, nn.Module] = {}
 
     def _each(self) -> Iterator[tuple[str, nn.Module]]:
         for owner, holder in self._holders.items():
             for name, it in vars(holder).items():
-                if issubclass(type(it), nn.Module) and id(it) not in self._of_the_model:
+                if issubclass(type(it), nn.Module) and id(it) not in self._left_out:
                     yield f"{owner}/{name}", it
 
     def _put(self, key: str, module: nn.Module | None) -> None:
@@ -44,8 +44,10 @@ class HeldModules:
             if key in self._known and self._known[key][0] is module:
                 continue
             ours = set(map(id, (*state.modules, *state.parameters())))
-            if not ours.isdisjoint(map(id, (module, *module.parameters()))):
-                self._of_the_model.add(id(module))
+            is_the_models = not ours.isdisjoint(map(id, (module, *module.parameters())))
+            # One that cannot be sent, such as a quantized teacher, is not trained either.
+            if is_the_models or not _codec.can_encode(module.state_dict()):
+                self._left_out[id(module)] = module
                 continue
             self._known[key] = module, _forgotten.sample(module) if are_of_set_up else None
             state.found[key] = module

@@ -63,7 +63,7 @@ class Fitting:
 
     def _run(self) -> None:
         trainer, fit, at = self._trainer, self._fit, self._at
-        if what := _fallback.own_state([trainer.lightning_module, *trainer.optimizers]):
+        if what := _fallback.own_state(trainer.lightning_module, *trainer.optimizers):
             _fallback.announce(what)
             return self._own_loop()  # type: ignore[no-any-return]
         self._open()

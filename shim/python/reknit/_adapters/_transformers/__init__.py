@@ -48,13 +48,13 @@ def _unsupported(module: ModuleType, trainer: Any, trial: Any) -> str | None:
         getattr(type(trainer), name, None) is not getattr(module.Trainer, name, None)
         for name in ("_inner_training_loop", "_run_epoch")
     )
+    is_alone = not trainer.accelerator.use_distributed and os.environ["WORLD_SIZE"] != "1"
     features = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
         "a model that is split over ranks": any(getattr(trainer, it, False) for it in flags)
         or (layout and layout.non_data_parallel_size > 1),
-        "workers that each train alone (on CPUs, set use_cpu=True)": not trainer.accelerator.use_distributed
-        and os.environ["WORLD_SIZE"] != "1",
+        "workers that each train alone (on CPUs, set use_cpu=True)": is_alone,
         "several GPUs in one worker": args.n_gpu > 1,
         "a search for hyperparameters": trial is not None,
         "auto_find_batch_size": args.auto_find_batch_size,
@@ -71,5 +71,5 @@ def _unsupported(module: ModuleType, trainer: Any, trial: Any) -> str | None:
     return (
         next((what for what, is_used in features.items() if is_used), None)
         or _fallback.other_job()
-        or _fallback.own_state([trainer.model])
+        or _fallback.own_state(trainer.model)
     )
