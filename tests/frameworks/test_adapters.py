@@ -50,9 +50,10 @@ def test_without_a_fault_it_trains_as_the_framework_does(framework, reference):
 
 
 def test_repair_keeps_every_bit_and_every_metric(framework, reference, launch):
-    run = fit(launch, framework, "repair", faults=FAULTS[framework], dropout=0.2).finish()
+    settings = {"dropout": 0.2, "scaled": True}
+    run = fit(launch, framework, "repair", faults=FAULTS[framework], **settings).finish()
     assert_survivors_went_on(run, len(FAULTS[framework]))
-    Fitted(run).assert_equals(reference(dropout=0.2))
+    Fitted(run).assert_equals(reference(**settings))
     assert len({it.parent for it in run.folder.rglob("events.out.*")}) == 1
 
 

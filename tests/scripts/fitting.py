@@ -69,6 +69,10 @@ def averaged(average, module):
     return average
 
 
+def scaler():
+    return torch.amp.GradScaler("cpu", init_scale=4, growth_interval=2)
+
+
 def write(name, line):
     with open(name, "a") as file:
         file.write(json.dumps(line) + "\n")

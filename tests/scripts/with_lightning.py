@@ -7,6 +7,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 from torchmetrics import Accuracy
 
@@ -119,6 +120,8 @@ arguments = {
     ],
     **({} if setting("manual") else automatic),
 }
+if setting("scaled"):
+    arguments["plugins"] = MixedPrecision("16-mixed", "cpu", fitting.scaler())
 trainer = lightning.Trainer(**arguments | setting("arguments", {}))
 trainer.loggers[0].log_hyperparams({"before": "fit"})
 data = fitting.Endless() if setting("iterable") else fitting.rows(fitting.SAMPLES, 0)

@@ -105,6 +105,9 @@ trainer = Trainer(
     compute_metrics=accuracy,
     callbacks=[watcher, EarlyStoppingCallback(setting("patience", 10**6))],
 )
+if setting("scaled"):  # Accelerate makes a scaler only for a GPU.
+    trainer.accelerator.scaler, trainer.accelerator.native_amp = fitting.scaler(), True
+    trainer.accelerator.state._mixed_precision = "fp16"
 folder = trainer.args.output_dir
 trainer.train(resume_from_checkpoint=get_last_checkpoint(folder) if os.path.isdir(folder) else None)
 trainer.save_model("model")

@@ -48,25 +48,31 @@ class Checkpoints:
         usual = connector.restore_loops
 
         def restore_loops() -> None:
-            self._loaded = json.loads(connector._loaded_checkpoint.get(KEY, "{}"))
+            saved = json.loads(connector._loaded_checkpoint.get(KEY, "{}"))
+            self._loaded = saved if saved.get("version") == VERSION else {}
             usual()
 
         with swapped(connector, restore_loops=restore_loops):
             yield
 
-    def resume(self, metrics: Metrics) -> int | None:
-        """Finishes the counting that the checkpoint has interrupted, and gives the next step."""
-        trainer, fit = self._trainer, self._trainer.fit_loop
-        own, saved = fit.epoch_loop, self._loaded
-        for loop in (fit, own, own.val_loop):
-            loop.on_iteration_done()
-        self._code = _identity.describe({})["code"]
+    def first_step(self) -> int | None:
+        """None unless the fit has resumed."""
+        trainer, saved = self._trainer, self._loaded
         if saved is None:
             return None
-        saved = saved if saved.get("version") == VERSION else {}
-        batches, epochs = own.batch_progress, fit.epoch_progress
+        batches = trainer.fit_loop.epoch_loop.batch_progress.total.processed
         is_automatic = trainer.lightning_module.automatic_optimization
-        step = saved.get("step", trainer.global_step if is_automatic else batches.total.processed)
+        return int(saved.get("step", trainer.global_step if is_automatic else batches))
+
+    def resume(self, metrics: Metrics) -> None:
+        """Finishes the counting that the checkpoint has interrupted."""
+        trainer, fit = self._trainer, self._trainer.fit_loop
+        own, saved, step = fit.epoch_loop, self._loaded, self.first_step()
+        for loop in (fit, own, own.val_loop):
+            loop.on_iteration_done()
+        if saved is None or step is None:
+            return
+        batches, epochs = own.batch_progress, fit.epoch_progress
         if epochs.total.started == epochs.total.processed:
             stage = "pass"
         else:
@@ -86,11 +92,11 @@ class Checkpoints:
         # An edited script may log otherwise, which Lightning refuses within one epoch.
         if saved.get("code") == self._code:
             metrics.load_state_dict(saved["metrics"])
-        return int(step)
 
     @contextlib.contextmanager
     def published_whole(self, loop: FrameworkLoop, metrics: Metrics) -> Iterator[None]:
         self._loop, self._metrics = loop, metrics
+        self._code = _identity.describe({})["code"]
         strategy, exists = self._trainer.strategy, self._kind.file_exists
         # The paths that this step has found free. A try that failed may have written them.
         free: set[tuple[int, str]] = set()

@@ -126,13 +126,14 @@ class Fitting:
                 loop.add_part(name, _state.Declared(it))
         loop.add_part("switches", _state.Switches(trainer))
         self._metrics.join(loop)
-        start = self._checkpoints.resume(self._metrics)
+        start = self._checkpoints.first_step()
         self._stack.enter_context(self._checkpoints.published_whole(loop, self._metrics))
         self._stack.enter_context(self._ranks.in_the_loop())
         if reason := self._not_elastic():
             loop.needs_all_ranks(reason)
         shape = [self._seats, self._data.length, trainer.max_epochs, trainer.max_steps]
         loop.open(start or 0, start is not None, **{"seats, length of the data and limits": shape})
+        self._checkpoints.resume(self._metrics)
         at.is_over = at.stage == "pass" and not _session.is_joiner() and fit.done
 
     def _passes(self, seed: int) -> Indexed | Iterated:
