@@ -65,6 +65,7 @@ lint: .venv/built
 bench: .venv/built .venv/full
 	$(BIN)/python benches/compare.py
 	$(BIN)/python benches/adapters.py
+	$(BIN)/python benches/snapshots.py
 	$(BIN)/python benches/idle.py
 	$(BIN)/python benches/nodes.py
 	$(BIN)/python benches/stuck.py
@@ -78,6 +79,7 @@ soak: .venv/built .venv/full .venv-oldest/built
 	$(BIN)/python benches/quiet.py
 	$(BIN)/python $(BUILD_SIM)
 	REKNIT_CAMPAIGN_KILLS=200 REKNIT_SOAK_FAULTS=1000 REKNIT_SAVE_INSTANTS=100 REKNIT_ADAPTER_KILLS=100 \
+		REKNIT_SNAPSHOT_KILLS=100 \
 		$(BIN)/pytest -k 'test_campaign or at_any_instant or soak'
 	$(ON_GLOO) $(BIN)/pytest tests/recovery/test_recovery.py
 	$(ON_SIM) $(BIN)/pytest $(ON_A_DEVICE)

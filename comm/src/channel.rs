@@ -63,6 +63,11 @@ pub fn create_memory(members: usize) -> io::Result<OwnedFd> {
     sealed_memory(total_size(members))
 }
 
+/// The same for a slot of snapshots, which is empty until its writer gives it a size.
+pub fn create_slot() -> io::Result<OwnedFd> {
+    Ok(rustix::fs::memfd_create("reknit-snapshot", MemfdFlags::CLOEXEC)?)
+}
+
 pub(crate) fn sealed_memory(size: usize) -> io::Result<OwnedFd> {
     let fd = rustix::fs::memfd_create("reknit", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&fd, size as u64)?;

@@ -26,7 +26,7 @@ mod transfer;
 mod tripwire;
 mod wires;
 
-pub use channel::{MAX_MEMBERS, create_memory};
+pub use channel::{MAX_MEMBERS, create_memory, create_slot};
 pub use clock::Clock;
 pub use collectives::MAX_BALLOT;
 pub use communicator::{Communicator, Pending};

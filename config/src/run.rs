@@ -65,6 +65,9 @@ pub struct RunConfig {
     pub plane: &'static str,
     /// `auto`, `transformers`, `lightning` or `off`.
     pub adapter: &'static str,
+    /// In bytes, and zero for none. None leaves these two to the workers.
+    pub snapshot_memory: Option<u64>,
+    pub snapshot_every: Option<u32>,
     pub virtual_local_rank: bool,
     pub numa_binding: Option<&'static str>,
     pub signals: Vec<Signal>,
@@ -158,6 +161,8 @@ impl RunConfig {
             adapter: layers
                 .get("adapter", |text| values::one_of("adapter", text, &adapters))?
                 .unwrap_or("off"),
+            snapshot_memory: layers.get("snapshot-memory", values::snapshot_memory)?.flatten(),
+            snapshot_every: layers.get("snapshot-every", values::snapshot_every)?.flatten(),
             virtual_local_rank: layers.switch("virtual-local-rank")?,
             numa_binding: layers
                 .get("numa-binding", |text| values::one_of("mode", text, &modes))?,

@@ -48,6 +48,8 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     "Recovery" {
         Both "on-failure" "ACTION" "auto, scale-in, repair, reboot, restart or stop [default: auto]",
         Run "adapter" "NAME" "Keep survivors running under a framework's own loop: auto, transformers, lightning or off [default: off]",
+        Run "snapshot-memory" "SIZE|auto|off" "The most memory on this node for snapshots of state that has no replica [default: auto, what is free less a margin]",
+        Run "snapshot-every" "N|auto" "Steps between two snapshots [default: auto, every step unless that would slow training]",
         Both "max-restarts" "N" "How often all workers may be started again [default: 0, or with checkpoints for as long as the job makes progress]",
         Both "join-timeout" "TIME" "How long a joiner may take to reach the loop, and a lost node's seats are kept [default: 10m]",
         Node "node-timeout" "TIME" "How long a node may be silent before it counts as lost [default: 1.8s]",

@@ -154,6 +154,21 @@ pub(crate) fn hang_timeout(text: &str) -> Result<HangTimeout, String> {
     }
 }
 
+/// None for auto, and zero for off.
+pub(crate) fn snapshot_memory(text: &str) -> Result<Option<u64>, String> {
+    match text.to_lowercase().as_str() {
+        "auto" => Ok(None),
+        text if is_off(text) => Ok(Some(0)),
+        _ => size(text).map(Some).map_err(|problem| problem + ", or give auto or off"),
+    }
+}
+
+/// None for auto.
+pub(crate) fn snapshot_every(text: &str) -> Result<Option<u32>, String> {
+    let steps = (!text.eq_ignore_ascii_case("auto")).then(|| count(text)).transpose();
+    steps.map_err(|problem| problem + ", nor auto; for no snapshots, give --snapshot-memory off")
+}
+
 pub(crate) fn mesh(text: &str) -> Result<reknit_protocol::Mesh, String> {
     text.parse().map_err(|error: reknit_protocol::MeshError| error.to_string())
 }

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use reknit_protocol::{Begin, Block, Plan, Seat};
+use reknit_protocol::snapshots::Placement;
+use reknit_protocol::{Begin, Block, Plan, Seat, Transfer};
 
 use crate::layout::Layout;
 
@@ -24,6 +25,10 @@ pub enum Flaw {
     BadDonor(Seat),
     #[error("the state of seat {0} lives nowhere")]
     StateLost(Seat),
+    #[error("it restores some seats from a snapshot, but not all")]
+    PartlyRestored,
+    #[error("the copy of seat {0}'s snapshots is not on another node")]
+    BadCopy(Seat),
 }
 
 /// A plan that begins a run needs no parent, and may replace what another run left.
@@ -76,6 +81,9 @@ pub fn check(parent: Option<&Plan>, plan: &Plan) -> Result<(), Flaw> {
     if let Some(holder) = new.iter().find(|holder| !joiners.contains(&holder.seat)) {
         return Err(Flaw::NoState(holder.seat));
     }
+    if plan.transfers().iter().any(Transfer::is_from_snapshot) {
+        return check_restore(parent, plan);
+    }
     for transfer in plan.transfers() {
         let has_state = |donor: Seat| {
             copies.binary_search_by_key(&donor, |holder| holder.seat).is_ok()
@@ -85,5 +93,24 @@ pub fn check(parent: Option<&Plan>, plan: &Plan) -> Result<(), Flaw> {
             return Err(Flaw::BadDonor(transfer.joiner));
         }
     }
-    layout.lost_state(copies.into_iter()).map_or(Ok(()), |seat| Err(Flaw::StateLost(seat)))
+    // Where nobody trains, the rest may be in snapshots.
+    let lost = layout.lost_state(copies.into_iter()).filter(|_| !plan.members.is_empty());
+    lost.map_or(Ok(()), |seat| Err(Flaw::StateLost(seat)))
+}
+
+/// All go back together, so none may come from a plan in which it trains.
+fn check_restore(parent: Option<&Plan>, plan: &Plan) -> Result<(), Flaw> {
+    let members = &plan.members;
+    if parent.is_none_or(|parent| !parent.members.is_empty())
+        || !plan.transfers().iter().all(Transfer::is_from_snapshot)
+        || members.iter().zip(0..).any(|(holder, seat)| holder.seat != Seat(seat))
+    {
+        return Err(Flaw::PartlyRestored);
+    }
+    let placement = Placement::new(&plan.blocks, members.len() as u32);
+    let exposed = members.iter().find(|member| {
+        let holder = placement.holder_of(member.seat).map(|seat| members.get(seat.0 as usize));
+        holder.is_some_and(|holder| holder.is_none_or(|holder| holder.node == member.node))
+    });
+    exposed.map_or(Ok(()), |member| Err(Flaw::BadCopy(member.seat)))
 }

@@ -67,7 +67,12 @@ impl PolicyPlanner {
         decision.tests_nodes = decision.action != Action::Stop && self.suspects_network(situation);
         let Situation { plan, copies, .. } = *situation;
         let goes_on = !matches!(decision.action, Action::Restart | Action::Stop);
-        if is_broken && goes_on && !plan.hold && copies.len() == plan.members.len() {
+        if is_broken
+            && goes_on
+            && !decision.goes_back
+            && !plan.hold
+            && copies.len() == plan.members.len()
+        {
             return Decision { action: Action::Redo, ..decision };
         }
         if let Some(root) = situation.faults.first().filter(|_| !is_broken)
@@ -263,6 +268,12 @@ impl PolicyPlanner {
                     decision.obstacles.push(obstacle);
                     self.restart(plan, root, decision);
                 }
+                Ok(()) if self.lost_state(situation).is_some() => {
+                    if wanted != Action::Repair {
+                        fall_to(Action::Repair, Obstacle::NoWholeReplica);
+                    }
+                    decision.goes_back = true;
+                }
                 Ok(()) if wanted != Action::Repair && !has_replica(plan, situation.copies) => {
                     fall_to(Action::Repair, Obstacle::NoWholeReplica);
                 }
@@ -317,18 +328,22 @@ impl PolicyPlanner {
             Stage::Closed => return Err(Obstacle::LoopEnded),
             Stage::Training { step } => step,
         };
-        if let Some(seat) = Layout::of(plan.start).lost_state(copies.iter()) {
-            return Err(Obstacle::StateLost(seat));
-        }
-        // Joiners have a budget of their own, and must not end a job whose members are healthy.
-        if faults.iter().all(|fault| fault.rank.is_none()) && has_replica(plan, copies) {
+        let is_stranded = |fault: &Fault| matches!(fault.cause, Cause::Stranded { .. });
+        if let Some(seat) = self.lost_state(situation) {
+            self.why_no_snapshot(situation, seat, false).map_or(Ok(()), Err)?;
+            // A survivor that cannot get to the step's edge is replaced, as part of the same fault.
+            if plan.hold && faults.iter().all(is_stranded) {
+                return Ok(());
+            }
+        } else if faults.iter().all(|fault| fault.rank.is_none()) && has_replica(plan, copies) {
+            // Joiners have a budget of their own, and must not end a job whose members are healthy.
             return Ok(());
-        }
-        if faults.iter().any(|fault| matches!(fault.cause, Cause::Stranded { .. })) {
+        } else if faults.iter().any(is_stranded) {
             return Err(Obstacle::Stranded);
         }
         let root = faults.first().map(|fault| &fault.cause).filter(|_| !is_planned);
-        root.map_or(Ok(()), |root| self.budgets.recover(step.unwrap_or_default(), root, now))
+        let step = step.unwrap_or(self.history.recovered_at);
+        root.map_or(Ok(()), |root| self.budgets.recover(step, root, now))
     }
 
     fn scale_in_or_wait(&mut self, situation: &Situation<'_>, decision: &mut Decision) {

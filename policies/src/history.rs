@@ -39,6 +39,8 @@ pub(crate) struct History {
     /// For a job that keeps checkpoints: the furthest step that a resume could begin at, and how
     /// many restarts were spent since it got there.
     pub(crate) on_disk: Option<(u64, u32)>,
+    /// The first step after the last recovery. It shows progress where no worker lives to tell.
+    pub(crate) recovered_at: u64,
     /// The latest that was measured of each.
     pub(crate) repair_time: Option<Duration>,
     pub(crate) set_up_time: Option<Duration>,
@@ -75,6 +77,7 @@ impl History {
             Event::Scaling { parked, .. } => {
                 (self.parked, self.was_scaled) = (parked.iter().copied().collect(), true)
             }
+            Event::Recovered { step, .. } => self.recovered_at = *step,
             Event::Constrained(found) => self.constraints.clone_from(found),
             Event::Decision { decision, ranks, .. } => {
                 self.on_disk.iter_mut().for_each(|(_, n)| *n += u32::from(decision.spends_restart));

@@ -21,6 +21,7 @@ mod planner;
 mod policy;
 mod remediations;
 mod rules;
+mod snapshots;
 mod waits;
 
 pub use blame::STOP_GRACE;

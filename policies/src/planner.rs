@@ -45,10 +45,20 @@ impl Planner for PolicyPlanner {
         Plan { hold, ..plan }
     }
 
+    fn before_restore(&self, parent: &Plan, survivors: &[Holder], commit: Commit) -> Plan {
+        Plan { keepers: survivors.to_vec(), ..self.after_fault(parent, &[], commit, true) }
+    }
+
     fn grow(&self, parent: &Plan, ready: &[Holder]) -> Option<Plan> {
         let mut holders: Vec<Holder> = parent.holders().chain(ready).cloned().collect();
         holders.sort_by_key(|holder| holder.seat);
         let plan = child(parent, &holders, Begin::Afresh);
+        let constraints = &self.history.constraints;
+        if constraints.snapshots.is_some() && parent.members.is_empty() {
+            let transfers = ready.iter().map(|it| Transfer::from_snapshot(it.seat)).collect();
+            let is_whole = plan.members.len() as u32 == constraints.seats(parent.start);
+            return is_whole.then_some(Plan { begin: Begin::AtEdge(transfers), ..plan });
+        }
         let mut donors = Donors::new(parent);
         let joiners = ready.iter().filter(|joiner| has_seat(&plan.members, joiner.seat));
         let transfers =
@@ -57,7 +67,7 @@ impl Planner for PolicyPlanner {
         // A keeper that no replica takes in may have the only copy of its state.
         let keeps_state = transfers.iter().all(|transfer| has_seat(&plan.members, transfer.donor));
         if self.is_too_small(&plan).is_some()
-            || !transfers.is_empty() && !self.history.constraints.allow_new_members()
+            || !transfers.is_empty() && !constraints.allow_new_members()
             || !keeps_state
             || transfers.is_empty() && !parent.hold
         {
@@ -72,7 +82,10 @@ impl Planner for PolicyPlanner {
         let must_wait = self.usual_action() == Action::Repair || !self.book.may_scale_in;
         let hold = parent.hold || must_wait || self.is_too_small(&plan).is_some();
         let leavers = left_out(parent, &plan);
-        let can_go_on = !plan.members.is_empty() && self.history.constraints.allow_new_members();
+        let constraints = &self.history.constraints;
+        let can_go_on = !plan.members.is_empty()
+            && constraints.allow_new_members()
+            && constraints.own_state.is_none();
         can_go_on.then_some(Plan { hold, leavers, ..plan })
     }
 }

@@ -181,7 +181,10 @@ impl Policy for PolicyPlanner {
     fn too_few(&self, plan: &Plan, ranks: u32) -> Option<Obstacle> {
         let least = self.least_size(plan);
         let is_below = (ranks < least.max(1)).then(|| self.too_small(ranks, least));
-        self.would_change_the_result(plan, ranks).or(is_below)
+        let own_state = self.history.constraints.own_state.as_ref();
+        let lacks_parts =
+            own_state.filter(|(_, parts)| ranks < *parts).map(|_| Obstacle::NoWholeReplica);
+        self.would_change_the_result(plan, ranks).or(is_below).or(lacks_parts)
     }
 
     fn refills(&self, plan: &Plan) -> bool {

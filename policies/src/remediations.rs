@@ -51,15 +51,25 @@ impl PolicyPlanner {
             || root.cause.is_a_crash() && elsewhere.len() >= CRASHES_ELSEWHERE.max(here.len() + 1)
     }
 
+    fn has_last_copy(&self, situation: &Situation<'_>, root: &Fault) -> bool {
+        match self.history.constraints.snapshots {
+            Some(_) => self.why_no_snapshot(situation, root.holder.seat, true).is_some(),
+            None => !situation.plan.has_all_state(&elsewhere(situation, root)),
+        }
+    }
+
     fn may_reboot(
         &self,
         situation: &Situation<'_>,
         root: &Fault,
         meanwhile: Action,
     ) -> Result<(), Obstacle> {
-        let (node, Situation { plan, now, .. }) = (root.holder.node.clone(), *situation);
+        let (node, &Situation { plan, now, .. }) = (root.holder.node.clone(), situation);
         let is_needed = match meanwhile {
             Action::Restart => plan.holders().all(|holder| holder.node == node),
+            _ if self.history.constraints.snapshots.is_some() => {
+                self.has_last_copy(situation, root)
+            }
             _ => !has_replica(plan, &elsewhere(situation, root)),
         };
         let times = self.history.nodes.reboots_in_the_last_hour(&node, now);
@@ -92,7 +102,7 @@ impl PolicyPlanner {
             Action::Restart if seated_nodes + spares > self.job_config.min_nodes => return Ok(()),
             Action::Restart => Obstacle::NodeIsNeeded(node),
             _ if plan.holders().all(|holder| holder.node == node) => Obstacle::NodeIsNeeded(node),
-            _ if !plan.has_all_state(&others) => Obstacle::LastCopy(node),
+            _ if self.has_last_copy(situation, root) => Obstacle::LastCopy(node),
             _ if left == 0 && !has_a_spare => Obstacle::NodeIsNeeded(node),
             _ => return self.too_few(plan, left).filter(|_| !has_a_spare).map_or(Ok(()), Err),
         })

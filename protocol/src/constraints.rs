@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Decision;
+use crate::snapshots::Level;
+use crate::{Decision, Start};
 
 /// What the workers have found out about their script. Each text is a reason, for people.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +22,10 @@ pub struct Constraints {
     pub cannot_abort: Option<String>,
     /// A framework owns the loop, so the script has no Job to change or to rehearse.
     pub is_a_frameworks: bool,
+    /// Each rank has state of its own, whatever the mesh says, and there are this many ranks.
+    pub own_state: Option<(String, u32)>,
+    /// None where all state has replicas.
+    pub snapshots: Option<Level>,
 }
 
 impl Constraints {
@@ -36,12 +41,27 @@ impl Constraints {
             replicas_differ: self.replicas_differ || other.replicas_differ,
             cannot_abort: self.cannot_abort.or(other.cannot_abort),
             is_a_frameworks: self.is_a_frameworks || other.is_a_frameworks,
+            own_state: self.own_state.or(other.own_state),
+            snapshots: self.snapshots.into_iter().chain(other.snapshots).min(),
         }
     }
 
     /// Whether the members may change while the survivors go on.
     pub fn allow_new_members(&self) -> bool {
-        self.unrecoverable.is_none() && !self.replicas_differ && self.cannot_abort.is_none()
+        self.unrecoverable.is_none()
+            && !self.replicas_differ
+            && self.cannot_abort.is_none()
+            && (self.own_state.is_none() || self.keep_snapshots())
+    }
+
+    pub fn keep_snapshots(&self) -> bool {
+        self.snapshots > Some(Level::Off)
+    }
+
+    /// How many seats, from the first on, may be filled. State that is each rank's own is cut for
+    /// those that have started.
+    pub fn seats(&self, start: Start) -> u32 {
+        self.own_state.as_ref().map_or(start.seats, |(_, ranks)| start.seats.min(*ranks))
     }
 }
 
@@ -55,6 +75,7 @@ pub struct Forecast {
     pub allows_new_members: bool,
     pub has_job: bool,
     pub is_a_frameworks: bool,
+    pub snapshots: Option<Level>,
     /// The workers keep checkpoints.
     pub saves: bool,
 }

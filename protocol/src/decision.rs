@@ -104,6 +104,8 @@ pub enum Obstacle {
     NoWholeReplica,
     #[error("no live worker has the state of seat {0}")]
     StateLost(Seat),
+    #[error("the snapshots of seat {0} are lost, and so is the node that had their copies")]
+    CopyLost(Seat),
     #[error("a survivor cannot go on")]
     Stranded,
     #[error("step {step} failed {times} times running")]
@@ -196,6 +198,8 @@ pub struct Decision {
     pub spares: u32,
     /// Whether the nodes are tested in pairs, since the network is suspected.
     pub tests_nodes: bool,
+    /// The repair takes all workers back to a snapshot.
+    pub goes_back: bool,
 }
 
 impl Decision {
@@ -213,6 +217,7 @@ impl Decision {
             estimate: None,
             spares: 0,
             tests_nodes: false,
+            goes_back: false,
         }
     }
 

@@ -25,6 +25,7 @@ mod policy;
 mod progress;
 mod progress_page;
 pub mod runner;
+pub mod snapshots;
 mod timeouts;
 mod vote;
 pub mod wire;

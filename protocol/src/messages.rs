@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::snapshots::SnapshotId;
 use crate::{
     Action, Cause, Commit, Constraints, Contact, Epoch, Event, Exit, HangVerdict, HealthIssue,
     Holder, JobConfig, Mesh, NodeId, Pace, Place, Plan, Profile, Progress, Rendezvous, Reply,
@@ -31,13 +32,12 @@ pub enum Notice {
     Hosting(StoreAddress),
     /// It is a joiner, and its node has no record of the seat's set-up.
     NeedsRecord,
-    /// The answer to `Order::Lend`.
-    Lent {
-        to: WorkerId,
-        record: Option<Vec<u8>>,
-    },
+    /// Another node's answer to `Order::Lend`, for this worker.
+    Lent(Option<Vec<u8>>),
     /// It has reached the loop: a founder is about to cast the opening vote, a joiner can enter.
     Ready,
+    /// Before its answer to a halt: that has cut short the update after this commit, if it stands.
+    Updating(u64),
     /// The answer to a halt: the newest commit whose state it has, or will have.
     Halted {
         epoch: Epoch,
@@ -84,6 +84,8 @@ pub enum Notice {
     /// Its script has failed, and it could save this commit. It waits for `Order::Exit`.
     Exiting(Commit),
     Progress(Progress),
+    /// The snapshot before this step, which was taken so long ago, has its copies on other nodes.
+    Copied(u64, Duration),
 }
 
 /// From the leader to a runner.
@@ -95,9 +97,9 @@ pub enum Order {
     Join(Holder, Place),
     /// The job has gone on without this healthy worker. It is to drop its state, and be a joiner.
     SetAside(WorkerId),
-    /// Send the record of one worker's seat, for another worker.
+    /// Send the record of a seat's set-up, for a worker on another node.
     Lend {
-        from: WorkerId,
+        seat: Seat,
         to: WorkerId,
     },
     /// The answer to `Notice::NeedsRecord`.
@@ -110,6 +112,8 @@ pub enum Order {
     Release(Epoch),
     /// The workers are about to end, and save this commit first. Answered by `News::Saved`.
     Save(Option<Commit>),
+    /// The same, where no live worker has some of the state. They save all that their node has of it.
+    SaveSnapshot(SnapshotId),
     /// The workers are about to end, and a part of the state is lost, so a save would be in vain.
     Discard,
     /// The answer to `Notice::Exiting`.
@@ -180,8 +184,10 @@ pub struct Tunnel {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToRunner {
     Notice(Notice),
-    /// A founder's record of its set-up, kept for later holders of its seat.
-    Record(Vec<u8>),
+    /// A founder's record of its set-up, kept for later holders of that seat.
+    Record(Seat, Vec<u8>),
+    /// Asks for a slot of the memory in which a seat of this node keeps snapshots. Answered by `Memory`.
+    Slot(Seat, u32),
     /// Asks for `Done` once the runner has read all that was sent before.
     Flush,
     /// Asks for `Done` once every joiner in set-up on this node has come as far.
@@ -228,6 +234,12 @@ pub enum Remark {
     Saving {
         step: u64,
     },
+    /// All workers have loaded the snapshot before `step`, where the job had come to `reached`.
+    WentBack {
+        step: u64,
+        reached: u64,
+        from_copies: bool,
+    },
     Alert {
         kind: Alert,
         step: u64,
@@ -246,10 +258,11 @@ pub enum Alert {
     StateMissing,
     ShardFailed,
     Checkpoint,
+    Snapshots,
 }
 
 impl Alert {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::ReplicasDiffer,
         Self::LossNotFinite,
         Self::JoinerDiffers,
@@ -257,6 +270,7 @@ impl Alert {
         Self::StateMissing,
         Self::ShardFailed,
         Self::Checkpoint,
+        Self::Snapshots,
     ];
 
     pub fn name(self) -> &'static str {
@@ -268,6 +282,7 @@ impl Alert {
             Self::StateMissing => "state_missing",
             Self::ShardFailed => "shard_failed",
             Self::Checkpoint => "checkpoint",
+            Self::Snapshots => "snapshots",
         }
     }
 }
@@ -277,7 +292,8 @@ pub enum Welcome {
     /// It starts together with the other members of this plan.
     Founder(Box<Plan>),
     /// It takes a seat in a running job, and replays this record of set-up if there is one.
-    Joiner { seat: Seat, start: Start, record: Option<Vec<u8>> },
+    /// Until it enters, the job looks to it as if it had `ranks`.
+    Joiner { seat: Seat, start: Start, ranks: u32, record: Option<Vec<u8>> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -294,6 +310,7 @@ pub enum ToWorker {
     /// As `Halt`, and the worker is to save and then wait for its end. With no leader, there is
     /// no commit to go by but the worker's own.
     Save(Option<Commit>),
+    SaveSnapshot(SnapshotId),
     /// As `Order::Exit`.
     Exit {
         saves: bool,
@@ -321,6 +338,8 @@ pub struct NodeSnapshot {
     pub has_job: bool,
     pub released: bool,
     pub departed: Vec<Seat>,
+    /// What its workers have found out about their script, the dead among them.
+    pub constraints: Option<Box<Constraints>>,
     /// From `Order::LeaveEmpty`.
     pub left_empty: Vec<Seat>,
     pub newest_worker: WorkerId,

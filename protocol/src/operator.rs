@@ -113,6 +113,8 @@ pub struct ClusterStatus {
     pub nodes: Vec<NodeReport>,
     /// None unless the job trains or runs.
     pub forecast: Option<Forecast>,
+    /// The step and the age of the newest snapshot that has its copies on other nodes.
+    pub newest_copy: Option<(u64, Duration)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -12,7 +12,8 @@ pub struct Holder {
     pub node: NodeId,
 }
 
-/// One copy of the state, from a live worker to one that lacks it.
+/// One copy of the state, from a live worker to one that lacks it. A joiner that is its own donor
+/// takes its state from a snapshot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transfer {
     pub donor: Seat,
@@ -22,6 +23,14 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    pub fn from_snapshot(seat: Seat) -> Self {
+        Self { donor: seat, joiner: seat, others: [None; 3] }
+    }
+
+    pub fn is_from_snapshot(&self) -> bool {
+        self.donor == self.joiner
+    }
+
     pub fn other_donors(&self) -> impl Iterator<Item = Seat> {
         self.others.into_iter().flatten()
     }
@@ -82,7 +91,8 @@ pub struct Plan {
     pub members: Vec<Holder>,
     /// The members' seats, one list for each replica. Only whole replicas are members.
     pub replicas: Vec<Vec<Seat>>,
-    /// When no replica is whole, the workers that keep the state until one is.
+    /// When no replica is whole, the workers that keep the state until one is. Before a job goes
+    /// back to a snapshot, these are all of its survivors.
     pub keepers: Vec<Holder>,
     /// The parent's members that are drained. They train until the edge at which this plan begins.
     pub leavers: Vec<Holder>,
@@ -116,6 +126,11 @@ impl Plan {
     pub fn lender(&self, joiner: Seat) -> Option<&Holder> {
         let position = |seat| self.start.mesh.replica_axis().group_number(seat);
         self.holders().find(|it| position(it.seat) == position(joiner) && !self.is_joining(it.seat))
+    }
+
+    /// The seats whose snapshots `node` keeps.
+    pub fn seats_on(&self, node: &NodeId) -> Option<&Block> {
+        self.blocks.iter().find(|block| block.belongs_to(node))
     }
 
     pub fn contact(&self, node: &NodeId) -> Option<&Contact> {

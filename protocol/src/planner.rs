@@ -19,6 +19,9 @@ pub trait Planner {
     /// The plan in which the whole replicas among `copies` go on from `commit`.
     fn after_fault(&self, parent: &Plan, copies: &[Holder], commit: Commit, hold: bool) -> Plan;
 
+    /// The plan in which `survivors` wait until all seats are filled, to go back to a snapshot.
+    fn before_restore(&self, parent: &Plan, survivors: &[Holder], commit: Commit) -> Plan;
+
     /// The plan that adds each replica that `ready` makes whole, and lifts a hold. None if it
     /// would change nothing, or leave nobody to train.
     fn grow(&self, parent: &Plan, ready: &[Holder]) -> Option<Plan>;

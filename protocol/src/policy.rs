@@ -23,7 +23,7 @@ pub enum Stage {
     Closed,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Situation<'a> {
     pub now: Time,
     pub plan: &'a Plan,
@@ -41,6 +41,10 @@ pub struct Situation<'a> {
     pub seated_nodes: u32,
     /// Nodes whose seats are kept for them.
     pub absent_nodes: u32,
+    /// The workers are on their way back to a snapshot, so what they hold counts for nothing.
+    pub is_restoring: bool,
+    /// The blocks whose nodes were lost with their snapshots, by index.
+    pub emptied: BTreeSet<usize>,
 }
 
 /// For how long a node gets no seats.

@@ -89,3 +89,16 @@ pub struct Commit {
     pub planned: Option<Epoch>,
     pub tally: Tally,
 }
+
+impl Commit {
+    /// Stands for the newest where no worker has lived to tell of one.
+    pub fn unknown() -> Self {
+        Self {
+            number: 0,
+            next_step: 0,
+            round: Round::Enter,
+            planned: None,
+            tally: Tally::default(),
+        }
+    }
+}

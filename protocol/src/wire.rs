@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::WorkerId;
 
 /// The versions of the messages that this build speaks.
-pub const VERSIONS: Versions = Versions { oldest: 6, newest: 6 };
+pub const VERSIONS: Versions = Versions { oldest: 7, newest: 7 };
 
 /// The largest message, in bytes. A record of set-up is the only one that comes near it.
 pub const MAX_FRAME: usize = 32 << 20;
@@ -161,7 +161,7 @@ mod tests {
 
     #[test]
     fn a_cut_message_is_an_error() {
-        let message = ToRunner::Record(vec![1, 2, 3]);
+        let message = ToRunner::Record(crate::Seat(0), vec![1, 2, 3]);
         let bytes = frame(&message).unwrap();
         assert_eq!(decode(&bytes[HEADER..]), Ok(message));
         assert!(decode::<ToRunner>(&bytes[HEADER..bytes.len() - 1]).is_err());

@@ -8,6 +8,7 @@
 
 use std::collections::VecDeque;
 
+use crate::snapshots::{Agreed, SnapshotId};
 use crate::{Ballot, Begin, Commit, Epoch, Notice, Plan, Rank, Round, Sums, Tally, WorkerId};
 
 /// What to do before a step may begin.
@@ -23,6 +24,9 @@ pub enum Edge {
     Switched,
     /// The plan has changed: take it up, move state, vote on [`Round::Enter`], and ask again.
     Enter,
+    /// The same for a worker that was no member. Where state has no replica, that is true of all,
+    /// and they go back to a snapshot.
+    Join,
     /// The job is ending: save the state as it stands.
     Save,
 }
@@ -57,6 +61,10 @@ pub struct Worker {
     aside: bool,
     /// The job is ending, with this commit if a leader has named one.
     parting: Option<Option<Commit>>,
+    /// What it is to save in place of its state.
+    snapshot_to_save: Option<SnapshotId>,
+    /// The number of the commit whose update has collectives, until that has ended.
+    updating: Option<u64>,
     stepped: bool,
     released: bool,
     notices: VecDeque<Notice>,
@@ -72,6 +80,8 @@ impl Worker {
             commit: None,
             aside: false,
             parting: None,
+            snapshot_to_save: None,
+            updating: None,
             stepped: false,
             released: false,
             notices: VecDeque::new(),
@@ -85,6 +95,7 @@ impl Worker {
     /// Stops passing votes, and only then says what is committed.
     pub fn handle_halt(&mut self, epoch: Epoch) {
         self.halted = self.halted.max(Some(epoch));
+        self.notices.extend(self.updating.map(Notice::Updating));
         let mut commit = self.commit();
         for plan in &self.later {
             if let Begin::AfterFault(told) = &plan.begin {
@@ -103,6 +114,12 @@ impl Worker {
     /// Stops passing votes. No further plan will come, so `told` is the last verdict.
     pub fn handle_save(&mut self, told: Option<Commit>) {
         self.parting.get_or_insert(told);
+    }
+
+    pub fn handle_save_snapshot(&mut self, id: SnapshotId) {
+        if !self.is_parting() {
+            (self.parting, self.snapshot_to_save) = (Some(None), Some(id));
+        }
     }
 
     pub fn handle_release(&mut self) {
@@ -135,11 +152,36 @@ impl Worker {
     /// The step that this worker's state must stand at in a last save. None if it has no such state.
     pub fn step_to_save(&self) -> Option<u64> {
         let is_out = |plan: &Plan| !plan.is_at_edge() && plan.holder(self.id).is_none();
-        let own = self.commit().filter(|_| !self.later.iter().any(is_out))?;
+        let is_wanted = self.snapshot_to_save.is_none() && !self.later.iter().any(is_out);
+        let own = self.commit().filter(|_| is_wanted)?;
         let told = self.parting.as_ref().and_then(Option::as_ref);
         // A leaver may be further behind than a verdict could bring it.
         let is_in_reach = told.is_none_or(|told| told.number <= own.number + 1);
         is_in_reach.then(|| told.map_or(own.next_step, |told| told.next_step.max(own.next_step)))
+    }
+
+    pub fn snapshot_to_save(&self) -> Option<SnapshotId> {
+        self.snapshot_to_save
+    }
+
+    /// What its newest commit says of snapshots.
+    pub fn agreed(&self) -> Agreed {
+        self.commit.as_ref().map(|commit| Agreed::of(&commit.tally)).unwrap_or_default()
+    }
+
+    /// Of the step boundary at which the script stands, before `step`.
+    pub fn snapshot_id(&self, step: u64) -> SnapshotId {
+        let epoch = self.plan.as_ref().map_or_else(Epoch::default, |plan| plan.epoch);
+        SnapshotId { epoch, commit: self.number(), step }
+    }
+
+    /// True before the vote on a step whose update has collectives, and false after that update.
+    pub fn set_updating(&mut self, is_updating: bool) {
+        self.updating = is_updating.then_some(self.number() + 1);
+    }
+
+    pub fn is_updating(&self) -> bool {
+        self.updating.is_some()
     }
 
     /// The newest epoch that it has heard of.
@@ -191,6 +233,12 @@ impl Worker {
         Ok(())
     }
 
+    /// The same once it has loaded the snapshot before `step`. `commits` are those of all members.
+    pub fn go_back(&mut self, commits: Vec<Commit>, step: u64) -> Result<(), VoteError> {
+        let newest = commits.into_iter().max_by_key(|it| it.number).unwrap_or_else(Commit::unknown);
+        self.load(Commit { next_step: step, round: Round::Enter, planned: None, ..newest })
+    }
+
     /// What became of the round that a halt cut short; none until the leader has said.
     pub fn verdict(&mut self) -> Option<Verdict> {
         if self.aside {
@@ -237,7 +285,7 @@ impl Worker {
                 return Edge::Wait;
             }
             self.switch();
-            return if self.is_member() { Edge::Enter } else { self.edge() };
+            return if self.is_member() { Edge::Join } else { self.edge() };
         }
         let hold = self.plan.as_ref().is_some_and(|plan| plan.hold);
         let agreed =

@@ -18,6 +18,8 @@ use crate::{Starved, socket};
 
 /// How often a wait lets Python run its signal handlers.
 const SIGNAL_CHECK: Duration = Duration::from_millis(100);
+/// How long a halt waits for an update whose collectives it would cut short.
+const TO_END_AN_UPDATE: Duration = Duration::from_secs(1);
 
 pub type Reply = Result<Option<OwnedFd>, String>;
 
@@ -161,6 +163,11 @@ impl Connection {
         holds(&waited.unwrap_or_else(PoisonError::into_inner).0)
     }
 
+    pub fn set_updating(&self, is_updating: bool) {
+        self.with(|state| state.worker.set_updating(is_updating));
+        self.changed.notify_all();
+    }
+
     /// A runner that is gone is noticed by the listening thread.
     pub fn tell(&self, message: &ToRunner) {
         self.with(|_| drop(socket::send(&self.stream, message)));
@@ -216,6 +223,9 @@ impl Connection {
             let received = socket::receive(&self.stream);
             let open = received.is_ok();
             let (message, fd) = received.unwrap_or((ToWorker::Dismiss, None));
+            if matches!(message, ToWorker::Halt(_)) {
+                self.holds_within(TO_END_AN_UPDATE, |state| !state.worker.is_updating());
+            }
             self.with(|state| state.handle(message, fd));
             self.changed.notify_all();
             if !open {
@@ -245,6 +255,10 @@ impl State {
             ToWorker::Save(told) => {
                 self.halted = self.halted.max(Some(self.worker.newest_epoch()));
                 self.worker.handle_save(told);
+            }
+            ToWorker::SaveSnapshot(id) => {
+                self.halted = self.halted.max(Some(self.worker.newest_epoch()));
+                self.worker.handle_save_snapshot(id);
             }
             ToWorker::Exit { saves } => self.saves_at_exit = Some(saves),
             ToWorker::Folder(folder) => self.folder = Some(folder),

@@ -10,6 +10,7 @@ mod mesh;
 mod plan;
 mod post;
 mod progress_page;
+mod shelf;
 mod socket;
 
 use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyValueError};
@@ -53,5 +54,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<progress_page::ProgressPage>()?;
     module.add_class::<progress_page::Ticket>()?;
     module.add_class::<mesh::MeshView>()?;
+    module.add_class::<shelf::Shelf>()?;
     module.add_function(wrap_pyfunction!(communicator::checksum, module)?)
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use reknit_comm::{Kind, Topology};
+use reknit_protocol::snapshots::{Level, is_about_snapshots};
 use reknit_protocol::worker::{Edge, Verdict, VoteError};
 use reknit_protocol::{
     Alert, Cause, Commit, Constraints, Epoch, NodeId, Notice, Progress, Remark, Round, Seat,
@@ -18,6 +19,7 @@ use crate::connection::{Connection, State, dismissal, interruption};
 use crate::mesh::MeshView;
 use crate::plan::PlanView;
 use crate::post::Post;
+use crate::shelf::Shelf;
 
 /// The most characters of a reason or a name that are sent to the runner.
 const MAX_TEXT: usize = 4096;
@@ -25,12 +27,30 @@ const MAX_TEXT: usize = 4096;
 /// What a vote came to: the sums, and the facts of rank 0 and of the first rank that differs.
 type Tally = (Sums, Vec<(u32, Vec<u8>)>);
 
+/// The fields of `Constraints`, from a dict.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Found {
+    has_stepped: bool,
+    not_elastic: Option<(String, u32)>,
+    unrecoverable: Option<String>,
+    cannot_join: Option<String>,
+    replicas_differ: bool,
+    cannot_abort: Option<String>,
+    is_a_frameworks: bool,
+    own_state: Option<(String, u32)>,
+    snapshots: Option<usize>,
+}
+
 #[pyclass(frozen, module = "reknit._native")]
 pub struct Link {
     connection: Arc<Connection>,
     #[pyo3(get)]
     seat: u32,
     start: Start,
+    /// How many ranks there are in set-up.
+    #[pyo3(get)]
+    first_ranks: u32,
     #[pyo3(get)]
     is_joiner: bool,
     #[pyo3(get)]
@@ -51,13 +71,17 @@ impl Link {
             .detach(|| Connection::open(socket, id))
             .map_err(unreachable)?
             .ok_or_else(dismissal)?;
-        let (seat, start, is_joiner, record) = match welcome {
-            Welcome::Founder(plan) => {
-                (plan.holder(id).ok_or_else(dismissal)?.seat, plan.start, false, None)
-            }
-            Welcome::Joiner { seat, start, record } => (seat, start, true, record),
+        let (seat, start, first_ranks, is_joiner, record) = match welcome {
+            Welcome::Founder(plan) => (
+                plan.holder(id).ok_or_else(dismissal)?.seat,
+                plan.start,
+                plan.members.len() as u32,
+                false,
+                None,
+            ),
+            Welcome::Joiner { seat, start, ranks, record } => (seat, start, ranks, true, record),
         };
-        Ok(Self { connection, seat: seat.0, start, is_joiner, record })
+        Ok(Self { connection, seat: seat.0, start, first_ranks, is_joiner, record })
     }
 
     #[getter]
@@ -302,6 +326,7 @@ impl Link {
             Edge::Vote => Some("vote"),
             Edge::Switched => Some("switched"),
             Edge::Enter => Some("enter"),
+            Edge::Join => Some("join"),
             Edge::Save => Some("save"),
         })
     }
@@ -330,6 +355,16 @@ impl Link {
         self.connection.with(|state| state.worker.load(commit)).map_err(refusal)
     }
 
+    /// For a member. Its seat's slots for snapshots.
+    fn shelf(&self) -> PyResult<Shelf> {
+        Shelf::new(&self.connection, Seat(self.seat)).ok_or_else(interruption)
+    }
+
+    /// True before the vote on a step whose update has collectives, and false after that update.
+    fn set_updating(&self, is_updating: bool) {
+        self.connection.set_updating(is_updating);
+    }
+
     fn announce_job(&self, saves: bool) {
         for notice in [Notice::HasJob].into_iter().chain(saves.then_some(Notice::Saves)) {
             self.connection.tell(&ToRunner::Notice(notice));
@@ -337,24 +372,20 @@ impl Link {
     }
 
     /// Tells the leader all that is known of the script.
-    fn constrain(
-        &self,
-        its_loop: (bool, bool),
-        not_elastic: Option<(String, u32)>,
-        unrecoverable: Option<&str>,
-        cannot_join: Option<&str>,
-        replicas_differ: bool,
-        cannot_abort: Option<&str>,
-    ) {
-        let (has_stepped, is_a_frameworks) = its_loop;
+    fn constrain(&self, found: Found) {
+        let clip = |text: Option<String>| text.as_deref().map(clipped);
+        let clip_first =
+            |it: Option<(String, u32)>| it.map(|(text, ranks)| (clipped(&text), ranks));
         self.connection.tell(&ToRunner::Notice(Notice::Constrained(Box::new(Constraints {
-            has_stepped,
-            not_elastic: not_elastic.map(|(reason, ranks)| (clipped(&reason), ranks)),
-            unrecoverable: unrecoverable.map(clipped),
-            cannot_join: cannot_join.map(clipped),
-            replicas_differ,
-            cannot_abort: cannot_abort.map(clipped),
-            is_a_frameworks,
+            has_stepped: found.has_stepped,
+            not_elastic: clip_first(found.not_elastic),
+            unrecoverable: clip(found.unrecoverable),
+            cannot_join: clip(found.cannot_join),
+            replicas_differ: found.replicas_differ,
+            cannot_abort: clip(found.cannot_abort),
+            is_a_frameworks: found.is_a_frameworks,
+            own_state: clip_first(found.own_state),
+            snapshots: found.snapshots.and_then(|level| Level::ALL.get(level).copied()),
         }))));
     }
 
@@ -399,8 +430,8 @@ impl Link {
     }
 
     /// Has the runner keep this for the seat's joiners, in place of any earlier one.
-    fn keep_record(&self, record: &[u8]) {
-        self.connection.tell(&ToRunner::Record(record.to_vec()));
+    fn keep_record(&self, seat: u32, record: &[u8]) {
+        self.connection.tell(&ToRunner::Record(Seat(seat), record.to_vec()));
     }
 
     /// Says that set-up is over. A founder's record is safe with the runner when this returns.
@@ -452,7 +483,8 @@ impl Link {
     }
 }
 
-fn tally(Commit { tally, .. }: Commit) -> Tally {
+fn tally(Commit { mut tally, .. }: Commit) -> Tally {
+    tally.sums.retain(|name, _| !is_about_snapshots(name));
     (tally.sums, tally.facts.into_iter().map(|(rank, facts)| (rank.0, facts)).collect())
 }
 
@@ -460,11 +492,11 @@ fn clipped(text: &str) -> String {
     text.chars().take(MAX_TEXT).collect()
 }
 
-fn malformed(error: wire::Error) -> PyErr {
+pub fn malformed(error: wire::Error) -> PyErr {
     PyRuntimeError::new_err(error.to_string())
 }
 
-fn refusal(error: VoteError) -> PyErr {
+pub fn refusal(error: VoteError) -> PyErr {
     match error {
         VoteError::Halted => interruption(),
         VoteError::Disagreement { .. } => UsageError::new_err(error.to_string()),

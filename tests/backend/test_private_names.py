@@ -205,9 +205,9 @@ def test_wrappers_are_left_out_of_a_checkpoints_names(world):
 
     net = nn.ModuleDict({"module": checkpoint_wrapper(nn.Linear(1, 1, bias=False))})
     net = torch.compile(DistributedDataParallel(net))
-    assert list(_names.canonical({"net": net}, {"net": net.state_dict()})["net"]) == [
-        "module.weight"
-    ]
+    assert list(
+        _names.canonical(_names.naming({"net": net}), {"net": net.state_dict()})["net"]
+    ) == ["module.weight"]
 
 
 def test_nccls_options_and_calls_have_the_names_that_are_used():

@@ -4,17 +4,10 @@ import signal
 
 import pytest
 
-from cluster import Cluster, power_off, send
+from cluster import Cluster, power_off, send, with_store
 from harness import kill
 
 full = pytest.mark.full
-
-
-def with_store(job):
-    """Runs the store apart from the nodes, so that none of them is special."""
-    store = job.command("store", "store", "--listen", job.endpoint)
-    store.until(lambda: "listens at" in store.stderr, "the store's start")
-    return store
 
 
 def test_a_repair_is_exact_through_lost_nodes_leaders_and_agents(launch, tmp_path_factory):

@@ -9,7 +9,8 @@ from harness import ROOT
 SOURCE = ROOT / "shim" / "python"
 # From the bottom up. The package's own modules stand on all of them.
 LAYERS = """
-_torch _basics _transport _distributed _state _data _voting _checks _checkpoint _loop _adapters
+_torch _basics _transport _distributed _state _data _snapshots _voting _checks _checkpoint _loop
+_adapters
 """
 FILES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path

@@ -39,6 +39,13 @@ def power_off(run):
     run.process.wait()
 
 
+def with_store(job):
+    """Runs the store apart from the nodes, so that none of them is special."""
+    store = job.command("store", "store", "--listen", job.endpoint)
+    store.until(lambda: "listens at" in store.stderr, "the store's start")
+    return store
+
+
 class Cluster:
     """The nodes of one job. They share a working directory, as over a network file system."""
 

@@ -46,6 +46,7 @@ impl Entry {
             Event::Plan(plan) => Self::Plan((&*plan).into()),
             Event::Constrained(found) => {
                 let (not_elastic, ranks) = found.not_elastic.unzip();
+                let (own_state, own_state_ranks) = found.own_state.unzip();
                 Self::Constraints(ConstraintFields {
                     not_elastic,
                     ranks,
@@ -54,6 +55,9 @@ impl Entry {
                     replicas_differ: found.replicas_differ,
                     cannot_abort: found.cannot_abort,
                     has_stepped: found.has_stepped,
+                    own_state,
+                    own_state_ranks,
+                    snapshots: found.snapshots,
                 })
             }
             Event::Forecast(forecast) => Self::Forecast((&*forecast).into()),
@@ -86,6 +90,9 @@ impl Entry {
                 Remark::Resumed { step, path } => Self::Resumed { step, path },
                 Remark::NotSaved { step, reason } => {
                     Self::CheckpointFailed { step, message: reason }
+                }
+                Remark::WentBack { step, reached, from_copies } => {
+                    Self::WentBack { step, steps_redone: reached.saturating_sub(step), from_copies }
                 }
                 Remark::Alert { kind, step, message } => Self::Alert { kind, step, message },
             },

@@ -43,6 +43,12 @@ pub fn line(event: &Event) -> Option<String> {
                 Action::Auto if !vacant.is_empty() => {
                     format!("scaling in to {size} while {seats} {is} repaired")
                 }
+                Action::Repair if decision.goes_back && vacant.is_empty() => {
+                    "going back to a snapshot".into()
+                }
+                Action::Repair if decision.goes_back => {
+                    format!("waiting while {seats} {is} repaired from a snapshot")
+                }
                 Action::Repair if !vacant.is_empty() => {
                     format!("waiting while {seats} {is} repaired")
                 }
@@ -63,6 +69,8 @@ pub fn line(event: &Event) -> Option<String> {
         Event::Recovered { step, phases, .. } => {
             format!("step {step} committed after a stall of {}", Span(total_of(phases)))
         }
+        // One line tells of the snapshot for all seats.
+        Event::Joined { transfer, .. } if transfer.is_from_snapshot() => return None,
         Event::Joined { transfer, ranks, phases, .. } => format!(
             "seat {} is back with state from seat {}, after a pause of {} ({})",
             transfer.joiner,
@@ -132,6 +140,19 @@ fn remark(remark: &Remark) -> String {
         Remark::Alert { message, .. } => format!("warning: {message}"),
         Remark::Saved { path, .. } => format!("saved {path}"),
         Remark::Resumed { step, path } => format!("resuming at step {step}, from {path}"),
+        Remark::WentBack { step, reached, from_copies } => format!(
+            "going on at step {step}, from {}; {} done again",
+            if *from_copies {
+                "the copy of a snapshot on another node"
+            } else {
+                "a snapshot in memory"
+            },
+            match reached.saturating_sub(*step) {
+                0 => "no committed step is".into(),
+                1 => "1 committed step is".into(),
+                many => format!("{many} committed steps are"),
+            }
+        ),
         Remark::NotSaved { step, reason } => format!(
             "the checkpoint before step {step} was not saved, and the earlier ones stand: {reason}"
         ),

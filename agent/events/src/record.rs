@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use reknit_protocol::snapshots::Level;
 use reknit_protocol::{Action, Alert, Epoch, Holder, NodeId, Phase, Rank, Seat, WorkerId};
 use serde::{Deserialize, Serialize};
 
@@ -125,6 +126,11 @@ pub enum Entry {
     CheckpointFailed {
         step: u64,
         message: String,
+    },
+    WentBack {
+        step: u64,
+        steps_redone: u64,
+        from_copies: bool,
     },
     LoopOpened,
     LoopClosed,
@@ -329,6 +335,9 @@ pub struct ConstraintFields {
     pub replicas_differ: bool,
     pub cannot_abort: Option<String>,
     pub has_stepped: bool,
+    pub own_state: Option<String>,
+    pub own_state_ranks: Option<u32>,
+    pub snapshots: Option<Level>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -91,6 +91,8 @@ pub fn with_situation<T>(
         spares: 0,
         seated_nodes: 2,
         absent_nodes: 0,
+        is_restoring: false,
+        emptied: Default::default(),
     })
 }
 

@@ -19,6 +19,10 @@ impl<P: Policy> Leader<P> {
             seats: self.seat_reports(),
             nodes: self.node_reports(),
             forecast: self.forecast(),
+            newest_copy: self
+                .attempt
+                .newest_copy
+                .map(|(step, at)| (step, self.now.saturating_sub(at))),
         }
     }
 

@@ -90,6 +90,7 @@ impl<P: Policy> Leader<P> {
             cannot_join: found.cannot_join,
             has_job: attempt.loop_state.has_opened(),
             is_a_frameworks: found.is_a_frameworks,
+            snapshots: found.snapshots,
             saves: attempt.last_save.is_enabled(),
         })
     }

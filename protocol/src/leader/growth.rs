@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Attempt, Leader};
+use crate::snapshots::Level;
 use crate::{
     Action, Cause, Decision, Event, Fault, Holder, Order, Phase, Place, Policy, Seat, WorkerId,
 };
@@ -19,11 +20,12 @@ impl<P: Policy> Leader<P> {
         else {
             return;
         };
+        let seats = self.usable_seats();
         let place = Place {
             block: block as u32,
             first_seat: self.roster.blocks()[block].first,
-            nodes: self.roster.blocks().len() as u32,
-            seats: self.plan.start.seats,
+            nodes: self.roster.blocks().partition_point(|it| it.first.0 < seats) as u32,
+            seats,
         };
         let holder = self.new_holder(seat, node);
         self.order(&holder.node, Order::Join(holder.clone(), place));
@@ -42,14 +44,18 @@ impl<P: Policy> Leader<P> {
     }
 
     pub(super) fn on_needs_record(&mut self, holder: &Holder) {
-        if self.attempt.joiners.ask_for_record(holder.seat)
-            && let Some(lender) = self.plan.lender(holder.seat).cloned()
-        {
-            self.order(&lender.node, Order::Lend { from: lender.worker, to: holder.worker });
+        if !self.attempt.joiners.ask_for_record(holder.seat) {
+            return;
+        }
+        match (self.lender(holder.seat), self.attempt.script.snapshots()) {
+            (Some((node, seat)), _) => self.order(&node, Order::Lend { seat, to: holder.worker }),
+            // The record has gone with the only node that had the seat's state.
+            (None, Some(Level::Off | Level::Local)) => self.on_lent(holder.worker, None),
+            (None, _) => {}
         }
     }
 
-    /// Asks again after each plan, since a lender may have died.
+    /// Asks again after each plan, since a lender may have died or come back.
     pub(super) fn borrow_records(&mut self) {
         self.attempt.joiners.without_record().iter().for_each(|it| self.on_needs_record(it));
     }
@@ -128,6 +134,7 @@ impl<P: Policy> Leader<P> {
         if self.attempt.members.enter() {
             self.changed = true;
             self.forecasts.renew();
+            self.roster.on_entered();
             self.stalls.mark_transfer(self.now);
             self.let_leavers_go();
             for transfer in self.plan.transfers().to_vec() {

@@ -17,6 +17,8 @@ pub(super) struct Halt {
     newest: Option<Commit>,
     /// The lowest number among the answers' commits.
     oldest: u64,
+    /// The oldest commit whose update the halt has cut short on some worker.
+    updating: Option<u64>,
     /// A drain that the job cannot train through has begun this halt, with that signal.
     drain: Option<Signal>,
     /// The failed communicator that has begun it.
@@ -34,6 +36,7 @@ impl Halt {
             answers: BTreeMap::new(),
             newest: None,
             oldest: u64::MAX,
+            updating: None,
             drain: None,
             broken: None,
         }
@@ -92,6 +95,15 @@ impl Halt {
             self.answers.insert(worker, commit.is_some());
             self.learn(commit);
         }
+    }
+
+    pub(super) fn add_updating(&mut self, commit: u64) {
+        self.updating = self.updating.into_iter().chain([commit]).min();
+    }
+
+    /// Whether some survivor has only a part of a committed update.
+    pub(super) fn is_torn(&self) -> bool {
+        self.updating.zip(self.newest()).is_some_and(|(cut, newest)| cut <= newest.number)
     }
 
     pub(super) fn stop_waiting_for(&mut self, worker: WorkerId) {

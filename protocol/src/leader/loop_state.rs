@@ -1,4 +1,4 @@
-//! How far the workers have come in their loop. It only ever moves forward.
+//! How far the workers have come in their loop. Its phase only ever moves forward.
 
 use std::collections::BTreeSet;
 
@@ -59,6 +59,11 @@ impl LoopState {
 
     pub(super) fn close(&mut self, worker: WorkerId) {
         self.closed.insert(worker);
+    }
+
+    /// Only the dead had passed the closing vote, and the job goes back to a snapshot.
+    pub(super) fn forget_closing(&mut self) {
+        self.closed.clear();
     }
 
     pub(super) fn closed(&self) -> &BTreeSet<WorkerId> {

@@ -92,6 +92,8 @@ impl Members {
     }
 
     pub(super) fn have_all_finished(&self) -> bool {
-        self.finished.len() >= self.count() && self.needed().all(|it| self.has_finished(it.worker))
+        // All may be lost, and their snapshots wait for joiners.
+        self.finished.len() >= self.count().max(1)
+            && self.needed().all(|it| self.has_finished(it.worker))
     }
 }

@@ -10,7 +10,7 @@
 //! `watch` looks for workers that hang, `triage` answers symptoms, `remediations` deals with bad
 //! nodes, and `node_tests` finds them. `requests` and `cluster_status` answer an operator, and
 //! `forecast` says what a fault would cost. `patience` says who may pause, and `saving` has the
-//! workers save before they are given up.
+//! workers save before they are given up. `restoring` knows where snapshots lie.
 //!
 //! One recovery brings a notice from every worker, so no notice may cost a walk of the plan.
 
@@ -33,6 +33,7 @@ mod recovery;
 mod remediations;
 mod rendezvous;
 mod requests;
+mod restoring;
 mod roster;
 mod saving;
 mod script;
@@ -122,6 +123,8 @@ struct Attempt {
     loop_state: LoopState,
     watch: Watch,
     last_save: LastSave,
+    /// The step of the newest snapshot that has its copies on other nodes, and when it was taken.
+    newest_copy: Option<(u64, Time)>,
 }
 
 #[derive(Debug)]

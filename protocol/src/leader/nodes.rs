@@ -68,7 +68,7 @@ impl<P: Policy> Leader<P> {
 
     /// Frees the node's seats, and counts the workers in them as failed.
     pub(super) fn lose_workers(&mut self, node: &NodeId, loss: &Loss) {
-        self.roster.vacate(node, self.now + self.config.timeouts.join);
+        let block = self.roster.vacate(node, self.now + self.config.timeouts.join);
         let cause = match loss {
             Loss::OutOfMemory => Cause::OutOfMemory,
             _ => Cause::NodeLost(loss.clone()),
@@ -78,6 +78,10 @@ impl<P: Policy> Leader<P> {
             self.on_fault(holder, cause.clone());
         }
         self.attempt.joiners.take(|joiner| joiner.node == *node);
+        // It had no member left, but its snapshots may have been the last.
+        if block.is_some() && self.is_running() && self.is_restoring() {
+            self.halt();
+        }
         self.changed = true;
     }
 
@@ -165,7 +169,7 @@ impl<P: Policy> Leader<P> {
     fn vacancy(&self, id: &NodeId) -> Option<usize> {
         let node = self.roster.get(id).filter(|node| node.status == Status::Usable)?;
         let is_wanted = self.is_running() && (node.is_new || self.policy.refills(&self.plan));
-        is_wanted.then(|| self.roster.vacancy(node)).flatten()
+        is_wanted.then(|| self.roster.vacancy(node, self.usable_seats())).flatten()
     }
 
     /// A node's seats get another try, but for those that it was itself told to leave empty.
@@ -178,6 +182,7 @@ impl<P: Policy> Leader<P> {
             }
             self.start_joiner(seat);
         }
+        self.borrow_records();
     }
 
     /// Gives free blocks to nodes that have none.

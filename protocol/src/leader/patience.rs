@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Leader, State};
+use crate::snapshots::Level;
 use crate::{Action, Cause, Epoch, HangVerdict, Holder, Loss, NodeId, Policy, Time};
 
 /// All that decides which nodes are indispensable, but for the policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Footing(Epoch, [bool; 5]);
+pub struct Footing(Epoch, [bool; 5], Option<Level>);
 
 impl<P: Policy> Leader<P> {
     /// None while no workers run.
@@ -21,7 +22,7 @@ impl<P: Policy> Leader<P> {
             attempt.script.allows_new_members(),
         ];
         let is_idle = matches!(self.state, State::Rendezvous(_) | State::Gathering(_));
-        (!is_idle).then_some(Footing(self.plan.epoch, facts))
+        (!is_idle).then_some(Footing(self.plan.epoch, facts, attempt.script.snapshots()))
     }
 
     /// The nodes whose loss would restart or end the job.
@@ -32,6 +33,8 @@ impl<P: Policy> Leader<P> {
         let copies = self.copies_without(|_| false);
         if self.would_give_up(any, Cause::NodeLost(Loss::Silent), &copies) {
             return self.plan.holders().map(|holder| holder.node.clone()).collect();
+        } else if self.attempt.script.snapshots() == Some(Level::Copied) {
+            return self.holders_of_last_copies();
         }
         // For each position, the one node that has all of its copies.
         let (mut only, axis) = (BTreeMap::new(), self.plan.start.mesh.replica_axis());
@@ -62,8 +65,9 @@ impl<P: Policy> Leader<P> {
         let others = self.copies_without(|holder| are_silent.contains(&holder.worker));
         self.now < since + self.config.timeouts.pause
             && self.attempt.loop_state.has_opened()
-            && self.plan.has_all_state(&survivors)
-            && !self.plan.has_all_state(&others)
+            && self.has_all_state(&survivors)
+            && !self.has_all_state(&others)
+            && self.attempt.script.snapshots() <= Some(Level::Off)
     }
 
     fn copies_without(&self, is_gone: impl Fn(&Holder) -> bool) -> Vec<Holder> {

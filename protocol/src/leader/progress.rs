@@ -48,7 +48,11 @@ impl<P: Policy> Leader<P> {
             Notice::Saves => self.attempt.last_save.enable(),
             Notice::Hosting(store_address) => self.order_all(Order::Meet(store_address)),
             Notice::NeedsRecord => self.on_needs_record(&holder),
-            Notice::Lent { to, record } => self.on_lent(to, record),
+            Notice::Lent(record) => self.on_lent(worker, record),
+            Notice::Updating(commit) => self.on_updating(commit),
+            Notice::Copied(step, age) => {
+                self.attempt.newest_copy = Some((step, self.now.saturating_sub(age)));
+            }
             Notice::Ready if in_plan => drop(self.attempt.loop_state.reach(LoopPhase::Opening)),
             Notice::Ready => self.changed |= self.attempt.joiners.on_ready(holder.seat, self.now),
             Notice::Halted { epoch, commit } => self.on_halted(worker, epoch, commit),

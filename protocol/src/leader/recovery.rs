@@ -97,6 +97,12 @@ impl<P: Policy> Leader<P> {
         }
     }
 
+    pub(super) fn on_updating(&mut self, commit: u64) {
+        if let State::Halting(halt) = &mut self.state {
+            halt.add_updating(commit);
+        }
+    }
+
     /// A worker that ends with success, or is let go, while the others are halted counts for nothing.
     pub(super) fn excuse(&mut self, worker: WorkerId) {
         if let State::Halting(halt) = &mut self.state {
@@ -154,7 +160,7 @@ impl<P: Policy> Leader<P> {
         }
         let sequel = self.attempt.last_save.take_sequel();
         if let Some(sequel) = sequel.or_else(|| Some(self.after_parting(halt.drain()?))) {
-            return self.save_before(sequel, halt.newest().cloned(), copies, halt.faults());
+            return self.save_before(sequel, &halt, copies);
         }
         let stage = self.stage_at(&halt, &copies);
         if halt.newest().is_some() {
@@ -175,14 +181,15 @@ impl<P: Policy> Leader<P> {
         } else if decision.tests_nodes {
             self.test_nodes();
         }
-        match (decision.action, halt.newest().cloned()) {
+        let newest = halt.newest().cloned().or(decision.goes_back.then(Commit::unknown));
+        match (decision.action, newest) {
             (Action::Auto | Action::ScaleIn | Action::Repair | Action::Redo, Some(commit)) => {
                 halt.spared().iter().for_each(|it| self.order(&it.node, Order::Kill(it.worker)));
                 self.go_on_from(commit, &copies, &halt, decision);
             }
-            (_, newest) => {
+            _ => {
                 let sequel = self.announce(decision);
-                self.save_before(sequel, newest, copies, halt.faults());
+                self.save_before(sequel, &halt, copies);
             }
         }
     }
@@ -266,6 +273,8 @@ impl<P: Policy> Leader<P> {
             spares,
             seated_nodes,
             absent_nodes,
+            is_restoring: self.is_restoring(),
+            emptied: self.roster.emptied().clone(),
         }
     }
 
@@ -276,9 +285,13 @@ impl<P: Policy> Leader<P> {
         halt: &Halt,
         mut decision: Decision,
     ) {
-        let hold = decision.action == Action::Repair;
-        let (parent, plan) =
-            (self.plan.clone(), self.policy.after_fault(&self.plan, copies, commit, hold));
+        let (parent, hold) = (self.plan.clone(), decision.action == Action::Repair);
+        let plan = if decision.goes_back {
+            self.attempt.loop_state.forget_closing();
+            self.policy.before_restore(&parent, copies, commit)
+        } else {
+            self.policy.after_fault(&parent, copies, commit, hold)
+        };
         let with_state: BTreeSet<Seat> = parent.transfers().iter().map(|t| t.joiner).collect();
         for holder in copies.iter().filter(|holder| with_state.contains(&holder.seat)) {
             self.confirm(holder.seat, copies.len());
@@ -302,7 +315,7 @@ impl<P: Policy> Leader<P> {
         if !matches!(decision.action, Action::ScaleIn | Action::Redo) {
             vacant.iter().for_each(|&seat| self.start_joiner_after(decision.delay, seat));
         }
-        if vacant.is_empty() && decision.action != Action::Redo {
+        if vacant.is_empty() && decision.action != Action::Redo && !decision.goes_back {
             decision.action = Action::ScaleIn;
         }
         if !(halt.faults().is_empty() && decision.obstacles.is_empty()) {

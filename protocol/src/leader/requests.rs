@@ -148,6 +148,10 @@ impl<P: Policy> Leader<P> {
             return Err(
                 "the job's state cannot move between workers; `reknit status` says why".into()
             );
+        } else if self.attempt.script.has_own_state() {
+            return Err(
+                "each rank has state of its own, so only a restart can change the size".into()
+            );
         } else if self.attempt.members.is_changing() {
             return Ok(Reply::Busy);
         }

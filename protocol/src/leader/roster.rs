@@ -44,6 +44,8 @@ pub(super) struct Roster {
     blocks: Vec<Block>,
     /// Blocks whose node is away, and when each is given up.
     kept: BTreeMap<usize, Time>,
+    /// Blocks that have lost their node since the members last entered a plan.
+    emptied: BTreeSet<usize>,
     /// These two follow the nodes' status, so that finding them is no walk of all nodes.
     cooling: BTreeMap<NodeId, Time>,
     draining: BTreeMap<NodeId, Signal>,
@@ -158,9 +160,10 @@ impl Roster {
         (node.block == Some(index) && node.status == Status::Usable).then_some(node)
     }
 
-    /// The free block that suits `node` best: its own, then one that is waited for, then any.
-    pub(super) fn vacancy(&self, node: &Node) -> Option<usize> {
-        let blocks = self.blocks.iter().enumerate();
+    /// The free block among the first `seats` that suits `node` best: its own, then one that is
+    /// waited for, then any.
+    pub(super) fn vacancy(&self, node: &Node, seats: u32) -> Option<usize> {
+        let blocks = self.blocks.iter().enumerate().take_while(|(_, block)| block.first.0 < seats);
         let free = blocks.filter(|(at, block)| block.node.is_none() || self.kept.contains_key(at));
         let fitting = free.filter(|(_, block)| block.size == node.profile.seats);
         let best = fitting.min_by_key(|&(at, block)| {
@@ -183,7 +186,17 @@ impl Roster {
     pub(super) fn vacate(&mut self, id: &NodeId, deadline: Time) -> Option<usize> {
         let block = self.nodes.get_mut(id)?.block.take()?;
         self.kept.insert(block, deadline);
+        self.emptied.insert(block);
         Some(block)
+    }
+
+    pub(super) fn emptied(&self) -> &BTreeSet<usize> {
+        &self.emptied
+    }
+
+    /// The members have entered a plan, so the nodes that have seats have their state too.
+    pub(super) fn on_entered(&mut self) {
+        self.emptied.retain(|at| self.kept.contains_key(at));
     }
 
     /// Frees a node's block, to be given up unless a spare takes it at once.
@@ -211,6 +224,7 @@ impl Roster {
         };
         self.blocks = (0..max_nodes as usize).map(block).collect();
         self.kept.clear();
+        self.emptied.clear();
         self.nodes.values_mut().for_each(|node| node.block = None);
         order.iter().enumerate().for_each(|(at, id)| self.seat(id, Some(at)));
     }

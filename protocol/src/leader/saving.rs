@@ -6,10 +6,10 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::roster::Status;
-use super::{Attempt, Input, Leader, Output, Sequel, State};
+use super::{Attempt, Halt, Input, Leader, Output, Sequel, State};
 use crate::{
-    Cause, Commit, Event, Fault, Holder, News, NodeId, Notice, Order, Outcome, Policy, Progress,
-    Request, Seat,
+    Cause, Commit, Event, Holder, News, NodeId, Notice, Order, Outcome, Policy, Progress, Request,
+    Seat,
 };
 
 #[derive(Debug)]
@@ -43,27 +43,26 @@ impl<P: Policy> Leader<P> {
         last_save.is_enabled() && loop_state.is_entered() && !loop_state.is_ending()
     }
 
-    /// For a job that is halted. `copies` are the survivors that have the state of `newest`.
-    pub(super) fn save_before(
-        &mut self,
-        sequel: Sequel,
-        newest: Option<Commit>,
-        mut copies: Vec<Holder>,
-        faults: &[Fault],
-    ) {
+    /// For a job that is halted. `copies` are the survivors that have the state of its newest commit.
+    pub(super) fn save_before(&mut self, sequel: Sequel, halt: &Halt, mut copies: Vec<Holder>) {
+        let newest = halt.newest();
         if !self.can_save() || newest.is_none() && !self.attempt.loop_state.has_opened() {
             return self.go_on_to(sequel);
         }
+        let snapshot = newest.and_then(|newest| self.snapshot_to_save(newest, &copies));
         // A worker that cannot go on saves its part before it says so.
-        let stranded = faults.iter().filter(|fault| matches!(fault.cause, Cause::Stranded { .. }));
+        let stranded = halt.faults().iter().filter(|it| matches!(it.cause, Cause::Stranded { .. }));
         copies.extend(
             stranded.map(|fault| &fault.holder).chain(self.attempt.last_save.savers()).cloned(),
         );
-        if !self.plan.has_all_state(&copies) {
+        if self.has_all_state(&copies) && !halt.is_torn() {
+            self.order_all(Order::Save(newest.cloned()));
+        } else if let Some(id) = snapshot {
+            self.order_all(Order::SaveSnapshot(id));
+        } else {
             self.order_all(Order::Discard);
             return self.go_on_to(sequel);
         }
-        self.order_all(Order::Save(newest));
         let has_runner = |id: &NodeId| {
             self.roster.get(id).is_some_and(|it| !matches!(it.status, Status::Left(_)))
         };
@@ -170,8 +169,10 @@ impl<P: Policy> Leader<P> {
         // Workers often fail all at once. Each looks at the seats after its own first.
         let seats = || self.plan.start.mesh.replica_axis().group_of(holder.seat);
         let later = seats().filter(|seat| *seat > holder.seat);
+        let mut others = later.chain(seats().take_while(|seat| *seat < holder.seat));
         self.can_save()
             && self.attempt.members.contains(holder.worker)
-            && !later.chain(seats().take_while(|seat| *seat < holder.seat)).any(|s| is_a_copy(&s))
+            && !self.is_restoring()
+            && (self.attempt.script.has_own_state() || !others.any(|seat| is_a_copy(&seat)))
     }
 }

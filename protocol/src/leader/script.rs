@@ -1,5 +1,6 @@
 //! What the workers have found out about their script since they started.
 
+use crate::snapshots::Level;
 use crate::{Constraints, Epoch};
 
 #[derive(Debug, Default)]
@@ -23,6 +24,14 @@ impl Script {
 
     pub(super) fn allows_new_members(&self) -> bool {
         self.constraints().is_none_or(Constraints::allow_new_members)
+    }
+
+    pub(super) fn snapshots(&self) -> Option<Level> {
+        self.constraints()?.snapshots
+    }
+
+    pub(super) fn has_own_state(&self) -> bool {
+        self.constraints().is_some_and(|found| found.own_state.is_some())
     }
 
     pub(super) fn let_go_on(&mut self, epoch: Epoch) {

@@ -8,7 +8,7 @@ use super::nodes::Arrival;
 use super::rendezvous::Wait;
 use super::{Leader, LeaderConfig, LoopPhase, State};
 use crate::{
-    Begin, Block, Cause, Exit, FromAgent, Hello, Holder, Loss, News, NodeChange, NodeId,
+    Begin, Block, Cause, Event, Exit, FromAgent, Hello, Holder, Loss, News, NodeChange, NodeId,
     NodeSnapshot, Notice, Order, Plan, Policy, RunId, Seat, Time, WorkerId,
 };
 
@@ -29,6 +29,9 @@ impl Gathering {
     pub(super) fn new(plan: &Plan, config: &LeaderConfig, now: Time) -> Self {
         let named = plan.holders().chain(&plan.leavers);
         let mut missing: BTreeSet<NodeId> = named.map(|holder| holder.node.clone()).collect();
+        // While nobody trains, a node with no worker may have the snapshots.
+        let blocks = plan.blocks.iter().filter(|_| plan.members.is_empty());
+        missing.extend(blocks.flat_map(|block| &block.node).map(|it| it.node.clone()));
         // The old leader was seen to be gone, and is worth a wait only if it has the last copy.
         if missing.len() > 1 {
             missing.retain(|node| Some(node) != config.predecessor.as_ref());
@@ -126,6 +129,7 @@ impl<P: Policy> Leader<P> {
     fn inherit(&mut self, plan: &Plan) {
         let node_snapshots = self.arrivals.values().flat_map(|arrival| &arrival.node_snapshot);
         let (mut entered, mut departed) = (false, BTreeSet::<Seat>::new());
+        let mut constraints = Vec::new();
         for node_snapshot in node_snapshots {
             self.next_worker = self.next_worker.max(node_snapshot.newest_worker.0);
             self.has_job |= node_snapshot.has_job;
@@ -136,6 +140,7 @@ impl<P: Policy> Leader<P> {
                 entered |=
                     node_snapshot.notices.iter().any(|(_, n)| *n == Notice::Entered(plan.epoch));
                 departed.extend(&node_snapshot.departed);
+                constraints.extend(node_snapshot.constraints.clone());
                 // A node that has missed the newest plan may have missed that a seat is wanted again.
                 if node_snapshot.epoch == plan.epoch || node_snapshot.epoch.next() == plan.epoch {
                     self.attempt.vacancies.give_up(node_snapshot.left_empty.iter().copied());
@@ -143,6 +148,11 @@ impl<P: Policy> Leader<P> {
             }
         }
         self.adopt(plan.clone(), plan.is_at_edge() && !entered);
+        if constraints.is_empty() {
+            // Whatever the policy has heard of snapshots, no node that had any is left.
+            self.policy.witness(&Event::Constrained(Box::default()), self.now);
+        }
+        constraints.into_iter().for_each(|found| self.on_constrained(*found));
         for holder in plan.holders() {
             self.attempt.vacancies.try_again(holder.seat);
         }
@@ -248,7 +258,12 @@ impl<P: Policy> Leader<P> {
             self.lose_workers(&node, &loss);
         }
         failures.into_iter().for_each(|(worker, notice)| self.on_notice(worker, notice));
-        if must_halt && self.is_running() {
+        // No node is left that knows of the snapshots which the plan waits for, or they are no more.
+        let script = &self.attempt.script;
+        let can_go_on = script.allows_new_members()
+            && (script.snapshots().is_some() || self.plan.has_all_state(&self.plan.keepers));
+        let waits_in_vain = self.plan.members.is_empty() && !can_go_on;
+        if (must_halt || waits_in_vain) && self.is_running() {
             self.halt();
         }
         if self.is_running() && self.attempt.loop_state.is_open() && self.policy.refills(&self.plan)

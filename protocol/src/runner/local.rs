@@ -24,6 +24,8 @@ pub(super) enum Save {
 pub(super) struct Local {
     pub(super) holder: Holder,
     pub(super) joiner: bool,
+    /// As in `Place`.
+    pub(super) ranks: u32,
     pub(super) connected: bool,
     /// It has connected, and gets its welcome when a record comes from another node.
     pub(super) needs_record: bool,
@@ -40,10 +42,11 @@ pub(super) struct Local {
 }
 
 impl Local {
-    pub(super) fn new(holder: Holder, joiner: bool) -> Self {
+    pub(super) fn new(holder: Holder, joiner: bool, ranks: u32) -> Self {
         Self {
             holder,
             joiner,
+            ranks,
             connected: false,
             needs_record: false,
             ending: false,
@@ -58,8 +61,7 @@ impl Local {
 
     pub(super) fn note(&mut self, notice: &Notice) {
         use Notice::{
-            Broken, Closed, Constrained, Entered, HoldsBack, Hosting, Progress, Ready, Saves,
-            Started,
+            Broken, Closed, Entered, HoldsBack, Hosting, Progress, Ready, Saves, Started,
         };
         if matches!(
             notice,
@@ -69,7 +71,6 @@ impl Local {
                 | Ready
                 | Entered(_)
                 | Closed
-                | Constrained(_)
                 | HoldsBack { .. }
                 | Broken { .. }
                 | Progress(_)

@@ -14,9 +14,9 @@ use self::local::Local;
 pub use self::local::MAX_SECTION_DEPTH;
 use self::saving::LastSave;
 use crate::{
-    Begin, Cause, Epoch, Exit, HangVerdict, Holder, NodeId, NodeSnapshot, Notice, Order, Outcome,
-    Place, Plan, Progress, Remark, Seat, Signal, Start, StoreAddress, Time, ToRunner, ToWorker,
-    Tunnel, WorkerId,
+    Begin, Cause, Constraints, Epoch, Exit, HangVerdict, Holder, NodeId, NodeSnapshot, Notice,
+    Order, Outcome, Place, Plan, Progress, Remark, Seat, Signal, Start, StoreAddress, Time,
+    ToRunner, ToWorker, Tunnel, WorkerId,
 };
 
 /// How long a killed worker may take to end before the runner goes on without it.
@@ -78,6 +78,8 @@ pub enum Output {
         epoch: Epoch,
         name: String,
     },
+    /// Answer a worker's request for a slot of a seat's snapshots.
+    GiveSlot(WorkerId, Seat, u32),
     /// Answer a worker's request for a socket to another node.
     GiveTunnel(WorkerId, Tunnel),
     /// The workers of the attempt may start, and meet there.
@@ -89,6 +91,8 @@ pub enum Output {
     Examine(HangVerdict),
     /// Nobody will ask again for the memory of any epoch so far.
     DropMemory,
+    /// No snapshot so far is of any more use.
+    DropSnapshots,
     /// The job is over, and its workers on this node have ended or are beyond reach.
     Exit(Outcome),
 }
@@ -107,6 +111,7 @@ pub struct Runner {
     plan: Option<Plan>,
     halted: Option<Epoch>,
     has_job: bool,
+    constraints: Option<Constraints>,
     released: bool,
     outcome: Option<Outcome>,
     newest_worker: WorkerId,
@@ -137,6 +142,7 @@ impl Runner {
             plan: None,
             halted: None,
             has_job: false,
+            constraints: None,
             released: false,
             outcome: None,
             newest_worker: WorkerId(0),
@@ -204,7 +210,8 @@ impl Runner {
     /// Whether every holder has exited with success, which needs no leader to judge.
     pub fn has_finished(&self) -> bool {
         let finished = |h: &Holder| self.ends.contains(&(h.worker, Notice::Exited(Exit::Success)));
-        self.plan.as_ref().is_some_and(|plan| plan.holders().all(finished))
+        let trains = |plan: &&Plan| !plan.members.is_empty();
+        self.plan.as_ref().filter(trains).is_some_and(|plan| plan.holders().all(finished))
     }
 
     /// What a new leader must know to go on. The old one's waiting orders are void from here.
@@ -224,6 +231,7 @@ impl Runner {
             epoch: plan.epoch,
             halted: self.halted == Some(plan.epoch),
             departed: self.departed.clone(),
+            constraints: self.constraints.clone().map(Box::new),
             left_empty: self.left_empty.clone(),
             has_job: self.has_job,
             released: self.released,
@@ -250,12 +258,17 @@ impl Runner {
             self.tell_of_lost_steps();
             self.end_all(Signal::TERM, now);
             self.dismiss_all();
-            (self.released, self.last_save) = (false, LastSave::Unspoken);
+            (self.released, self.last_save, self.constraints) = (false, LastSave::Unspoken, None);
+            self.outputs.push_back(Output::DropSnapshots);
             self.records.clear();
             self.departed.clear();
             self.left_empty.clear();
         } else {
             self.tell_all(&ToWorker::Plan(Box::new(plan.clone())));
+            let first = |plan: &Plan| plan.seats_on(&self.node).map(|block| block.first);
+            if self.plan.as_ref().and_then(first).is_some_and(|it| Some(it) != first(&plan)) {
+                self.outputs.push_back(Output::DropSnapshots);
+            }
         }
         let named = || plan.holders().chain(&plan.leavers);
         self.ends.retain(|(worker, _)| named().any(|holder| holder.worker == *worker));
@@ -297,11 +310,8 @@ impl Runner {
                 Order::Halt(epoch) => self.halt(epoch),
                 Order::Join(holder, place) => self.launch(holder, place, true),
                 Order::SetAside(worker) => self.set_aside(worker),
-                Order::Lend { from, to } => {
-                    let seat = self.workers.get(&from).map(|local| local.holder.seat);
-                    if let Some(record) = seat.map(|seat| self.records.get(&seat).cloned()) {
-                        self.tell_leader(from, Notice::Lent { to, record });
-                    }
+                Order::Lend { seat, to } => {
+                    self.tell_leader(to, Notice::Lent(self.records.get(&seat).cloned()));
                 }
                 Order::Record(worker, record) => self.on_record(worker, record),
                 Order::Meet(store_address) => self.outputs.push_back(Output::Meet(store_address)),
@@ -322,7 +332,11 @@ impl Runner {
                 }
                 Order::Save(commit) => {
                     self.last_save = LastSave::Ordered;
-                    self.save(commit.as_ref(), now);
+                    self.save(&ToWorker::Save(commit), now);
+                }
+                Order::SaveSnapshot(id) => {
+                    self.last_save = LastSave::Ordered;
+                    self.save(&ToWorker::SaveSnapshot(id), now);
                 }
                 Order::Discard => self.last_save = LastSave::InVain,
                 Order::Exit { worker, saves } => {
@@ -368,13 +382,13 @@ impl Runner {
     fn launch(&mut self, holder: Holder, place: Place, joiner: bool) {
         let Some(plan) = &self.plan else { return };
         self.newest_worker = self.newest_worker.max(holder.worker);
-        self.workers.insert(holder.worker, Local::new(holder.clone(), joiner));
+        self.workers.insert(holder.worker, Local::new(holder.clone(), joiner, place.seats));
         let launch = Launch { holder, start: plan.start, place, joiner };
         self.outputs.push_back(Output::Launch(launch));
     }
 
     fn end_all(&mut self, signal: Signal, now: Time) {
-        self.save(None, now);
+        self.save(&ToWorker::Save(None), now);
         for (&worker, local) in self.workers.iter_mut().filter(|(_, local)| !local.ending) {
             // One that keeps checkpoints leaves such a signal to its runner, and must be told to go.
             let is_deaf = local.can_save() && !self.released;

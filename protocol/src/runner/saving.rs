@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use super::local::Save;
 use super::{Output, Runner};
-use crate::{
-    Alert, Cause, Commit, Notice, Progress, Remark, Signal, Span, Time, ToWorker, WorkerId,
-};
+use crate::{Alert, Cause, Notice, Progress, Remark, Signal, Span, Time, ToWorker, WorkerId};
 
 /// The least time that a worker gets to begin its save.
 const TO_BEGIN: Duration = Duration::from_secs(5);
@@ -64,14 +62,14 @@ impl Runner {
     }
 
     /// Also one that the newest plan leaves out is told, since it may be saving already.
-    pub(super) fn save(&mut self, commit: Option<&Commit>, now: Time) {
+    pub(super) fn save(&mut self, order: &ToWorker, now: Time) {
         if self.released || self.last_save == LastSave::InVain {
             return;
         }
         for (&worker, local) in &mut self.workers {
             if local.can_save() && local.save == Save::NotAsked {
                 local.save = Save::Due(now + self.grace.max(TO_BEGIN));
-                self.outputs.push_back(Output::ToWorker(worker, ToWorker::Save(commit.cloned())));
+                self.outputs.push_back(Output::ToWorker(worker, order.clone()));
             }
         }
     }

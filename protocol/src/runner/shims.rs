@@ -9,9 +9,9 @@ impl Runner {
         let waiting = self.workers.get_mut(&worker).filter(|local| local.needs_record);
         let (Some(local), Some(plan)) = (waiting, &self.plan) else { return };
         (local.needs_record, local.connected) = (false, true);
-        let (seat, start) = (local.holder.seat, plan.start);
+        let (seat, start, ranks) = (local.holder.seat, plan.start, local.ranks);
         self.records.extend(record.clone().map(|record| (seat, record)));
-        let welcome = Welcome::Joiner { seat, start, record };
+        let welcome = Welcome::Joiner { seat, start, ranks, record };
         let folder = self.progress.as_ref().map(|known| ToWorker::Folder(known.folder.clone()));
         let messages = [ToWorker::Welcome(welcome)].into_iter().chain(folder);
         self.outputs.extend(messages.map(|message| Output::ToWorker(worker, message)));
@@ -84,14 +84,21 @@ impl Runner {
             ToRunner::Notice(Notice::Closed) if local.ending => {
                 self.outputs.push_back(reply(ToWorker::Release));
             }
-            ToRunner::Notice(_) | ToRunner::Record(_) if local.ending => {}
+            ToRunner::Notice(_) | ToRunner::Record(..) if local.ending => {}
             ToRunner::Notice(notice) => {
                 local.note(&notice);
+                if let Notice::Constrained(found) = &notice {
+                    let known = self.constraints.take().unwrap_or_default();
+                    self.constraints = Some(known.and(*found.clone()));
+                }
                 self.has_job =
                     notice == Notice::HasJob || self.has_job && notice != Notice::HasNoJob;
                 self.tell_leader(worker, notice);
             }
-            ToRunner::Record(record) => drop(self.records.insert(local.holder.seat, record)),
+            ToRunner::Record(seat, record) => drop(self.records.insert(seat, record)),
+            ToRunner::Slot(seat, slot) => {
+                self.outputs.push_back(Output::GiveSlot(worker, seat, slot))
+            }
             ToRunner::Barrier => local.reach_barrier(),
             ToRunner::EnterSection(section) => local.enter_section(section, now),
             ToRunner::LeaveSection => local.leave_section(),

@@ -47,6 +47,7 @@ class Job:
 
     Args:
         state: Objects with ``state_dict`` and ``load_state_dict``, equal on all replicas.
+        per_rank: More such objects, which differ from rank to rank.
         shards: The slices in each step's global batch; by default those of the checkpoint that
             the job resumes from, or else one for each replica.
         seed: With the step and the shard, it decides every random number in the loop.
@@ -65,6 +66,7 @@ class Job:
         self,
         state: Mapping[str, Stateful],
         *,
+        per_rank: Mapping[str, Stateful] | None = None,
         shards: int | None = None,
         seed: int = 0,
         commit: Literal["update", "end"] = "update",
@@ -94,7 +96,7 @@ class Job:
             checkpoint_dir, every = rehearsal.checkpoint_dir if saves else None, None
         _progress.current().begin_job()
         _step.has_job = True
-        self._state, constraints = State(state), Constraints(session, bool(elastic))
+        self._state, constraints = State(state, per_rank), Constraints(session, bool(elastic))
         if saves and any(map(_unrecoverable.is_sharded_by_fsdp1, self._state.given)):
             raise UsageError(
                 "reknit cannot save the shards of FullyShardedDataParallel (FSDP1); "
@@ -230,6 +232,8 @@ class Job:
         self._loop.place = "run"
         try:
             while True:
+                if step and not self._rounds.is_seated and self._rounds.goes_back:
+                    raise Interrupted("a worker was lost, so the job goes back to a snapshot")
                 self._rounds.require_seat(f"job.run({name!r})")
                 try:
                     self._rounds.check()

@@ -9,10 +9,12 @@ mod network;
 mod node;
 pub mod scale;
 mod script;
+mod snapshots;
 mod store;
 pub mod story;
 mod world;
 
+use reknit_protocol::snapshots::Level;
 use reknit_protocol::{Action, Event, Mesh, Outcome};
 pub use world::run;
 
@@ -27,6 +29,8 @@ pub enum Planted {
     DropTheCompareAndSwap,
     /// A worker says that it has saved, and has not.
     SkipTheLastSave,
+    /// A worker goes back to its own newest snapshot, whatever the others have.
+    MixTwoSteps,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +52,10 @@ pub struct Scenario {
     pub requests: bool,
     /// If not, each worker finds that out just before its first vote on a step.
     pub is_elastic: bool,
+    /// For state that has no replica: what the workers have room for.
+    pub snapshots: Option<Level>,
+    /// Whether each rank has state of its own, whatever the mesh says.
+    pub has_own_state: bool,
     pub on_failure: Action,
     pub during_reboot: Action,
     pub steps: u64,
@@ -55,11 +63,13 @@ pub struct Scenario {
     pub planted: Option<Planted>,
 }
 
+/// Nodes, the least and the most that train, seats on each, and the mesh.
+type Layout = (usize, u32, u32, u32, &'static str);
+
 impl Scenario {
     /// A layout and a policy that depend on the seed alone.
     pub fn of(seed: u64) -> Self {
-        // Nodes, the least and the most that train, seats on each, and the mesh.
-        const LAYOUTS: [(usize, u32, u32, u32, &str); 11] = [
+        const LAYOUTS: [Layout; 11] = [
             (1, 1, 1, 4, "dp=4"),
             (1, 1, 1, 6, "dp=3,tp=2"),
             (2, 2, 2, 2, "dp=4"),
@@ -96,12 +106,41 @@ impl Scenario {
             requests: seed.is_multiple_of(5),
             // Its script takes the full size for its usual one.
             is_elastic: seed % 13 > 3 || min_nodes < max_nodes,
+            snapshots: None,
+            has_own_state: false,
             on_failure,
             during_reboot,
             steps: 16,
             faults: 6,
             planted: None,
         }
+    }
+
+    /// The same for state that has no replica.
+    pub fn with_snapshots(seed: u64) -> Self {
+        const LAYOUTS: [Layout; 11] = [
+            (1, 1, 1, 1, "dp=1"),
+            (1, 1, 1, 2, "tp=2"),
+            (1, 1, 1, 4, "dp=4"),
+            (2, 2, 2, 1, "tp=2"),
+            (3, 2, 2, 2, "dp=4"),
+            (3, 3, 3, 1, "dp_shard=3"),
+            (4, 3, 3, 1, "dp=3"),
+            (4, 3, 3, 2, "pp=3,tp=2"),
+            (5, 4, 4, 2, "dp=4,tp=2"),
+            (3, 2, 3, 1, "dp=3"),
+            (5, 2, 4, 1, "dp=4"),
+        ];
+        let (nodes, min_nodes, max_nodes, seats_per_node, mesh) = LAYOUTS[seed as usize % 11];
+        let mesh: Mesh = mesh.parse().expect("a mesh from the table");
+        let level = match seed % 17 {
+            0 => Level::Off,
+            1 | 2 => Level::Local,
+            _ => Level::Copied,
+        };
+        let (snapshots, has_own_state) = (Some(level), mesh.replica_axis().size > 1);
+        let layout = Self { nodes, min_nodes, max_nodes, seats_per_node, mesh, ..Self::of(seed) };
+        Self { snapshots, has_own_state, is_elastic: true, ..layout }
     }
 }
 
@@ -111,4 +150,6 @@ pub struct Run {
     pub events: Vec<Event>,
     /// The fewest replicas that any step was trained with.
     pub fewest_replicas: usize,
+    /// How many snapshots became whole checkpoints.
+    pub snapshots_saved: usize,
 }

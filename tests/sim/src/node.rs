@@ -15,6 +15,7 @@ use reknit_protocol::{
 use crate::faults::Later;
 use crate::network::{Channel, Host, Lane, Message, STORE};
 use crate::script::Script;
+use crate::snapshots::Memory;
 use crate::store::Store;
 use crate::world::World;
 
@@ -26,6 +27,7 @@ pub(crate) struct Node {
     pub(crate) links: BTreeMap<LinkId, (Host, u32, LinkId)>,
     pub(crate) runner: Option<Runner>,
     pub(crate) processes: BTreeMap<WorkerId, Option<Script>>,
+    pub(crate) memory: Memory,
     pub(crate) is_draining: bool,
     pub(crate) health_issue: Option<HealthIssue>,
     /// What it has on disk from before a reboot.
@@ -137,6 +139,7 @@ impl World {
         self.stop_agent(host, closes, true);
         self.network.cut(|channel| channel.from == host && channel.to == host, |_| 0);
         self.network.paused.remove(&host);
+        self.nodes[host].memory.clear();
         (self.nodes[host].processes, self.nodes[host].is_draining) = (BTreeMap::new(), false);
     }
 
@@ -289,6 +292,7 @@ impl World {
                     self.tell_agent(host, agent::Input::News(News::Notice(worker, notice)));
                 }
                 runner::Output::Saved => self.tell_agent(host, agent::Input::News(News::Saved)),
+                runner::Output::DropSnapshots => self.nodes[host].memory.clear(),
                 runner::Output::Exit(outcome) => self.on_exit(host, outcome),
                 _ => {}
             }
@@ -320,6 +324,11 @@ impl World {
                 let plan = match welcome {
                     Welcome::Founder(plan) => Some(*plan),
                     Welcome::Joiner { record: Some(_), .. } => None,
+                    // Its record has gone with the state, so it is refused.
+                    Welcome::Joiner { .. } if self.scenario.snapshots.is_some() => {
+                        let cause = Cause::JoinRefused { reason: "no record".into() };
+                        return self.end(host, worker, Exit::Failure(cause));
+                    }
                     Welcome::Joiner { .. } => panic!("a joiner gets no record of set-up"),
                 };
                 *script = Some(Script::new(worker, plan, &self.scenario));
@@ -328,6 +337,7 @@ impl World {
             (ToWorker::Halt(epoch), Some(script)) => script.worker.handle_halt(epoch),
             (ToWorker::SetAside(_), Some(script)) => script.worker.handle_set_aside(),
             (ToWorker::Save(told), Some(script)) => script.on_save(told),
+            (ToWorker::SaveSnapshot(id), Some(script)) => script.worker.handle_save_snapshot(id),
             (ToWorker::Exit { saves }, Some(script)) => script.saves_at_exit = Some(saves),
             (ToWorker::GoOn(epoch), Some(script)) => script.goes_on = Some(epoch),
             (ToWorker::Release, Some(script)) => script.worker.handle_release(),
@@ -350,8 +360,10 @@ impl World {
         };
         let mut status_cache = std::mem::take(&mut self.status_cache);
         let posts = status_cache.posts();
-        let moved =
-            script.advance(&mut status_cache, &|plan, holder| self.reaches(plan, holder, host));
+        let mut memory = std::mem::take(&mut self.nodes[host].memory);
+        let reach = |plan: &Plan, holder: &Holder| self.reaches(plan, holder, host);
+        let moved = script.advance(&mut status_cache, &mut memory, &reach);
+        self.nodes[host].memory = memory;
         let has_posted = status_cache.posts() != posts;
         self.status_cache = status_cache;
         self.nodes[host].processes.insert(worker, Some(script));
@@ -389,7 +401,7 @@ impl World {
         let mut said = std::mem::take(&mut script.said);
         said.extend(std::iter::from_fn(|| script.worker.poll()).map(ToRunner::Notice));
         for message in said {
-            let is_record = matches!(message, ToRunner::Record(_));
+            let is_record = matches!(message, ToRunner::Record(..));
             let input = runner::Input::Message(worker, message);
             // The shim waits until the runner has its record.
             if is_record {

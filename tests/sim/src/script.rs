@@ -4,18 +4,20 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
+use reknit_protocol::snapshots::{Level, SnapshotId};
 use reknit_protocol::worker::{Edge, Verdict, VoteError, Worker};
 use reknit_protocol::{
-    Ballot, Commit, Constraints, Epoch, Holder, Notice, Plan, Round, RunId, Seat, Start, Sums,
-    ToRunner, WorkerId,
+    Ballot, Cause, Commit, Constraints, Epoch, Holder, Notice, Plan, Round, RunId, Seat, Start,
+    Sums, ToRunner, WorkerId,
 };
 
+use crate::snapshots::{Around, Mail, Memory, Snapshots};
 use crate::{Planted, Scenario};
 
 /// A vote, by run, epoch and number.
 type Vote = (RunId, Epoch, u64);
 /// The model: each step that was applied to it, with the epoch in which it was trained.
-type State = Vec<(u64, Epoch)>;
+pub(crate) type State = Vec<(u64, Epoch)>;
 /// Whether what a holder has sent in a plan's epoch reaches this worker.
 pub(crate) type Reach<'a> = &'a dyn Fn(&Plan, &Holder) -> bool;
 
@@ -28,6 +30,9 @@ pub(crate) struct StatusCache {
     /// For each attempt: how many steps each worker has committed, and the positions saved at each.
     committed: BTreeMap<(u32, WorkerId), u64>,
     disk: BTreeMap<(u32, u64), BTreeSet<u32>>,
+    /// The parts that each snapshot on its way to the disk still lacks.
+    unsaved: BTreeMap<(RunId, SnapshotId), BTreeSet<Seat>>,
+    mail: Mail,
     pub(crate) planted: Option<Planted>,
 }
 
@@ -48,7 +53,11 @@ impl StatusCache {
 
     /// A number that grows whenever there is something new to see.
     pub(crate) fn posts(&self) -> usize {
-        self.cast + self.offers.len()
+        self.cast + self.offers.len() + self.mail.posts()
+    }
+
+    pub(crate) fn snapshots_saved(&self) -> usize {
+        self.unsaved.values().filter(|parts| parts.is_empty()).count()
     }
 }
 
@@ -56,6 +65,9 @@ enum Place {
     SetUp,
     AtEdge,
     Entering,
+    /// It is to finish its snapshot, and then vote.
+    Copying(Round),
+    Restoring,
     Voting(Round),
     AwaitingVerdict(Round),
     Closed,
@@ -82,6 +94,11 @@ pub(crate) struct Script {
     /// The step that the leader has said to save.
     to_save: Option<u64>,
     is_elastic: bool,
+    room: Option<Level>,
+    has_own_state: bool,
+    snapshots: Option<Snapshots>,
+    /// How many ranks there were in its last epoch.
+    ranks: u32,
     /// The newest epoch in which it has held a step back, and in which it need not.
     held_back: Option<Epoch>,
     pub(crate) goes_on: Option<Epoch>,
@@ -92,7 +109,7 @@ impl Script {
     pub(crate) fn new(
         id: WorkerId,
         plan: Option<Plan>,
-        Scenario { steps, saves, is_elastic, .. }: &Scenario,
+        Scenario { steps, saves, is_elastic, snapshots, has_own_state, .. }: &Scenario,
     ) -> Self {
         let said = saves.then_some(ToRunner::Notice(Notice::Saves)).into_iter().collect();
         let (is_joiner, worker, place) = (plan.is_none(), Worker::new(id, plan), Place::SetUp);
@@ -107,6 +124,10 @@ impl Script {
             is_joiner,
             to_save: None,
             is_elastic: *is_elastic,
+            room: *snapshots,
+            has_own_state: *has_own_state,
+            snapshots: None,
+            ranks: 0,
             held_back: None,
             goes_on: None,
             saves_at_exit: None,
@@ -138,6 +159,7 @@ impl Script {
 
     fn write(&self, status_cache: &mut StatusCache) {
         if self.worker.step_to_save().is_some()
+            && self.state.len() as u64 <= self.steps
             && status_cache.planted != Some(Planted::SkipTheLastSave)
         {
             let Start { attempt, mesh, .. } = self.plan().start;
@@ -146,7 +168,12 @@ impl Script {
         }
     }
 
-    fn save(&mut self, status_cache: &mut StatusCache) -> Place {
+    fn save(&mut self, status_cache: &mut StatusCache, memory: &Memory) -> Place {
+        if let Some(id) = self.worker.snapshot_to_save().filter(|_| self.worker.plan().is_some()) {
+            let unsaved = status_cache.unsaved.entry((self.plan().start.run, id));
+            let unsaved = unsaved.or_insert_with(|| (0..self.ranks).map(Seat).collect());
+            unsaved.retain(|seat| !memory.values().any(|(it, _)| (it.seat, it.id) == (*seat, id)));
+        }
         self.write(status_cache);
         if let (Some(_), Some(step)) = (self.worker.step_to_save(), self.to_save) {
             assert_eq!(
@@ -164,14 +191,42 @@ impl Script {
     }
 
     /// Makes one move. False if the script is waiting for something.
-    pub(crate) fn advance(&mut self, status_cache: &mut StatusCache, reach: Reach<'_>) -> bool {
+    pub(crate) fn advance(
+        &mut self,
+        status_cache: &mut StatusCache,
+        memory: &mut Memory,
+        reach: Reach<'_>,
+    ) -> bool {
+        let mut around =
+            Around { worker: &mut self.worker, memory, mail: &mut status_cache.mail, reach };
+        if self.snapshots.as_mut().is_some_and(|it| it.go_on(&mut around)) {
+            return true;
+        }
         let next = match &self.place {
             Place::SetUp => {
-                self.said.extend((!self.is_joiner).then(|| ToRunner::Record(vec![1])));
+                if !self.is_joiner {
+                    self.said.push(ToRunner::Record(self.seat(), vec![1]));
+                }
                 self.said.push(ToRunner::Notice(Notice::Ready));
-                Some(if self.is_joiner { Place::AtEdge } else { Place::Voting(Round::Open(0)) })
+                Some(if self.is_joiner {
+                    Place::AtEdge
+                } else {
+                    self.before(Round::Open(0), status_cache, memory, reach)
+                })
             }
-            Place::AtEdge => self.at_edge(status_cache),
+            Place::AtEdge => self.at_edge(status_cache, memory, reach),
+            Place::Copying(round) => {
+                let (round, snapshots) =
+                    (round.clone(), self.snapshots.as_mut().expect("it copies"));
+                snapshots.finish(&self.state, &mut around);
+                // The first copies are made before the loop opens.
+                let waits = round == Round::Open(0) && snapshots.is_exchanging();
+                if round == Round::Open(0) && !waits {
+                    self.tell_of_snapshots(None);
+                }
+                (!waits).then_some(Place::Voting(round))
+            }
+            Place::Restoring => self.restore(status_cache, memory, reach),
             Place::Entering => self.enter(status_cache, reach),
             Place::Voting(round) => self.vote(round.clone(), status_cache, reach),
             Place::AwaitingVerdict(round) => {
@@ -182,7 +237,7 @@ impl Script {
                 })
             }
             Place::Closed | Place::Hung | Place::Exiting if self.worker.is_parting() => {
-                Some(self.save(status_cache))
+                Some(self.save(status_cache, memory))
             }
             Place::Exiting => self.saves_at_exit.map(|saves| {
                 if saves {
@@ -209,18 +264,95 @@ impl Script {
         (self.plan().start.run, self.plan().epoch, number)
     }
 
-    fn at_edge(&mut self, status_cache: &mut StatusCache) -> Option<Place> {
+    fn take_up_snapshots(&mut self) {
+        self.ranks = self.plan().members.len() as u32;
+        if let (Some(room), None) = (self.room, &self.snapshots) {
+            self.snapshots = Some(Snapshots::new(self.plan(), self.seat(), room));
+        }
+    }
+
+    fn tell_of_snapshots(&mut self, lower: Option<Level>) {
+        let Some(snapshots) = &self.snapshots else { return };
+        let own_state = self.has_own_state.then(|| ("it says so".into(), self.ranks));
+        let found = Constraints {
+            own_state,
+            snapshots: lower.or(Some(snapshots.level())),
+            ..Constraints::default()
+        };
+        self.said.push(ToRunner::Notice(Notice::Constrained(Box::new(found))));
+        let guests = snapshots.guests().iter().filter(|_| lower.is_none());
+        self.said.extend(guests.map(|&guest| ToRunner::Record(guest, vec![1])));
+    }
+
+    /// Begins a snapshot, if one is due before this round.
+    fn before(
+        &mut self,
+        round: Round,
+        status_cache: &mut StatusCache,
+        memory: &mut Memory,
+        reach: Reach<'_>,
+    ) -> Place {
+        self.take_up_snapshots();
+        let Some(snapshots) = &mut self.snapshots else { return Place::Voting(round) };
+        let is_first = round == Round::Open(0) && snapshots.level() > Level::Off;
+        if is_first || self.worker.agreed().wishes.snapshot_is_due {
+            let (worker, mail) = (&mut self.worker, &mut status_cache.mail);
+            snapshots.begin(self.state.len() as u64, &mut Around { worker, memory, mail, reach });
+        }
+        Place::Copying(round)
+    }
+
+    fn restore(
+        &mut self,
+        status_cache: &mut StatusCache,
+        memory: &mut Memory,
+        reach: Reach<'_>,
+    ) -> Option<Place> {
+        if self.worker.is_halted() {
+            return Some(Place::AwaitingVerdict(Round::Enter));
+        }
+        let mixes = status_cache.planted == Some(Planted::MixTwoSteps);
+        let mut around =
+            Around { worker: &mut self.worker, memory, mail: &mut status_cache.mail, reach };
+        let Ok(state) = self.snapshots.as_mut()?.restore(mixes, &mut around)? else {
+            self.tell_of_snapshots(Some(Level::Off));
+            return Some(self.give_up("no snapshot is whole"));
+        };
+        self.state = state;
+        self.tell_of_snapshots(None);
+        Some(Place::Voting(Round::Enter))
+    }
+
+    fn give_up(&mut self, reason: &str) -> Place {
+        self.said.push(ToRunner::Notice(Notice::Failed(Cause::Stranded { reason: reason.into() })));
+        Place::Raised
+    }
+
+    fn at_edge(
+        &mut self,
+        status_cache: &mut StatusCache,
+        memory: &mut Memory,
+        reach: Reach<'_>,
+    ) -> Option<Place> {
         let step = self.state.len() as u64;
         if self.worker.is_member() && step == self.steps && !self.worker.is_parting() {
             return Some(Place::Voting(Round::Close { early: false }));
         }
         match self.worker.edge() {
-            Edge::Go => Some(Place::Voting(Round::Step(step))),
+            Edge::Go => Some(self.before(Round::Step(step), status_cache, memory, reach)),
             Edge::Wait => None,
             Edge::Vote => Some(Place::Voting(Round::Edge)),
             Edge::Switched => Some(Place::AtEdge),
-            Edge::Enter => Some(Place::Entering),
-            Edge::Save => Some(self.save(status_cache)),
+            Edge::Join if self.room.is_some() => {
+                self.take_up_snapshots();
+                // Until it has loaded a snapshot, it holds a state that no step has made.
+                self.state = vec![(0, Epoch(0)); self.steps.min(99) as usize + 1];
+                let (worker, mail) = (&mut self.worker, &mut status_cache.mail);
+                self.snapshots.as_mut()?.begin_restore(&mut Around { worker, memory, mail, reach });
+                Some(Place::Restoring)
+            }
+            Edge::Enter | Edge::Join => Some(Place::Entering),
+            Edge::Save => Some(self.save(status_cache, memory)),
         }
     }
 
@@ -259,7 +391,10 @@ impl Script {
         let (vote, seat) = (self.next_vote(), self.seat());
         if let Entry::Vacant(entry) = status_cache.ballots.entry(vote).or_default().entry(seat) {
             let state = self.state.iter().flat_map(|(step, epoch)| [*step as u8, epoch.0 as u8]);
-            entry.insert(self.worker.ballot(round.clone(), Sums::new(), state.collect()));
+            let next_step = self.state.len() as u64 + u64::from(matches!(round, Round::Step(_)));
+            let sums =
+                self.snapshots.as_ref().map_or_else(Sums::new, |it| it.news(&round, next_step));
+            entry.insert(self.worker.ballot(round.clone(), sums, state.collect()));
             status_cache.cast += 1;
             return Some(Place::Voting(round));
         }
@@ -322,8 +457,12 @@ impl Script {
         self.after(round, true)
     }
 
-    fn after(&self, round: &Round, committed: bool) -> Place {
+    fn after(&mut self, round: &Round, committed: bool) -> Place {
+        let waits = self.room.is_some() && !self.worker.is_member() && !self.worker.is_parting();
         match round {
+            Round::Run(_) if waits && self.id.0.is_multiple_of(2) => {
+                self.give_up("it is in job.run")
+            }
             _ if !self.worker.is_member() || self.worker.is_parting() => Place::AtEdge,
             // As real scripts do, it evaluates whether or not the step committed.
             Round::Step(step) if step % 3 == 0 => Place::Voting(Round::Run("eval".into())),

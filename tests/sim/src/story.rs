@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use reknit_protocol::snapshots::Level;
 use reknit_protocol::{
     Action, Cause, Event, Exit, HealthIssue, Holder, Ledger, Need, News, Notice, Request, Seat,
     Signal, Source, ToRunner, agent, runner,
@@ -75,6 +76,8 @@ fn scenario(settings: &str) -> Scenario {
                     Action::ALL.into_iter().find(|it| it.to_string() == value).expect(setting)
             }
             "saves" => it.saves = true,
+            "snapshots" => it.snapshots = Some(Level::Copied),
+            "own-state" => it.has_own_state = true,
             "not-elastic" => it.is_elastic = false,
             _ => panic!("no such setting: {setting}"),
         }

@@ -73,7 +73,8 @@ pub fn run(scenario: Scenario, seed: u64) -> Run {
     let ended = world.store.ledger().and_then(|ledger| ledger.ended.clone());
     let outcome = ended.or(world.outcomes.first().cloned()).expect("it has ended");
     assert!(world.outcomes.iter().all(|other| *other == outcome), "nodes end in different ways");
-    Run { outcome, events: world.events, fewest_replicas: world.fewest_replicas }
+    let snapshots_saved = world.status_cache.snapshots_saved();
+    Run { outcome, events: world.events, fewest_replicas: world.fewest_replicas, snapshots_saved }
 }
 
 impl World {

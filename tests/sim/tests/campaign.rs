@@ -1,25 +1,15 @@
-//! Many seeds over each layout and action. `REKNIT_SIM_SEEDS` is their number, or `FIRST..END`.
+//! Many seeds over each layout and action.
+
+mod seeds;
 
 use std::panic::catch_unwind;
 
 use reknit_protocol::{Action, Event, Loss, NodeChange, Obstacle, Outcome};
 use reknit_sim::{Planted, Run, Scenario, run, scale};
+use seeds::{obstacles, seeds};
 
 /// The most bytes that etcd takes in a request, unless it is told otherwise.
 const ETCD_LIMIT: usize = 3 << 19;
-
-fn seeds() -> std::ops::Range<u64> {
-    let text = std::env::var("REKNIT_SIM_SEEDS").unwrap_or("2000".into());
-    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
-    first.parse().unwrap()..end.parse().unwrap()
-}
-
-fn obstacles(run: &Run) -> impl Iterator<Item = &Obstacle> {
-    run.events.iter().flat_map(|event| match event {
-        Event::Decision { decision, .. } => &decision.obstacles[..],
-        _ => &[],
-    })
-}
 
 fn has_change(run: &Run, wanted: &NodeChange) -> bool {
     run.events.iter().any(|e| matches!(e, Event::Node { change, .. } if change == wanted))

@@ -44,6 +44,8 @@ pub fn shared(job: &Job) -> Variables {
         ("TORCHELASTIC_SIGNALS_TO_HANDLE", signals.join(",")),
         (SOCKET_VARIABLE, format!("{SOCKET_PREFIX}{}", job.token)),
         ("REKNIT_WORKER_PLANE", job.config.plane.into()),
+        ("REKNIT_WORKER_SNAPSHOT_MEMORY", or_auto(job.config.snapshot_memory)),
+        ("REKNIT_WORKER_SNAPSHOT_EVERY", or_auto(job.config.snapshot_every)),
     ];
     if job.is_alone() {
         let place = Place { block: 0, first_seat: Seat(0), nodes: 1, seats: job.seats };
@@ -54,6 +56,10 @@ pub fn shared(job: &Job) -> Variables {
         defaults.into_iter().filter(|&(name, wanted)| wanted && std::env::var_os(name).is_none());
     variables.extend(unset.map(|(name, _)| (name, "1".into())));
     variables
+}
+
+fn or_auto(number: Option<impl ToString>) -> String {
+    number.map_or("auto".into(), |number| number.to_string())
 }
 
 /// What `own` needs to know beyond the launch itself.

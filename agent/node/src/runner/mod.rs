@@ -16,6 +16,7 @@ mod preloaded;
 mod process;
 mod report;
 mod shims;
+mod snapshots;
 pub mod stacks;
 mod store_address;
 mod template;

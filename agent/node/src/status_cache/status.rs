@@ -80,6 +80,8 @@ impl Status {
             "time_left_ms": cluster_status.and_then(ClusterStatus::time_left).map(milliseconds),
             "checkpoint_step": self.checkpoint.map(|(step, _)| step),
             "checkpoint_age_ms": self.checkpoint.map(|(_, age)| milliseconds(age)),
+            "copy_step": cluster_status.and_then(|it| it.newest_copy).map(|(step, _)| step),
+            "copy_age_ms": cluster_status.and_then(|it| it.newest_copy).map(|(_, age)| milliseconds(age)),
             "seats": cluster_status.iter().flat_map(|it| &it.seats).map(seat).collect::<Value>(),
             "nodes": cluster_status.iter().flat_map(|it| &it.nodes).map(node).collect::<Value>(),
             "forecast": cluster_status.and_then(|it| it.forecast.as_ref()).map(ForecastFields::from),

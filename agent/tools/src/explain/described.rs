@@ -70,6 +70,8 @@ pub(super) fn explain(
             spares,
             seated_nodes: nodes - u32::from(is_lost),
             absent_nodes: is_lost.into(),
+            is_restoring: false,
+            emptied: Default::default(),
         };
         let (reading, decision) = answer(&mut planner, &situation, is_culprit);
         plan.start.restarts +=

@@ -7,12 +7,13 @@ use jiff::Timestamp;
 use reknit_base::error::Error;
 use reknit_config::ExplainConfig;
 use reknit_events::record::{
-    ConstraintFields, DecisionFields, FaultFields, PlanFields, StageName, WarningFields,
+    Begins, ConstraintFields, DecisionFields, FaultFields, PlanFields, StageName, Stall,
+    WarningFields,
 };
 use reknit_events::{Entry, Record, count, who};
 use reknit_policies::PolicyPlanner;
 use reknit_protocol::{
-    Action, Cause, Constraints, Epoch, Event, Fault, Holder, JobConfig, MAX_SEATS, Mesh,
+    Action, Block, Cause, Constraints, Epoch, Event, Fault, Holder, JobConfig, MAX_SEATS, Mesh,
     NodeChange, Plan, Policy, Progress, Situation, Stage, Start, Time,
 };
 
@@ -108,6 +109,9 @@ impl Replay<'_> {
                 unrecoverable,
                 replicas_differ,
                 cannot_abort,
+                own_state,
+                own_state_ranks,
+                snapshots,
                 ..
             }) => {
                 let not_elastic = not_elastic.zip(ranks);
@@ -116,6 +120,8 @@ impl Replay<'_> {
                     unrecoverable,
                     replicas_differ,
                     cannot_abort,
+                    own_state: own_state.zip(own_state_ranks),
+                    snapshots,
                     ..Default::default()
                 };
                 self.planner.witness(&Event::Constrained(Box::new(found)), self.now);
@@ -124,7 +130,12 @@ impl Replay<'_> {
             Entry::CheckpointSaved { step, .. } | Entry::Resumed { step, .. } => {
                 self.witness_checkpoint(step)
             }
-            Entry::Recovered(_) => self.planner.stepped(),
+            Entry::Recovered(Stall { epoch, step, .. }) => {
+                self.planner.witness(
+                    &Event::Recovered { epoch, step, phases: Default::default() },
+                    self.now,
+                );
+            }
             Entry::Joined(join) => self.planner.joined(join.seat),
             Entry::Ended(_) => (self.plans, self.faults) = Default::default(),
             _ => {}
@@ -137,8 +148,18 @@ impl Replay<'_> {
     }
 
     fn on_plan(&mut self, plan: PlanFields) {
-        let PlanFields { epoch, hold, restarts, mesh, seats, members, keepers, replicas, .. } =
-            plan;
+        let PlanFields {
+            epoch,
+            begins,
+            hold,
+            restarts,
+            mesh,
+            seats,
+            members,
+            keepers,
+            replicas,
+            ..
+        } = plan;
         let first = self.plans[1].as_ref().map(|plan| plan.start).filter(|_| epoch != Epoch(0));
         let mesh: Mesh = mesh.parse().unwrap_or(self.config.job_config.mesh);
         let seats = seats.max(members.len() as u32).clamp(1, MAX_SEATS);
@@ -156,8 +177,22 @@ impl Replay<'_> {
             self.planner = PolicyPlanner::new(job_config, self.config.rules.clone());
         }
         let start = Start { seats, mesh, restarts, ..Start::default() };
-        self.plans[1] =
-            Some(Plan { epoch, start, hold, members, keepers, replicas, ..Plan::default() });
+        // The log has no blocks, but the workers that start together show them.
+        let block = |of: &[Holder]| Block { first: of[0].seat, size: of.len() as u32, node: None };
+        let blocks = match &self.plans[1] {
+            Some(before) if begins != Begins::Afresh => before.blocks.clone(),
+            _ => members.chunk_by(|a, b| a.node == b.node).map(block).collect(),
+        };
+        self.plans[1] = Some(Plan {
+            epoch,
+            start,
+            hold,
+            blocks,
+            members,
+            keepers,
+            replicas,
+            ..Plan::default()
+        });
     }
 
     fn answer(&mut self, lines: &[Logged], decided: &DecisionFields) {
@@ -186,6 +221,8 @@ impl Replay<'_> {
             spares: decided.spares.min(MAX_SEATS),
             seated_nodes: count_nodes(&plan.members).saturating_sub(is_lost),
             absent_nodes: is_lost,
+            is_restoring: false,
+            emptied: Default::default(),
         };
         // A node that fails again has come back, whether or not it was rebooted then.
         let back = Event::Node {

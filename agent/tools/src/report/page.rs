@@ -37,7 +37,7 @@ pub fn page(story: &Story) -> String {
             if story.faults.len() == 1 { "fault" } else { "faults" },
         ),
         ("longest", known(story.longest_stall().map(span)), "longest stall"),
-        ("lost", known(story.steps_lost().map(|it| it.to_string())), "committed steps lost"),
+        ("lost", known(story.steps_lost().map(|it| it.to_string())), "committed steps done again"),
     ];
     let end = story.end.as_ref().map_or("The log does not hold its end.".into(), |end| {
         let outcome = match end.outcome {
@@ -99,14 +99,15 @@ fn rest(all: usize) -> Markup {
 }
 
 fn recoveries(story: &Story, longest: f64) -> Markup {
-    let row = |Recovery { faults, decision, recovered }: &Recovery| {
+    let row = |Recovery { faults, decision, recovered, steps_redone }: &Recovery| {
         html! {
             @let first = &story.faults[faults.start];
             tr {
                 td .number { (span(first.at)) }
                 td .number { @if let Some(step) = first.step { (step) } }
                 td { (who(first)) @if faults.len() > 1 { ", and " (faults.len() - 1) " more" } }
-                td { @if let Some(decision) = decision { abbr title=(text(&decision.reason)) { (decision.action) } } }
+                td { @if let Some(decision) = decision { abbr title=(text(&decision.reason)) { (decision.action) } }
+                    @if let Some(steps) = steps_redone { " from a snapshot (committed steps done again: " (steps) ")" } }
                 td .number { (recovered.as_ref().map_or("–".into(), |it| span(it.stall_ms / 1000.0))) }
                 td .phases {
                     @for (phase, time) in recovered.iter().flat_map(|it| &it.phases_ms) {
@@ -138,7 +139,7 @@ fn meaning(phase: Phase) -> &'static str {
         Phase::Switch => "the survivors leave the step and take up that plan",
         Phase::Start => "new workers run the script's set-up",
         Phase::Edge => "the workers come to a step boundary",
-        Phase::Transfer => "a new worker gets the state from a survivor",
+        Phase::Transfer => "a new worker gets the state from a survivor, or all from a snapshot",
         Phase::Step => "the first step afterwards, until it commits",
     }
 }

@@ -39,6 +39,8 @@ pub(super) struct Recovery {
     pub(super) decision: Option<Box<DecisionFields>>,
     /// None if no step was seen to commit after it.
     pub(super) recovered: Option<Stall>,
+    /// The committed steps that going back to a snapshot has undone. Only rank 0's log has it.
+    pub(super) steps_redone: Option<u64>,
 }
 
 #[derive(Default)]
@@ -145,6 +147,7 @@ impl Story {
                         faults: next..next + 1,
                         decision: None,
                         recovered: None,
+                        steps_redone: None,
                     }),
                     None => {}
                 }
@@ -170,11 +173,18 @@ impl Story {
                     let first = &self.faults[recovery.faults.start];
                     self.may_have_lost_more |=
                         has_restarted && first.step.is_none() && first.stage != StageName::SetUp;
+                    let lost = first.step.map(|hit| hit.saturating_sub(stall.step));
                     self.steps_lost = self
                         .steps_lost
-                        .saturating_add(first.step.map_or(0, |hit| hit.saturating_sub(stall.step)));
+                        .saturating_add(lost.max(recovery.steps_redone).unwrap_or(0));
                     recovery.recovered = Some(stall);
                 }
+            }
+            Entry::WentBack { steps_redone, .. } => {
+                self.recoveries
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|it| it.steps_redone = Some(steps_redone));
             }
             Entry::Joined(mut join) => self.pauses.push((
                 before(join.phases_ms.remove(&Phase::Transfer).unwrap_or_default()),

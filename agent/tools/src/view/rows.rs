@@ -33,6 +33,9 @@ pub fn heading(status: &Status) -> [String; 2] {
     });
     let saved =
         status.checkpoint.map(|(step, age)| format!("; checkpoint {step} is {} old", Span(age)));
+    let copied = cluster_status.newest_copy.map(|(step, age)| {
+        format!("; the copy of step {step} on another node is {} old", Span(age))
+    });
     let ClusterStatus { leader, epoch, start, activity, .. } = cluster_status;
     let restarts = match start.max_restarts {
         0 => format!("{} restarts spent", start.restarts),
@@ -40,10 +43,11 @@ pub fn heading(status: &Status) -> [String; 2] {
     };
     [
         format!(
-            "job {job}: {}{}{}",
+            "job {job}: {}{}{}{}",
             activity.name(),
             pace.unwrap_or_default(),
-            saved.unwrap_or_default()
+            saved.unwrap_or_default(),
+            copied.unwrap_or_default()
         ),
         format!(
             "{} of {} ranks, epoch {epoch}, {restarts}, led by node {leader}{store}",

@@ -12,7 +12,7 @@ from reknit._basics import _progress
 from reknit._distributed import _group
 from reknit._distributed._group import BACKEND
 from reknit._loop import _loop
-from reknit._state import _codec, _unrecoverable
+from reknit._state import _codec, _per_rank, _unrecoverable
 
 # An adapter stands in for a part of the framework's loop, so it serves only what it is tested with.
 RELEASES = {
@@ -40,9 +40,12 @@ def other_job() -> str | None:
     return None
 
 
-def own_state(model: nn.Module, *others: object) -> str | None:
-    if found := _unrecoverable.find([model, *others], is_vouched_for=False):
-        return f"this script, in which {found.reason}"
+def own_state(model: nn.Module, *others: object, may_be_sharded: bool = False) -> str | None:
+    found = _unrecoverable.find([model, *others], is_vouched_for=False)
+    if reason := found.reason if found else _per_rank.tied_to_the_size([]):
+        return f"this script, in which {reason}"
+    if not may_be_sharded and _per_rank.is_sharded(model.parameters()):
+        return "a model that the script has sharded by itself"
     return (
         None
         if _codec.can_encode(model.state_dict())

@@ -1,7 +1,8 @@
 """When checkpoints are saved, and how the workers agree that one is whole.
 
-The first replica copies its state at a step's edge and writes it in the background. Votes carry
-the news. Once one has shown that every part is written, and so that the epoch still stands, rank 0
+The first replica copies its state at a step's edge, or takes that edge's snapshot in memory, and
+writes it in the background. Votes carry the news.
+Once one has shown that every part is written, and so that the epoch still stands, rank 0
 publishes. When the job is ending there are no more votes: for each position the survivors take
 turns until one has written it, and the last to finish publishes.
 """
@@ -13,24 +14,24 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from reknit._basics import _progress
 from reknit._basics._errors import JoinRefused
-from reknit._distributed import _mesh, _session
+from reknit._distributed import _session
 from reknit._native import Interrupted, UsageError
-from reknit._state import _fingerprint
+from reknit._state import _image
+from reknit._state._image import Image
 from reknit._voting._rounds import Rounds
 
-from . import _folder, _resume
+from . import _contents, _folder, _resume, _tasks
 from ._folder import Folder, Place
 from ._locks import FIRST_POSITION, PUBLISHING, Locks
+from ._tasks import Task
 
 if TYPE_CHECKING:
     from reknit._native import Round, Sums
@@ -48,6 +49,8 @@ _REPORT_SECONDS = 0.2
 # Rank 0 gets this before the others' last save, if it may have state that they lack.
 _HEAD_START_SECONDS = 3.0
 _LOOK_SECONDS = 0.01
+# A position, the number that its files bear, and what gives its state and its unfinished step.
+_LastPart = tuple[int, int, Callable[[], tuple[Image, dict[str, Any] | None]]]
 
 
 @dataclass
@@ -63,38 +66,11 @@ class _Flight:
     is_written: bool = False
 
 
-class _Task:
-    """Work on the folder. Each waits for the one before."""
-
-    def __init__(self, before: _Task | None, work: Callable[[], bool], in_background: bool) -> None:
-        self.done, self.has_failed, self.cpu_seconds = threading.Event(), False, 0.0
-
-        def run() -> None:
-            try:
-                if before:
-                    before.done.wait()
-                began = time.thread_time()
-                self.has_failed = not work()
-                self.cpu_seconds = time.thread_time() - began
-            finally:
-                self.done.set()
-
-        threading.Thread(target=run, name="reknit-save").start() if in_background else run()
-
-
 def _format() -> Any:
     # Its import takes a second, which a joiner should not spend before it enters.
     from . import _files
 
     return _files
-
-
-def _reason(error: BaseException, earlier: BaseException | None) -> str:
-    """PyTorch's writer hides a full disk behind an error of its own. `earlier` is the script's."""
-    cause: BaseException | None = error
-    while cause and cause is not earlier and not isinstance(cause, OSError):
-        cause = cause.__cause__ or cause.__context__
-    return str(error if cause in (None, earlier) else cause)
 
 
 class Checkpoints:
@@ -104,17 +80,7 @@ class Checkpoints:
         """`named` is the script's ``checkpoint_dir``, which `folder` need not be."""
         self._rounds, self._folder, self.every = rounds, folder, every
         self._session, self._named = _session.current(), named
-        layout = _mesh.layout()
-        inside = [
-            f"{n}={size}"
-            for n, size in layout.dimensions
-            if size > 1 and n not in ("dp", "dp_replicate")
-        ]
-        self._facts = facts | {"replica": ",".join(inside)}
-        self._position, self._positions = (
-            layout.position_of(rounds.seat),
-            layout.seats // layout.replicas,
-        )
+        self._of_the_job = facts
         self._token = ""
         self._locks: Locks | None = None
         # The step at which the loop began, and the places of parameters that were not finite then.
@@ -138,10 +104,14 @@ class Checkpoints:
         # An operator's request has come to this worker, and a vote has carried one to all.
         self._has_request = self._is_asked = self._is_time = False
         self._flight: _Flight | None = None
-        self._task: _Task | None = None
-        self._newest_task: _Task | None = None
+        self._task: Task | None = None
+        self._newest_task: Task | None = None
         rounds.payloads.append(self)
         rounds.on_epoch.append(self.on_epoch)
+
+    @property
+    def _facts(self) -> dict[str, Any]:
+        return self._of_the_job | {"replica": _contents.cut_of(self._rounds).replica}
 
     def state_dict(self) -> list[Any]:
         rest = [self._start, self._never_finite, self.rerun, self._provisional, self._interval]
@@ -215,15 +185,12 @@ class Checkpoints:
             self._locks.disown()
 
     def read(self, step: int) -> Contents:
-        path, place = self._folder.of_step(step), (self._position, self._positions)
+        path, place = self._folder.of_step(step), _contents.cut_of(self._rounds)[:2]
         contents: Contents = _format().read(path, self._rounds.state, place, self._facts)
         return contents
 
     def _not_finite(self) -> list[int]:
-        """The places of such parameters among those that are trained."""
-        trained = enumerate(self._rounds.state.parameters())
-        held = ((at, _fingerprint.flat(it)) for at, it in trained if it.requires_grad)
-        return [at for at, elements in held if not torch.isfinite(elements).all()]
+        return _contents.not_finite(_image.describe(self._rounds.state, for_checkpoints=False))
 
     def _is_finite(self) -> bool:
         """Set-up may have put an infinity there on purpose, as a mask."""
@@ -288,13 +255,19 @@ class Checkpoints:
         self._report(self._saved)
         if self._rounds.rank == 0:
             folder, token, epoch = self._folder, self._token, self._rounds.epoch
+            history = self._history()
 
             def mark() -> None:
                 # A worker that an earlier start has left behind must not take the folder back.
                 if folder.is_marked(token):
                     folder.mark(token, epoch)
+                    folder.remove_last_saves(token, but=history)
 
             self._run(None, mark, in_background=True)
+
+    def _history(self) -> int:
+        """Parts that were saved before the job went back must not be mixed with later ones."""
+        return self._rounds.snapshots.restored_in if self._rounds.snapshots else 0
 
     def at_edge(self, step: int) -> bool:
         """Begins a checkpoint if one is due. False if a fault has come between."""
@@ -368,14 +341,36 @@ class Checkpoints:
     def save_alone(self, step: int, go_back: Callable[[], dict[str, Any] | None]) -> None:
         """For a worker that is about to end, and can reach no other. `go_back` brings the state to
         that step, and gives what is unfinished of the one before."""
+
+        def describe() -> tuple[Image, dict[str, Any] | None]:
+            rerun = go_back()
+            return _image.describe(self._rounds.state, for_checkpoints=True), rerun
+
+        if self._rounds.constraints.lost_in_a_resume and self._rounds.rank > 0:
+            self._report_saving()
+            time.sleep(_HEAD_START_SECONDS)
+        position = _contents.cut_of(self._rounds).position
+        self._save_last(
+            step, f"last-{self._history()}-{step}", [(position, self._rounds.seat, describe)]
+        )
+
+    def save_snapshot(self, step: int, parts: Iterable[tuple[int, Image]]) -> None:
+        """The same from a snapshot's parts, by seat. Each seat is a position."""
+        assert self._session
+        if self._saved is None or self._saved < step:
+            each = ((seat, seat, lambda it=image: (it, None)) for seat, image in parts)
+            self._save_last(step, f"{self._session.link.newest_epoch}-snapshot", each)
+
+    def _save_last(self, step: int, label: str, parts: Iterable[_LastPart]) -> None:
         assert self._locks and self._session
         locks, epoch, report = self._locks, self._session.link.newest_epoch, self._report_saving
         self._flight = None
         report()
         if self._newest_task:
             self._newest_task.done.wait()
-        unfinished = self._folder.unfinished(self._token, f"last-{step}")
-        flight = _Flight(step, unfinished, is_verified=self._rounds.full_replicas == 1)
+        unfinished, rounds = self._folder.unfinished(self._token, label), self._rounds
+        is_verified = rounds.full_replicas == 1 or bool(rounds.constraints.own_state)
+        flight = _Flight(step, unfinished, is_verified)
 
         def go_on() -> bool:
             report()
@@ -383,13 +378,14 @@ class Checkpoints:
 
         def work() -> None:
             format = _format()
-            if self._rounds.constraints.lost_in_a_resume and self._rounds.rank > 0:
-                time.sleep(_HEAD_START_SECONDS)
-            with locks.turn(FIRST_POSITION + self._position, report):
-                if not (format.has_part(unfinished, self._position) or self.finds_saved(step)):
-                    self._copy(go_back(), go_on).write(unfinished, self._rounds.seat)
+            for position, writer, describe in parts:
+                with locks.turn(FIRST_POSITION + position, report):
+                    if not (format.has_part(unfinished, position) or self.finds_saved(step)):
+                        image, rerun = describe()
+                        self._copy(image, position, rerun, go_on).write(unfinished, writer)
             with locks.turn(PUBLISHING, report):
-                if all(format.has_part(unfinished, at) for at in range(self._positions)):
+                positions = range(_contents.cut_of(rounds).positions)
+                if all(format.has_part(unfinished, at) for at in positions):
                     self._publish(flight, epoch)
             self.finds_saved(step)
 
@@ -442,7 +438,7 @@ class Checkpoints:
         rounds = self._rounds
         unfinished = self._folder.unfinished(self._token, f"{rounds.epoch}-{step}")
         flight = self._flight = _Flight(step, unfinished, is_verified, is_provisional=bool(rerun))
-        if rounds.is_first_copy(self.distrusted):
+        if rounds.constraints.own_state or rounds.is_first_copy(self.distrusted):
 
             def is_wanted() -> bool:
                 if self._session and self._session.link.is_parting:
@@ -452,19 +448,36 @@ class Checkpoints:
                     not in_background or threading.main_thread().is_alive()
                 )
 
-            part = self._copy(rerun, is_wanted)
-            self._task = self._run(
-                flight, lambda: part.write(flight.folder, rounds.seat), in_background
-            )
+            def copy(image: Image) -> Part:
+                return self._copy(image, position, rerun, is_wanted)
 
-    def _copy(self, rerun: dict[str, Any] | None, go_on: Callable[[], bool]) -> Part:
-        facts = {"finite": self._is_finite(), "rerun": rerun}
-        part: Part = _format().Part(self._rounds.state, self._position, facts, go_on)
+            position, snapshots = _contents.cut_of(rounds).position, rounds.snapshots
+            lent = snapshots.lend(step, copy) if snapshots and in_background else None
+            part = None if lent else copy(_image.describe(rounds.state, for_checkpoints=True))
+
+            def write() -> None:
+                while lent and not wait([lent], _LOOK_SECONDS).done:
+                    if not is_wanted():
+                        raise CancelledError
+                whole = lent.result() if lent else part
+                assert whole
+                whole.write(flight.folder, rounds.seat)
+
+            self._task = self._run(flight, write, in_background)
+
+    def _copy(
+        self, image: Image, position: int, rerun: dict[str, Any] | None, go_on: Callable[[], bool]
+    ) -> Part:
+        """The image may be another worker's, so it says itself what was never finite."""
+        own = image.decode()["own"].get("checkpoints") or self.state_dict()
+        facts = {"finite": set(_contents.not_finite(image)) <= set(own[4]), "rerun": rerun}
+        part: Part = _format().Part(image, position, facts, go_on)
         return part
 
     @_progress.label("checkpoint")
     def _settle(self) -> None:
         while self._flight:
+            self._rounds.finish_snapshot()
             while self._task and not self._task.done.wait(_LOOK_SECONDS):
                 self._rounds.check()
             self._rounds.commit("run", "checkpoint")
@@ -475,8 +488,9 @@ class Checkpoints:
             flight.folder,
             self._rounds.constraints.lost_in_a_resume,
         )
+        positions = _contents.cut_of(self._rounds).positions
         facts = {"step": step, "verified": flight.is_verified, "lacks": lacks}
-        index = _format().merge(unfinished, self._positions, self._facts | facts)
+        index = _format().merge(unfinished, positions, self._facts | facts)
         if self._folder.publish(unfinished, step, self._token, epoch):
             self._report(step)
             _format().tidy(path := self._folder.of_step(step))
@@ -495,7 +509,7 @@ class Checkpoints:
         work: Callable[[], object],
         in_background: bool,
         is_last: bool = False,
-    ) -> _Task:
+    ) -> Task:
         epoch, session = self._rounds.epoch, self._session
 
         def is_dropped() -> bool:
@@ -510,9 +524,9 @@ class Checkpoints:
             except Exception as error:
                 # One of an epoch that is over has had its folder removed, and is saved again.
                 if flight and not is_dropped() and not isinstance(error, CancelledError):
-                    self._rounds.remark("failed", flight.step, _reason(error, earlier))
+                    self._rounds.remark("failed", flight.step, _tasks.reason(error, earlier))
                 return False
             return True
 
-        self._newest_task = _Task(self._newest_task, guarded, in_background)
+        self._newest_task = Task(self._newest_task, guarded, in_background)
         return self._newest_task

@@ -29,15 +29,16 @@ from torch.distributed.checkpoint.default_planner import (
     create_default_global_save_plan,
 )
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import ReadItem, SavePlan, WriteItem
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner import ReadItem, SavePlan, WriteItem, WriteItemType
 from torch.distributed.checkpoint.state_dict_loader import load as load_tensors
 
 from reknit import _torch
 from reknit._basics import _memory
 from reknit._basics._errors import Damaged
 from reknit._native import UsageError, checksum
-from reknit._state import _codec
+from reknit._state import _codec, _names
+from reknit._state._image import Image
 from reknit._state._state import State
 
 from ._folder import INDEX, sync
@@ -66,55 +67,70 @@ def _write_json(path: Path, value: object) -> None:
     sync(path)
 
 
-def _owners(state: State) -> dict[object, int]:
-    """For a tensor, or failing that a DTensor's layout: the parameter that it is cut like."""
-    owners: dict[object, int] = {}
-    for at, parameter in enumerate(state.parameters()):
-        kept: list[Any] = [
-            value for o in state.optimizers for value in o.state.get(parameter, {}).values()
-        ]
-        kept += [parameter, parameter.grad]
-        layout = _codec.layout_of(parameter)
-        for tensor in filter(_codec.is_tensor, kept):
-            if tensor.shape == parameter.shape and _codec.layout_of(tensor) == layout:
-                owners[_codec.identity(tensor)] = at
-        if layout:
-            owners[json.dumps(layout)] = at
+def _owners(image: Image, gradients: list[Tensor | None]) -> list[int | None]:
+    """For each tensor, the parameter that it is cut like: its own, or one of the same layout."""
+    forms, parameters = image.outline["forms"], image.parameters()
+    of_gradients = {id(gradient): at for at, gradient in enumerate(gradients)}
+    cuts = [json.dumps([_codec.shape_of(form), form[4]]) for form in forms]
+    by_layout = {cuts[index]: at for at, index in parameters.items() if forms[index][4]}
+    owners: list[int | None] = []
+    for tensor, name, cut in zip(image.tensors, image.outline["names"], cuts, strict=True):
+        match str(name).split():
+            case ["parameter", place] | ["optimizer", _, place, *_]:
+                at: int | None = int(place)
+            case _:
+                at = of_gradients.get(id(tensor))
+        is_alike = at in parameters and cuts[parameters[at or 0]] == cut
+        owners.append(at if is_alike else by_layout.get(cut))
     return owners
+
+
+def _as_a_shard(item: WriteItem, offsets: list[int], whole: list[int]) -> WriteItem:
+    assert item.tensor_data
+    start, data = torch.Size(offsets), item.tensor_data
+    chunk = dataclasses.replace(data.chunk, offsets=start)
+    return dataclasses.replace(
+        item,
+        index=MetadataIndex(item.index.fqn, start),
+        type=WriteItemType.SHARD,
+        tensor_data=dataclasses.replace(data, chunk=chunk, size=torch.Size(whole)),
+    )
 
 
 class Part(DefaultSavePlanner):
     """A copy of one position's state on the host, which training no longer touches."""
 
     def __init__(
-        self, state: State, position: int, facts: dict[str, Any], go_on: Callable[[], bool]
+        self, image: Image, position: int, facts: dict[str, Any], go_on: Callable[[], bool]
     ) -> None:
         """`go_on` is asked before each tensor is copied or written."""
         super().__init__()
         self._position, self._go_on = position, go_on
-        description, tensors, named = state.export_with_names()
+        (outline, tensors), everything = image, image.decode()
+        named = _names.canonical(outline["naming"], everything["objects"])
         self.set_up_planner(named)
-        keys = {_codec.identity(v): k for k, v in self.state_dict.items() if _codec.is_tensor(v)}
-        unnamed = {str(at): t for at, t in enumerate(tensors) if _codec.identity(t) not in keys}
+        keys = {id(value): key for key, value in self.state_dict.items()}
+        unnamed = {str(at): tensor for at, tensor in enumerate(tensors) if id(tensor) not in keys}
         self.set_up_planner(named | {_OWN: unnamed})
 
-        owners = _owners(state)
+        each = zip(tensors, outline["forms"], _owners(image, everything["grads"]), strict=True)
         entries = [
-            {
-                "key": keys.get(identity := _codec.identity(tensor), f"{_OWN}.{at}"),
-                "form": _codec.form_of(tensor),
-                "like": owners.get(identity, owners.get(json.dumps(_codec.layout_of(tensor)))),
-            }
-            for at, tensor in enumerate(tensors)
+            {"key": keys.get(id(tensor), f"{_OWN}.{at}"), "form": form, "like": like}
+            for at, (tensor, form, like) in enumerate(each)
         ]
-        self._description = {"state": description, "tensors": entries, **facts}
+        self._description = {"state": outline["state"], "tensors": entries, **facts}
+        places = {id(tensor): at for at, tensor in enumerate(tensors)}
         self._items, self._data = [], {}
         for item in self.create_local_plan().items:
             go_on()
             data = super().resolve_data(item)
-            if isinstance(data, Tensor):
-                if not data.numel() and item.tensor_data and item.tensor_data.size.numel():
+            at = places.get(id(self.state_dict[item.index.fqn]))
+            if at is not None and outline["offsets"][at] is not None:
+                whole = _codec.shape_of(outline["forms"][at])
+                if not tensors[at].numel() and all(whole):
                     continue  # An empty shard has the offset of another.
+                item = _as_a_shard(item, outline["offsets"][at], whole)
+            if isinstance(data, Tensor):
                 data = data.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             self._items.append(item)
             self._data[item.index.fqn] = data
@@ -276,7 +292,7 @@ def _read_once(
             raise UsageError(
                 f"{folder} is of replicas cut as {index['replica'] or 'one seat'}, each part with "
                 f"state of its own, but they are now cut as {facts['replica'] or 'one seat'}; "
-                "use that mesh with any number of replicas, "
+                "resume it as it was cut, with any number of replicas, "
                 "or read it with torch.distributed.checkpoint"
             )
         saved = _description(folder, index, place[0] if is_same_cut else 0)

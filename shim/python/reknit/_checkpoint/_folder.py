@@ -101,6 +101,12 @@ class Folder:
         (draft / _MARKER).replace(self.path / _MARKER)
         remove(draft)
 
+    def remove_last_saves(self, token: str, but: int) -> None:
+        """Those that workers began as they failed, in a history that the job has since left."""
+        for path in self.path.glob(f"{_UNFINISHED}{token}-last-*"):
+            if int(path.name.split("-")[-2]) < but:
+                remove(path)
+
     def _marker(self) -> tuple[str, int] | None:
         try:
             token, epoch = (self.path / _MARKER).read_text().split()

@@ -140,6 +140,9 @@ class FrameworkSaves:
             if path.name not in but:
                 path.unlink(missing_ok=True)
 
+    def save_snapshot(self, step: int, parts: object) -> None:
+        """Only live objects can be saved in the framework's format."""
+
     def finds_saved(self, step: int) -> bool:
         note = _read(self._folder)
         if is_saved := bool(note and note.step == step and note.is_exact):

@@ -64,7 +64,7 @@ class Audit:
         return self._is_on and self._rounds.constraints.expects_equal_replicas
 
     def begin_step(self, step: int) -> None:
-        """Must come before the snapshot, whose lazy copies a read of raw memory would make real."""
+        """Must come before any lazy copy of the state, which a read of raw memory makes real."""
         if not self._takes_part:
             return
         self._state.reshard()

@@ -56,13 +56,10 @@ def instances() -> list[DistributedDataParallel]:
 
 
 def rebuild(ddp: DistributedDataParallel) -> None:
-    """Gives it a new reducer. Gloo and NCCL sum in an order that depends on the buckets, so there
-    they must be the same in every step."""
+    """Gives it a new reducer."""
     session = _session.current()
-    if session is None or not is_delegated(ddp):
-        return _torch.ddp.rebuild_reducer(ddp)
-    with session.rules.skipping_calls():
-        _torch.ddp.rebuild_reducer(ddp, fix_buckets=True)
+    with session.rules.skipping_calls() if session else contextlib.nullcontext():
+        _torch.ddp.rebuild_reducer(ddp, needs_fixed_buckets(ddp))
 
 
 def move_gradients_into_buckets() -> None:
@@ -72,9 +69,15 @@ def move_gradients_into_buckets() -> None:
             rebuild(ddp)
 
 
-def is_delegated(ddp: DistributedDataParallel) -> bool:
+def needs_fixed_buckets(ddp: DistributedDataParallel) -> bool:
+    """Gloo and NCCL sum in an order that depends on them, and PowerSGD keeps its state by them."""
     session = _session.current()
-    return session is not None and any(map(session.delegated.device_for, ddp.parameters()))
+    is_delegated = session and any(map(session.delegated.device_for, ddp.parameters()))
+    return bool(is_delegated or power_sgd_states(ddp))
+
+
+def power_sgd_states(ddp: DistributedDataParallel) -> list[object]:
+    return [it for it in _torch.ddp.hook_states(ddp) if type(it).__name__ == "PowerSGDState"]
 
 
 def shared_buffers(ddp: DistributedDataParallel) -> list[Tensor]:

@@ -35,20 +35,22 @@ class Session:
         # The seats that hold the same state as this one.
         self.copies = self._find_copies()
         self.delegated = DelegatedPlane(link)
-        # Until a joiner enters a plan, the job looks to it as if it were at full size.
-        self.epoch, self.seats = 0, list(self.world.seats)
-        self.replica, self.replicas = self.mesh.replica_of(self.seat), self.mesh.replicas
+        # Until a joiner enters a plan, the job looks to it as if no seat were empty.
+        self.epoch, self.seats = 0, list(range(link.first_ranks))
+        self.replica = self.mesh.replica_of(self.seat)
+        self.replicas = len(set(map(self.mesh.replica_of, self.seats)))
         self._take_up(link.plan)
         _progress.current().set_tripwire()
         for members in (self.world, self.copies):
             _progress.current().join(members.name)
         # Groups come first, since the others ask them for ranks.
         self.on_switch: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []
         self.rules, self._is_in_loop = CallRules(), False
         self._set_up: Recorder | Replayer | None = None
         self._in_flight: dict[int, Work] = {}
         self._look_at = _FEW
-        self.routes, self._record = Routes(), b""
+        self.routes, self.record = Routes(), link.record or b""
 
     def _take_up(self, plan: Plan | None) -> None:
         if plan:
@@ -77,8 +79,8 @@ class Session:
             text = f"the joiner for seat {self.seat} has {other}, compared with the job's start"
             self.link.remark("joiner_differs", 0, text)
         if isinstance(set_up, Recorder):
-            self._record = set_up.finish(state(), identity)
-            self.link.keep_record(self._record)
+            self.record = set_up.finish(state(), identity)
+            self.link.keep_record(self.seat, self.record)
         self.link.ready()
         self._is_in_loop = True
         self.delegated.allow_redo(True)
@@ -86,7 +88,7 @@ class Session:
 
     def record_passes(self, passes: list[Any]) -> None:
         """Adds the forward passes that the seat's joiners are to warm up with."""
-        self.link.keep_record(self._record + json.dumps(passes).encode())
+        self.link.keep_record(self.seat, self.record + json.dumps(passes).encode())
 
     @property
     def recorded_passes(self) -> list[Any]:
@@ -238,6 +240,8 @@ class Session:
         self.delegated.abort()
         self.abandon_work()
         self.delegated.close()
+        for callback in self.on_close:
+            callback()
 
     def waiting_in(self, kind: str, members: Members) -> _progress.Waiting:
         """For a collective of reknit's own."""

@@ -21,8 +21,8 @@ from reknit._native import UsageError
 from reknit._state._attributes import Attributes
 from reknit._state._constraints import Constraints
 from reknit._state._held_modules import HeldModules
-from reknit._state._snapshot import Snapshot
 from reknit._state._state import State, Stateful
+from reknit._state._undo import UndoPoint
 from reknit._voting._resilient_rounds import ResilientRounds
 from reknit._voting._rounds import Rounds
 
@@ -89,10 +89,10 @@ class FrameworkLoop:
         self._before_vote: list[Callable[[], None]] = []
         # What the parts held at the edge, while a round is open, and the state as training ended.
         self._kept: dict[str, Any] | None = None
-        self._at_end: Snapshot | None = None
+        self._at_end: UndoPoint | None = None
         # The phases that have been seen to write to large tensors, and so need a copy of those.
         self._writers: set[str] = set()
-        self._rest = contextlib.ExitStack()
+        self._rest, self._start = contextlib.ExitStack(), 0
         self._saves: FrameworkSaves | None = None
         if session and folder is not None and save:
             self._save = save
@@ -102,7 +102,12 @@ class FrameworkLoop:
     @property
     def index(self) -> int:
         """The number of the next step."""
-        return self._rounds.next_step or 0
+        return self._start if self._rounds.next_step is None else self._rounds.next_step
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether the job may have been here before it went back to a snapshot."""
+        return self._rounds.is_repeat(self.index - 1)
 
     @property
     def seats(self) -> int:
@@ -162,6 +167,14 @@ class FrameworkLoop:
             rounds.last_save = LastSave(rounds, session, self._saves)
             _signals.leave_to_runner(session.link)
         self._loop.open(start, None, None, terms)
+        self._start = start
+        if rounds.snapshots:
+            self._attributes.share_all()
+        if self._saves and rounds.constraints.own_state:
+            raise UsageError(
+                f"no rank can save alone, since {rounds.constraints.own_state}; "
+                "give reknit.FrameworkLoop neither folder nor save"
+            )
         self._modules.take_in(are_of_set_up=True)
         if self._saves and not _session.is_joiner():
             self._saves.report(start, has_resumed)
@@ -267,7 +280,7 @@ class FrameworkLoop:
             self._loop.place = "closed"
             return self._rounds.end_collectives()
         self._kept = {name: part.keep() for name, part in self._parts.items()}
-        self._at_end = self._rounds.snapshot()
+        self._at_end = self._rounds.undo_point()
         self._session.leave_loop()
         _ddp.forget()
         self._rest.enter_context(_progress.label("after training", True, _REST_TIMEOUT))

@@ -11,13 +11,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, Protocol
 
 from reknit._basics import _progress, _signals
 from reknit._basics._errors import Stranded
 from reknit._distributed._session import Session
+from reknit._state._image import Image
 from reknit._voting._resilient_rounds import ResilientRounds
 
 from . import _step
@@ -37,6 +38,8 @@ class Saves(Protocol):
     def finds_saved(self, step: int) -> bool: ...
 
     def save_alone(self, step: int, go_back: Callable[[], dict[str, Any] | None]) -> None: ...
+
+    def save_snapshot(self, step: int, parts: Iterable[tuple[int, Image]]) -> None: ...
 
 
 class LastSave:
@@ -61,6 +64,11 @@ class LastSave:
 
     def _save(self) -> bool:
         with self._turn:
+            snapshots = self._rounds.snapshots
+            if snapshots and (wanted := snapshots.step_to_save) is not None and not self._is_over:
+                self._is_over = True
+                with contextlib.suppress(SystemExit):
+                    self._checkpoints.save_snapshot(wanted, snapshots.parts_to_save())
             number, step = self._link.step_to_save, _step.given
             if self._is_over or number is None or not self._can_go_back(number):
                 return self._is_over
@@ -75,6 +83,8 @@ class LastSave:
 
     def _can_go_back(self, number: int) -> bool:
         step = _step.given
+        if self._rounds.is_torn:
+            return False
         if number != self._link.next_step:
             return False  # It has yet to learn that its last vote has passed.
         if step is None:
@@ -88,9 +98,9 @@ class LastSave:
         self._rounds.go_back_alone()
         if not (step.committed and step._mark):
             return None
-        place, snapshot = step._mark
+        place, kept = step._mark
         try:
-            snapshot.restore(is_at_edge=True)
+            kept.restore(is_at_edge=True)
         except Stranded as error:
             raise Stranded("the code after the step's block has changed large tensors") from error
         return step._for_rerun(place)
@@ -123,10 +133,13 @@ class LastSave:
 
     def _save_for_the_script(self) -> bool:
         """False if the script's own thread has begun to save."""
-        has_signalled = False
+        has_signalled, snapshots = False, self._rounds.snapshots
+        if self._rounds.is_torn or (snapshots and snapshots.step_to_save is not None):
+            self._save()
+            return True
         while not self._is_over:
             number = self._link.step_to_save
-            if number is None or self._checkpoints.finds_saved(number):
+            if number is None or self._rounds.is_torn or self._checkpoints.finds_saved(number):
                 return True
             began = time.process_time()
             if not self._is_held.wait(_PATIENCE_SECONDS) and not self._turn.locked():

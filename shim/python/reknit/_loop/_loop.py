@@ -68,6 +68,8 @@ class Loop:
         self._leaves = leaves or self._leave_at_exit
         self._rounds, self._checkpoints, self._session = rounds, checkpoints, _session.current()
         self._terms, self._rehearsal = terms, _rehearsal.current()
+        self._end: int | None = None
+        self._vote_to_open: Callable[[], None] = lambda: None
         self.place: Literal["set-up", "loop", "run", "closed"] = "set-up"
         # The closing vote has passed.
         self.has_closed = False
@@ -128,12 +130,17 @@ class Loop:
         if self._checkpoints and self._session and isinstance(self._rounds, ResilientRounds):
             self._rounds.last_save = LastSave(self._rounds, self._session, self._checkpoints)
             _signals.leave_to_runner(self._session.link)
-        _opening.open_loop(self._rounds, self._checkpoints, self._terms, (start, end), feed, facts)
-        self.place = "loop"
-        _progress.current().begin_loop(end if end is not None and end < 1 << 64 else None)
+        steps, self._end = (start, end), end
+        self._vote_to_open = _opening.open_loop(
+            self._rounds, self._checkpoints, self._terms, steps, feed, facts
+        )
 
     def reach_edge(self, is_over: Callable[[int], bool]) -> int | None:
         """Gives the next step, or None at the end."""
+        if self.place == "set-up":
+            self._vote_to_open()
+            self.place, end = "loop", self._end
+            _progress.current().begin_loop(end if end is not None and end < 1 << 64 else None)
         self._audit_if_due()
         index = self._rounds.reach_edge(is_over)
         if self._private_modules:
@@ -183,6 +190,8 @@ class Loop:
             self._audit.begin_step(index)
         if self._rehearsal:
             self._rehearsal.begin_step()
+        if rounds.snapshots:
+            rounds.snapshots.at_edge(index)
         rounds.constraints.begin_try()
         rounds.state.gradients.begin_step()
         rounds.begin_step(whole=self._terms.commit == "end")

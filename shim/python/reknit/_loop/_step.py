@@ -23,7 +23,7 @@ from reknit._data._stream import StreamFeed
 from reknit._distributed import _ddp, _mesh, _session
 from reknit._native import Interrupted, UsageError
 from reknit._state._forgotten import parameters_of
-from reknit._state._snapshot import Snapshot
+from reknit._state._undo import UndoPoint
 from reknit._voting._rounds import Rounds
 
 Feed: TypeAlias = BatchesFeed | StreamFeed | LoaderFeed
@@ -137,7 +137,8 @@ class Shard:
 class Step:
     """One try at a step. Use it as ``with step:``.
 
-    A failure before the commit point ends the block early, and the same index comes again.
+    A failure before the commit point ends the block early, and the same index comes again. Where
+    state has no replica, an earlier one may: `is_repeat` says that this step had committed before.
     """
 
     def __init__(
@@ -151,8 +152,9 @@ class Step:
         losses: _losses.Losses,
     ) -> None:
         self.index, self.committed, self._losses = index, False, losses
+        self.is_repeat = rounds.is_repeat(index)
         # Once it has committed: what a last save goes back to, until the script is at the edge.
-        self._mark: tuple[Place, Snapshot] | None = None
+        self._mark: tuple[Place, UndoPoint] | None = None
         self._shard_index: int | None = None
         self._rounds, self._seed, self._commit, self._feed = rounds, seed, commit, feed
         self._entered = self._broken = False
@@ -314,6 +316,7 @@ class Step:
         finally:
             _active, self._rounds.constraints.is_in_block = None, False
             self._show_end()
+            self._rounds.end_update()
             self._rounds.leave_block()
             self._rounds.refuse_collectives(None)
             self._rounds.enter_shards(None)
@@ -322,9 +325,14 @@ class Step:
             self._batches.clear()
         is_dropped = self._is_dropped and isinstance(error, Interrupted)
         interrupted = is_dropped or (
-            error is not None and not self.committed and self._rounds.was_interrupted(error)
+            error is not None
+            and (not self.committed or self._rounds.goes_back)
+            and self._rounds.was_interrupted(error)
         )
         if error and interrupted:
+            if self.committed:
+                self.committed, self._mark = False, None
+                self._rounds.note_torn()
             self._is_spoiled = self._rounds.may_have_garbage and not is_dropped
             self._rounds.free_activations(error)
             self._rounds.undo_step(has_failed=not is_dropped)
@@ -338,9 +346,10 @@ class Step:
         return interrupted
 
     def _reach(self, place: Place) -> None:
+        self._rounds.end_update()
         if self.committed and not self._mark and place <= Place.END_OF_BLOCK:
-            snapshot = self._rounds.snapshot()
-            self._mark = (place, snapshot) if snapshot else None
+            kept = self._rounds.undo_point()
+            self._mark = (place, kept) if kept else None
 
     def _for_rerun(self, place: Place) -> dict[str, Any]:
         """What a resume needs to finish this step from there."""
@@ -372,12 +381,16 @@ class Step:
         if optimizer not in self._updated:
             self._updated.append(optimizer)
         if not self.committed and self._commit == "update":
+            is_together = self._rounds.constraints.updates_together
             if isinstance(self._feed, LoaderFeed):
                 self._leave_last_shard()
+            if is_together and self._rounds.snapshots:
+                self._rounds.begin_update()
             self._pass_commit_point("the optimizer steps")
-            # ZeRO's update ends with broadcasts, and any fault ends such a job anyway.
-            if not self._rounds.constraints.unrecoverable:
+            # ZeRO's update ends with broadcasts, and any fault takes such a job back anyway.
+            if not is_together:
                 self._rounds.refuse_collectives(_AFTER_COMMIT)
+        self._rounds.finish_snapshot()
         if is_certain:
             self._losses.before_update(optimizer, has_voted=self.committed)
             if rehearsal := _rehearsal.current():

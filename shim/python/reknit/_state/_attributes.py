@@ -20,7 +20,7 @@ from reknit._basics import _memory
 from reknit._native import UsageError, checksum
 
 from . import _codec
-from ._snapshot import SMALL_BYTES
+from ._undo import SMALL_BYTES
 
 _SCALARS = frozenset({type(None), bool, int, float, str, tuple})
 _CONTAINERS = (list, dict, set, collections.deque)
@@ -129,6 +129,10 @@ class Attributes:
         first, *others = map(json.loads, gather(json.dumps(self._first).encode()))
         self._own = {key for theirs in others for key, _ in theirs.items() ^ first.items()}
 
+    def share_all(self) -> None:
+        """Where each rank's state goes only to its own seat, none need be left out."""
+        self._own = set()
+
     def holders(self) -> dict[str, object]:
         """The objects of which any attribute may count."""
         return {name: it.target for name, it in self._objects.items() if isinstance(it, AllBut)}
@@ -164,7 +168,12 @@ class Attributes:
             for place, value in self._each()
             if (key := "/".join(place)) not in self._own and digests[key] is not None
         }
-        return {"values": values, "own": sorted(self._own), "first": self._first}
+        return {
+            "values": values,
+            "own": sorted(self._own),
+            "first": self._first,
+            "all": sorted(digests),
+        }
 
     def changes(self) -> dict[str, Any]:
         """The same with only what training has changed, which keeps a secret off the disk."""
@@ -174,6 +183,10 @@ class Attributes:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._own, self._first = set(state.get("own", self._own)), state.get("first", self._first)
+        # Those that were made since, in a worker that goes back.
+        for owner, name in [place for place, _ in self._each()] if "all" in state else ():
+            if f"{owner}/{name}" not in (*state["all"], *self._first):
+                del vars(self._objects[owner].target)[name]
         for key, value in state["values"].items():
             owner, _, name = key.rpartition("/")
             if owner not in self._objects:

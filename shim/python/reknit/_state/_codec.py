@@ -252,9 +252,14 @@ def allocate(form: list[Any], device: torch.device = _devices.HOST) -> Tensor:
     return torch.empty(form[1], dtype=dtype_named(form[0]), device=device)
 
 
+def as_it_reads(in_memory: Tensor, form: list[Any]) -> Tensor:
+    """The reverse of `as_in_memory`."""
+    return in_memory.permute([form[2].index(dim) for dim in range(len(form[2]))])
+
+
 def unpack(form: list[Any], host: Tensor) -> Tensor:
-    _, _, order, device, layout = form
-    held = host.permute([order.index(dim) for dim in range(len(order))]).to(_devices.home(device))
+    *_, device, layout = form
+    held = as_it_reads(host, form).to(_devices.home(device))
     if layout is None:
         return held
     from torch.distributed.tensor import DTensor

@@ -72,11 +72,17 @@ class Constraints:
         self.not_elastic: str | None = None
         self.unrecoverable: str | None = None
         self.cannot_join: str | None = None
+        # Why each rank has state of its own, whatever the mesh says.
+        self.own_state: str | None = None
+        # The level of its snapshots, where some state has no replica.
+        self.snapshots: int | None = None
         # False where set-up has made state that is a rank's own.
         self.expects_equal_replicas = True
         # What a checkpoint would lack.
         self.lost_in_a_resume: str | None = None
         self.replicas_differ = self._has_stepped = self.is_a_frameworks = False
+        # The optimizer's step makes collectives, as ZeRO's does.
+        self.updates_together = False
         # The most ranks that the job has had.
         self._ranks = 0
         self._first_epoch = session.epoch if session else 0
@@ -95,14 +101,19 @@ class Constraints:
         self.not_elastic = self.not_elastic or not_elastic
 
     def tell(self) -> None:
-        if self._session:
-            self._session.link.constrain(
-                (self._has_stepped, self.is_a_frameworks),
-                (self.not_elastic, self._ranks) if self.not_elastic else None,
-                self.unrecoverable,
-                self.cannot_join,
-                self.replicas_differ,
-                self._session.delegated.cannot_abort,
+        if session := self._session:
+            session.link.constrain(
+                {
+                    "has_stepped": self._has_stepped,
+                    "is_a_frameworks": self.is_a_frameworks,
+                    "not_elastic": (self.not_elastic, self._ranks) if self.not_elastic else None,
+                    "unrecoverable": self.unrecoverable,
+                    "cannot_join": self.cannot_join,
+                    "replicas_differ": self.replicas_differ,
+                    "cannot_abort": session.delegated.cannot_abort,
+                    "own_state": (self.own_state, len(session.seats)) if self.own_state else None,
+                    "snapshots": self.snapshots,
+                }
             )
 
     def on_epoch(self) -> None:

@@ -16,7 +16,7 @@ from reknit._basics import _devices, _memory
 from reknit._distributed import _ddp
 from reknit._native import UsageError, checksum
 
-from . import _codec, _fingerprint, _forgotten, _gradients, _names, _unrecoverable
+from . import _codec, _fingerprint, _forgotten, _gradients, _names, _per_rank, _unrecoverable
 from ._module_settings import ModuleSettings
 from ._values import Values
 
@@ -32,9 +32,19 @@ def _unique(items: Iterable[T | None]) -> list[T]:
     return list({id(item): item for item in items if item is not None}.values())
 
 
+def state_of(target: Stateful) -> Any:
+    """ZeRO's own method would gather all shards. Its inner optimizer is state by itself."""
+    if _unrecoverable.is_zero(target):
+        return torch.optim.Optimizer.state_dict(target)  # type: ignore[arg-type]
+    return target.state_dict()
+
+
 def load_exactly(target: Stateful, state: Any) -> None:
     groups = list(target.param_groups) if isinstance(target, torch.optim.Optimizer) else []
-    target.load_state_dict(state)
+    if _unrecoverable.is_zero(target):
+        torch.optim.Optimizer.load_state_dict(target, state)  # type: ignore[arg-type]
+    else:
+        target.load_state_dict(state)
     if not isinstance(target, torch.optim.Optimizer):
         return
     # An optimizer makes new groups, but the script may hold one to set its learning rate.
@@ -56,17 +66,24 @@ def load_exactly(target: Stateful, state: Any) -> None:
 
 
 class State:
-    def __init__(self, objects: Mapping[str, Stateful]) -> None:
+    def __init__(
+        self, objects: Mapping[str, Stateful], per_rank: Mapping[str, Stateful] | None = None
+    ) -> None:
         if not isinstance(objects, Mapping) or not objects:
             raise UsageError(
                 'reknit.Job takes a dict such as {"model": model, "optimizer": optimizer}'
             )
+        if not isinstance(per_rank or {}, Mapping) or objects.keys() & (per_rank or {}):
+            raise UsageError(
+                'per_rank takes a dict such as {"queue": queue}, of names that the state lacks'
+            )
+        objects, self.per_rank = {**objects, **(per_rank or {})}, list(per_rank or ())
         self.given = list(objects.values())
         # Asking these for their state would be a collective.
         self.objects = {
             name: value
             for name, value in objects.items()
-            if not (_unrecoverable.is_zero(value) or _unrecoverable.is_sharded_by_fsdp1(value))
+            if not _unrecoverable.is_sharded_by_fsdp1(value)
         }
         for name, value in self.objects.items():
             if not all(
@@ -79,7 +96,7 @@ class State:
                     "to a joiner; give it state_dict() and load_state_dict(), "
                     "or keep it in a reknit.Values"
                 )
-            _codec.Encoder().encode(value.state_dict(), f"{name}.state_dict()")
+            _codec.Encoder().encode(state_of(value), f"{name}.state_dict()")
         self.modules: list[nn.Module] = []
         self.module_settings = ModuleSettings([])
         # What counts as state although it is not in the dict.
@@ -122,11 +139,10 @@ class State:
         self.module_settings = ModuleSettings(self.modules)
         made = _forgotten.alive()
         self._made_in_set_up, self._last_of_set_up = weakref.WeakSet(made), _forgotten.newest()
-        # Its parts have the state of one rank.
-        if not any(map(_unrecoverable.is_zero, made)):
-            for name, value in _forgotten.among(made, self.given, self.parameters()).items():
-                is_scheduler = isinstance(value, torch.optim.lr_scheduler.LRScheduler)
-                self.found[f"the {name}"] = _forgotten.Sendable(value) if is_scheduler else value
+        for name, value in _forgotten.among(made, self.given, self.parameters()).items():
+            is_scheduler = isinstance(value, torch.optim.lr_scheduler.LRScheduler)
+            self.found[f"the {name}"] = _forgotten.Sendable(value) if is_scheduler else value
+        self.found |= _per_rank.hooks()
         self._list_optimizers()
         buffers = (it for module in self.modules for it in module.buffers(recurse=False))
         self.other_modules = _forgotten.OtherModules([*self.parameters(), *buffers])
@@ -203,6 +219,11 @@ class State:
                 homes[f"buffer {number} {name}"] = buffer  # type: ignore[assignment]
         return {name: value for name, value in homes.items() if _codec.is_tensor(value)}
 
+    def names_of(self, tensors: list[Tensor]) -> list[str | None]:
+        """Those of their homes."""
+        names = {_codec.identity(home): name for name, home in reversed(self.homes().items())}
+        return [names.get(_codec.identity(tensor)) for tensor in tensors]
+
     def drop_gradients(self) -> None:
         for parameter in self.parameters():
             parameter.grad = None
@@ -214,7 +235,7 @@ class State:
         sums = {}
         for name, value in self.objects.items():
             encoder = _codec.Encoder()
-            description = encoder.encode(value.state_dict(), f"{name}.state_dict()")
+            description = encoder.encode(state_of(value), f"{name}.state_dict()")
             tensors = [_memory.on_host(_torch.tensors.local(t)) for t in encoder.tensors]
             sums[str(name)] = checksum(json.dumps(description).encode(), _memory.spans(tensors))
         return sums
@@ -230,12 +251,6 @@ class State:
         tensors = _fingerprint.digests(map(_fingerprint.flat, encoder.tensors))
         return _fingerprint.of_values([description, tensors])
 
-    def export_with_names(self) -> tuple[Any, list[Tensor], dict[str, Any]]:
-        """As `export`, and the dict as PyTorch's checkpoints name it."""
-        everything, encoder = self._everything(), _codec.Encoder()
-        named = _names.canonical(self.objects, everything["objects"])
-        return encoder.encode(everything, "the state"), encoder.tensors, named
-
     def _everything(self) -> dict[str, Any]:
         self.reshard()
         self.notice_changed_modules()
@@ -243,8 +258,8 @@ class State:
         are_zeroed = self.gradients.are_zeroed
         groups = {name: [self._first_groups[name], now] for name, now in self._groups().items()}
         return {
-            "objects": {name: value.state_dict() for name, value in self.objects.items()},
-            "found": {name: value.state_dict() for name, value in self.found.items()},
+            "objects": {name: state_of(value) for name, value in self.objects.items()},
+            "found": {name: state_of(value) for name, value in self.found.items()},
             "groups": {name: pair for name, pair in groups.items() if pair[0] != pair[1]},
             "own": {name: value.state_dict() for name, value in self.own.items()},
             "unregistered": [module.state_dict() for module in self.unregistered],

@@ -213,11 +213,10 @@ def _describe(session: Session, state: State) -> tuple[dict[str, Any], list[Tens
     except UsageError as error:
         # The state could be sent when the job began. That it no longer can must not end the donor.
         return {"error": str(error)}, []
-    names = {_codec.identity(home): name for name, home in reversed(state.homes().items())}
     message = {
         "state": description,
         "forms": forms,
-        "names": [names.get(_codec.identity(tensor)) for tensor in tensors],
+        "names": state.names_of(tensors),
         "is_large": _is_large(state),
         "commit": session.link.export_commit().hex(),
     }

@@ -1,4 +1,4 @@
-"""Knows the wrappers and hooks whose state is a rank's own, and so is lost with it."""
+"""Knows the wrappers and hooks whose state reknit cannot read, and so is lost with its rank."""
 
 from __future__ import annotations
 
@@ -49,14 +49,12 @@ def find(objects: list[object], is_vouched_for: bool) -> Unrecoverable | None:
     if wrappers := fsdp1_in(objects):
         reason = "FullyShardedDataParallel (FSDP1) has state of each rank's own"
         return Unrecoverable(reason, any(map(is_sharded_by_fsdp1, wrappers)))
-    if any(map(is_zero, objects + _forgotten.alive())):
-        return Unrecoverable("ZeroRedundancyOptimizer has state of each rank's own")
+    if any(is_zero(it) and _torch.ddp.updates_in_a_hook(it) for it in _forgotten.alive()):
+        return Unrecoverable("ZeroRedundancyOptimizer updates inside DDP (overlap_with_ddp)")
     for state in (state for ddp in _ddp.instances() for state in _torch.ddp.hook_states(ddp)):
         kind = type(state).__name__
-        if kind in ("PowerSGDState", "PostLocalSGDState"):
-            return Unrecoverable(
-                f"DDP's {kind.removesuffix('State')} hook has state of each rank's own"
-            )
+        if kind == "PostLocalSGDState":
+            return Unrecoverable("DDP's PostLocalSGD hook has state of each rank's own")
         is_constant = state is None or isinstance(state, (dist.ProcessGroup, int, float, str))
         is_known = type(state).__module__.startswith(_HOOKS) or any(state is it for it in objects)
         if not (is_constant or is_known or is_vouched_for):

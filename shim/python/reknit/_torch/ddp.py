@@ -120,3 +120,8 @@ def restore_grad(
 def hook_states(ddp: DistributedDataParallel) -> list[object]:
     """The state that each of its comm hooks was registered with."""
     return [state for _, state in ddp._comm_hooks]
+
+
+def updates_in_a_hook(zero: Any) -> bool:
+    """Of a ZeroRedundancyOptimizer."""
+    return bool(zero._overlap_with_ddp)

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from .tensors import is_dtensor
+
 _PARTS = "_reknit_parts"
 _usual_init = DeviceMesh.__init__
 
@@ -108,6 +110,20 @@ def forget_sharding_choices() -> None:
 
         debug._clear_sharding_prop_cache()
         _redistribute._gen_transform_infos.cache_clear()
+
+
+def offsets_of(tensor: Any) -> list[int] | None:
+    """Where a DTensor's shard lies in the whole. A shard never moves."""
+    if not is_dtensor(tensor):
+        return None
+    return _offsets(tensor.shape, tensor.device_mesh, tensor.placements)
+
+
+@functools.lru_cache(maxsize=4096)
+def _offsets(shape: torch.Size, mesh: DeviceMesh, placements: Any) -> list[int]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return list(map(int, compute_local_shape_and_global_offset(shape, mesh, placements)[1]))
 
 
 def describe_placement(placement: Any) -> list[Any]:

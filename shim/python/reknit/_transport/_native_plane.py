@@ -65,7 +65,7 @@ class NativePlane:
         return work.and_then(lambda: _memory.copy_back(zip(call.outputs, outputs, strict=True)))
 
     def abort(self) -> None:
-        for communicator in self._communicators.values():
+        for communicator in list(self._communicators.values()):
             communicator.abort()
         for post in self._posts.values():
             post.abort()

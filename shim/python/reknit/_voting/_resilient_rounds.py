@@ -18,10 +18,11 @@ from reknit._distributed import _accelerate, _ddp
 from reknit._distributed._buffers import SharedBuffers
 from reknit._distributed._session import Session
 from reknit._native import Interrupted, UsageError
+from reknit._snapshots._snapshots import Snapshots
 from reknit._state import _transfer, _unrecoverable, _warm_up
 from reknit._state._constraints import Constraints
-from reknit._state._snapshot import Snapshot
 from reknit._state._state import State
+from reknit._state._undo import UndoPoint
 
 from ._rounds import Rounds
 
@@ -49,10 +50,10 @@ class ResilientRounds(Rounds):
         # For a job that keeps checkpoints, from the start of its loop.
         self.last_save: Saver | None = None
         # The state at the edge of a step that has yet to commit, and at the entry of a job.run.
-        self._at_edge: Snapshot | None = None
-        self._at_run: Snapshot | None = None
-        # FSDP1 frees and replaces its parameters' memory, which a snapshot must not share.
-        self._keeps_snapshots = not _unrecoverable.fsdp1_in(state.given)
+        self._at_edge: UndoPoint | None = None
+        self._at_run: UndoPoint | None = None
+        # FSDP1 frees and replaces its parameters' memory, which an undo point must not share.
+        self._can_undo = not _unrecoverable.fsdp1_in(state.given)
         self._keeps_whole = False
         self._edge_step: int | None = None
         # The settings that interrupted tries of this step have changed.
@@ -63,6 +64,8 @@ class ResilientRounds(Rounds):
         self.last_join: int | None = None
         # The leader has said that the present round committed nowhere.
         self._failed = False
+        # Its state is that of no step's edge, until it has gone back to a snapshot.
+        self.is_torn = False
         # As they stood when the present round began.
         self._first_node = self._stream_waits = 0
         self._passes: _warm_up.PassRecorder | None = None
@@ -95,8 +98,8 @@ class ResilientRounds(Rounds):
             self._session.rules.watch(constraints.on_call)
         if self.is_seated:
             constraints.on_epoch()
-        for ddp in filter(_ddp.is_delegated, _ddp.instances()):
-            _ddp.rebuild(ddp)
+        if (constraints.own_state or self.full_replicas == 1) and not constraints.unrecoverable:
+            self.snapshots = Snapshots(self._session, self.state, constraints, self._saves)
 
     def gather(self, message: bytes, among_copies: bool = False) -> list[bytes]:
         session = self._session
@@ -114,6 +117,8 @@ class ResilientRounds(Rounds):
 
     def open(self, start: int, facts: bytes) -> list[tuple[int, bytes]]:
         self.first_step = start
+        if self.snapshots:
+            self.snapshots.open(start, self.gather)
         return self._vote("open", start, dict, facts)[1]
 
     def reach_edge(self, is_over: Callable[[int], bool]) -> int | None:
@@ -133,35 +138,59 @@ class ResilientRounds(Rounds):
                     continue
                 self._session.switch()
                 self.is_seated = True
-                if edge == "enter":
-                    self._enter()
+                if edge != "switched":
+                    self._enter(goes_back=edge == "join")
             except Interrupted:
                 self.undo()
             else:
                 self._take_up_epoch()
 
     @_progress.label("transfer of state")
-    def _enter(self) -> None:
+    def _enter(self, goes_back: bool) -> None:
+        """Where state has no replica, all come in from outside the last plan, or none does."""
         plan = self._link.plan
         joiners = [joiner for _, joiner, _ in plan.transfers] if plan else []
-        _transfer.transfer(self._session, self.state, self.constraints)
+        on_entered = None
+        if self.snapshots and goes_back:
+            self.is_torn, self._undone = True, set()
+            on_entered = self.snapshots.restore(self.gather)
+        else:
+            _transfer.transfer(self._session, self.state, self.constraints)
         if joiners:
             self.last_join = self._link.next_step
         if self._session.seat in joiners:
             self.joined_at, self._undone = self.last_join, set()
         self.commit("enter", None)
+        if on_entered:
+            self.is_torn = False
+            on_entered()
 
-    def _snapshot(self, whole: bool) -> Snapshot | None:
-        return Snapshot(self.state, whole) if self._keeps_snapshots else None
+    def begin_update(self) -> None:
+        self._link.set_updating(True)
+
+    def end_update(self) -> None:
+        if self.constraints.updates_together:
+            self._link.set_updating(False)
+
+    @property
+    def goes_back(self) -> bool:
+        is_torn = self.is_torn or (self.constraints.updates_together and self.is_seated)
+        return self.snapshots is not None and is_torn
+
+    def note_torn(self) -> None:
+        self.is_torn = True
+
+    def _keep(self, whole: bool) -> UndoPoint | None:
+        return UndoPoint(self.state, whole) if self._can_undo else None
 
     def begin_step(self, whole: bool) -> None:
         _writes.forget()
-        self._at_edge, self._keeps_whole = self._snapshot(whole), whole
+        self._at_edge, self._keeps_whole = self._keep(whole), whole
         self._edge_step, self._first_node = self.next_step, _torch.tensors.next_node_number()
 
     def begin_run(self) -> None:
         self._session.rules.note_no_sync(False)
-        self._at_run = self._snapshot(whole=False)
+        self._at_run = self._keep(whole=False)
         self._begin_unchecked_calls()
 
     def forget_edge(self) -> None:
@@ -174,8 +203,8 @@ class ResilientRounds(Rounds):
         """Whether it has the state at the edge before this step."""
         return self._at_edge is not None and self._edge_step == step
 
-    def snapshot(self) -> Snapshot | None:
-        return self._snapshot(whole=False) if self._saves else None
+    def undo_point(self) -> UndoPoint | None:
+        return self._keep(whole=False) if self._saves else None
 
     def enter_block(self) -> None:
         self._session.rules.note_no_sync(False)
@@ -190,21 +219,21 @@ class ResilientRounds(Rounds):
         self._session.rules.check_later("none")
 
     def look_at_gradients(self, is_before_backward: bool) -> None:
-        for snapshot in filter(None, (self._at_edge, self._at_run)):
-            snapshot.look_at_gradients(is_before_backward)
+        for kept in filter(None, (self._at_edge, self._at_run)):
+            kept.look_at_gradients(is_before_backward)
 
     @property
     def may_have_garbage(self) -> bool:
         return self._session.delegated.stream_waits > self._stream_waits
 
     def go_back(self) -> None:
-        snapshot, self._at_edge = self._at_edge, None
-        if snapshot:
-            snapshot.restore(is_at_edge=True)
+        kept, self._at_edge = self._at_edge, None
+        if kept:
+            kept.restore(is_at_edge=True)
 
     @contextlib.contextmanager
     def back_at_edge(self) -> Iterator[None]:
-        present = Snapshot(self.state, self._keeps_whole) if self._at_edge else None
+        present = UndoPoint(self.state, self._keeps_whole) if self._at_edge else None
         if self._at_edge:
             self._at_edge.restore(is_at_edge=True)
         yield
@@ -253,7 +282,7 @@ class ResilientRounds(Rounds):
                 self.share_buffers()
             session.finish_work()
             self.leave_block()
-            ballot = sums()
+            ballot = sums() | (self.snapshots.news(round, detail) if self.snapshots else {})
             world = session.native.communicator(session.world)
             with session.waiting_in("vote", session.world):
                 tally = self._link.vote(world, round, detail, ballot, facts)
@@ -266,6 +295,8 @@ class ResilientRounds(Rounds):
                 raise
             tally = told
         self._at_run, self.next_step = None, self._link.next_step
+        if self.snapshots:
+            self.snapshots.on_commit(round, self.next_step or 0)
         if round == "step":
             self.forget_edge()
             if self._passes:
@@ -302,7 +333,7 @@ class ResilientRounds(Rounds):
             return self._switch()
         # The loop's body goes on as it stands, and its step will be dropped. What the callbacks of
         # the new epoch change belongs to the edge that it then goes back to.
-        present = Snapshot(self.state, self._keeps_whole)
+        present = UndoPoint(self.state, self._keeps_whole)
         self._at_edge.restore()
         self._switch_at_edge()
         present.restore()
@@ -320,9 +351,10 @@ class ResilientRounds(Rounds):
         """What the callbacks of the new epoch change stays."""
         self._at_edge = None
         self._switch()
-        self._at_edge = self._snapshot(self._keeps_whole)
+        self._at_edge = self._keep(self._keeps_whole)
 
     def _await_verdict(self) -> None:
+        self.finish_snapshot()
         if not self._failed and self.is_seated:
             # This worker never voted, so the round cannot have committed.
             with _progress.Waiting():
@@ -335,6 +367,8 @@ class ResilientRounds(Rounds):
         if self._link.plan is None or self._link.is_parting:
             # It must not act as rank 0 on its way to the edge.
             self.rank, self.is_seated = -1, False
+            # The others go back to a snapshot, so no save needs this state.
+            self.is_torn |= self.snapshots is not None and self._link.plan is None
 
     def go_back_alone(self) -> None:
         """As `undo`, with no halt to end the calls in flight."""
@@ -345,9 +379,9 @@ class ResilientRounds(Rounds):
 
     def _restore_run(self) -> None:
         self._session.abandon_work()
-        snapshot, self._at_run = self._at_run, None
-        if snapshot:
-            snapshot.restore()
+        kept, self._at_run = self._at_run, None
+        if kept:
+            kept.restore()
 
     def require_seat(self, what: str) -> None:
         if not self.is_seated:
@@ -406,6 +440,8 @@ class ResilientRounds(Rounds):
                 self.require_seat("the end of its loop")
             return False
         self._session.leave_loop()
+        if self.snapshots:
+            self.snapshots.free()
         if self._session.switch():
             self._take_up_epoch()
         if self.seat != 0:

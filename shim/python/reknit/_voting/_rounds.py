@@ -12,9 +12,10 @@ import torch.distributed as dist
 from reknit import _torch
 from reknit._distributed import _ddp, _mesh
 from reknit._distributed._group import BACKEND
+from reknit._snapshots._snapshots import Snapshots
 from reknit._state._constraints import Constraints
-from reknit._state._snapshot import Snapshot
 from reknit._state._state import State
+from reknit._state._undo import UndoPoint
 
 if TYPE_CHECKING:
     from reknit._native import Alert, Remark, Round, Sums
@@ -46,10 +47,36 @@ class Rounds:
         self.ranks, self.replica = self._layout.seats, self._layout.replica_of(self.seat)
         self.full_replicas = self.replicas = self._layout.replicas
         self.is_seated = True
+        # Under ``reknit run``, where some state has no replica.
+        self.snapshots: Snapshots | None = None
 
     def end_set_up(self, terms: dict[str, Any]) -> None:
         """`terms` are what a joiner must have alike."""
         self._pipelines = _torch.pipelines.Pipelines()
+
+    def fix_buckets(self) -> None:
+        for ddp in filter(_ddp.needs_fixed_buckets, _ddp.instances()):
+            _ddp.rebuild(ddp)
+
+    def is_repeat(self, step: int) -> bool:
+        """Whether it had committed before the job went back to a snapshot."""
+        return self.snapshots is not None and 0 <= step < self.snapshots.reached
+
+    def finish_snapshot(self) -> None:
+        """Before the state changes."""
+        if self.snapshots:
+            self.snapshots.finish()
+
+    def begin_update(self) -> None:
+        """Before the vote on a step whose update makes collectives."""
+
+    def end_update(self) -> None:
+        """No more of those will come."""
+
+    @property
+    def goes_back(self) -> bool:
+        """Whether an interruption after the commit point is undone too, by a snapshot."""
+        return False
 
     def gather(self, message: bytes, among_copies: bool = False) -> list[bytes]:
         """Every rank's message, or that of every rank which holds the same state as this one."""
@@ -87,7 +114,7 @@ class Rounds:
         """Whether no parameter or large tensor has been written to since."""
         return True
 
-    def snapshot(self) -> Snapshot | None:
+    def undo_point(self) -> UndoPoint | None:
         """The state as it stands, where a last save may have to go back to it."""
         return None
 
@@ -144,6 +171,9 @@ class Rounds:
 
     def undo(self) -> None:
         """Goes back to the round's entry, and on to the epoch that follows the fault."""
+
+    def note_torn(self) -> None:
+        """A step was interrupted after its commit point."""
 
     def undo_step(self, has_failed: bool) -> None:
         """Goes back to the step's edge. Unless it `has_failed`, all ranks have voted to drop it."""

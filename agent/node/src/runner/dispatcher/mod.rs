@@ -32,6 +32,7 @@ use super::exit_classifier::{ExitClassifier, last_words};
 use super::memory::Memories;
 use super::output::Tail;
 use super::process::Status;
+use super::snapshots::Snapshots;
 use super::stacks::{self, JobStacks};
 use super::watch::Watched;
 use super::workers::{Change, WorkerExit, Workers};
@@ -52,6 +53,7 @@ pub struct Dispatcher {
     workers: Workers,
     exit_classifier: ExitClassifier,
     memories: Memories,
+    snapshots: Snapshots,
     /// The workers that were started and have not ended, each with its shim's outbox.
     live: HashMap<WorkerId, Option<shims::Outbox>>,
     attempt: Option<Start>,
@@ -104,6 +106,7 @@ impl Dispatcher {
             workers,
             exit_classifier: ExitClassifier::new(job.seats),
             memories: Memories::default(),
+            snapshots: Snapshots::default(),
             live: HashMap::new(),
             attempt: None,
             tunnels,
@@ -311,6 +314,11 @@ impl Dispatcher {
                 let end = self.memories.give_pipe(epoch, name);
                 self.hand_over(worker, end);
             }
+            Output::GiveSlot(worker, seat, slot) => {
+                let memory = self.snapshots.give(seat, slot);
+                self.hand_over(worker, memory);
+            }
+            Output::DropSnapshots => self.snapshots.clear(),
             Output::GiveTunnel(worker, tunnel) => {
                 let end = UnixStream::pair().map(|(workers, agents)| {
                     let _ = self.tunnels.send((tunnel, agents.into()));

@@ -47,12 +47,14 @@ def _unsupported(names: Names, trainer: Any, model: Any) -> str | None:
         return release
     strategy, kinds = trainer.strategy, names.module("strategies")
     is_ddp = type(strategy) is kinds.DDPStrategy and strategy._start_method == "popen"
+    is_sharded = names.is_sharded(strategy)
     callbacks = {kind.__name__ for it in trainer.callbacks for kind in type(it).__mro__}
     takes_iterator = names.module("utilities.signature_utils").is_param_in_hook_signature
     features = {
         f"the strategy {type(strategy).__name__}": not (
-            is_ddp or type(strategy) is kinds.SingleDeviceStrategy
+            is_ddp or is_sharded or type(strategy) is kinds.SingleDeviceStrategy
         ),
+        "a tensor_parallel_size other than 1": is_sharded and strategy._tensor_parallel_size != 1,
         **{f"the callback {name}": name in callbacks for name in _OTHER_CALLBACKS},
         "a comm hook with a state": getattr(strategy, "_ddp_comm_state", None) is not None,
         "AsyncCheckpointIO": type(strategy.checkpoint_io).__name__ == "AsyncCheckpointIO",
@@ -67,7 +69,9 @@ def _unsupported(names: Names, trainer: Any, model: Any) -> str | None:
         return what
     if is_ddp and not dist.is_initialized():
         strategy.setup_environment()
+    elif is_sharded and not dist.is_initialized():
+        strategy._setup_distributed()
     workers = os.environ.get("LOCAL_WORLD_SIZE")
-    if not is_ddp and os.environ["WORLD_SIZE"] != "1":
+    if not (is_ddp or is_sharded) and os.environ["WORLD_SIZE"] != "1":
         return f'workers that each train alone (set strategy="ddp" and devices={workers})'
     return _fallback.other_job()

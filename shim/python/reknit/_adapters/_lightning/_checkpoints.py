@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ from ._metrics import Metrics
 from ._names import Names
 
 KEY, VERSION = "reknit", 1
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 class Checkpoints:
@@ -103,7 +108,7 @@ class Checkpoints:
 
         def file_exists(callback: Any, path: Any, trainer: Any) -> bool:
             free.difference_update([it for it in free if it[0] != loop.index])
-            if not exists(callback, path, trainer):
+            if not exists(callback, path, trainer) or self._is_from_before_going_back(path):
                 free.add((loop.index, str(path)))
             return not strategy.reduce_boolean_decision((loop.index, str(path)) in free, all=False)
 
@@ -114,14 +119,47 @@ class Checkpoints:
                 if is_at_hand and "optimizer_states" in checkpoint:
                     loop.saved(path, is_exact=False)
 
-        with swapped(self._kind, file_exists=file_exists), swapped(strategy, save_checkpoint=save):
+        usual = strategy.save_checkpoint
+
+        def save_together(
+            checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+        ) -> None:
+            self._write_together(
+                checkpoint, Path(path), lambda to: usual(checkpoint, to, storage_options)
+            )
+
+        saves = save_together if self._names.is_sharded(strategy) else save
+        with swapped(self._kind, file_exists=file_exists), swapped(strategy, save_checkpoint=saves):
             yield
 
-    def _write(self, checkpoint: dict[str, Any], path: str, options: Any = None) -> None:
+    def _is_from_before_going_back(self, path: Any) -> bool:
+        is_there = self._loop.is_repeat and os.path.exists(path)
+        return is_there and bool(os.path.getmtime(path) >= self._at.began)
+
+    def _write_together(
+        self, checkpoint: dict[str, Any], path: Path, write: Callable[[Path], None]
+    ) -> None:
+        """A sharded checkpoint is a folder. Its writing begins and ends with a collective."""
+        self._add_place(checkpoint)
+        is_main = self._trainer.strategy.is_global_zero
+        unfinished = path.with_name(f"_reknit-{self._loop.member.epoch}.part")
+        for stale in path.parent.glob("_reknit-*.part") if is_main else ():
+            _remove(stale)
+        write(unfinished)
+        if is_main:
+            old = path.rename(path.with_name("_reknit-old.part")) if path.exists() else None
+            unfinished.rename(path)
+            if old:
+                _remove(old)
+
+    def _add_place(self, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" in checkpoint:
             place = {"version": VERSION, "step": self._loop.index, "stage": self._at.stage}
             rest = {"code": self._code, "metrics": self._metrics.state_dict()}
             checkpoint[KEY] = json.dumps(place | rest)
+
+    def _write(self, checkpoint: dict[str, Any], path: str, options: Any = None) -> None:
+        self._add_place(checkpoint)
         writer = self._trainer.strategy.checkpoint_io
         if "://" in path:
             return writer.save_checkpoint(checkpoint, path, storage_options=options)  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +34,9 @@ class Fitting:
         self._pass, self._hooks = trainer.fit_loop.epoch_loop, names.module("trainer.call")
         self._seats, self._stack = _mesh.layout().replicas, contextlib.ExitStack()
         self._at = types.SimpleNamespace(stage="pass", is_over=False, versions=None)
+        self._at.began = time.time()
+        # No rank could save such a model alone, so a fit has only Lightning's own checkpoints.
+        self._is_sharded = names.is_sharded(trainer.strategy)
         self._ranks = Ranks(names, trainer)
         self._checkpoints = Checkpoints(names, trainer, self._at)
         # The rank's last micro-batch, which the hooks after an update are given.
@@ -63,7 +67,8 @@ class Fitting:
 
     def _run(self) -> None:
         trainer, fit, at = self._trainer, self._fit, self._at
-        if what := _fallback.own_state(trainer.lightning_module, *trainer.optimizers):
+        objects = trainer.lightning_module, *trainer.optimizers
+        if what := _fallback.own_state(*objects, may_be_sharded=self._is_sharded):
             _fallback.announce(what)
             return self._own_loop()  # type: ignore[no-any-return]
         self._open()
@@ -100,7 +105,8 @@ class Fitting:
         trainer, fit, at = self._trainer, self._fit, self._at
         module = trainer.lightning_module
         # reknit saves on SIGTERM, from wherever the loop is.
-        trainer._signal_connector.teardown()
+        if not self._is_sharded:
+            trainer._signal_connector.teardown()
         dist.broadcast_object_list(first := [int(os.environ.get("PL_GLOBAL_SEED", 0))])
         self._data = self._passes(seed := first[0])
         torch.set_grad_enabled(True)
@@ -116,8 +122,8 @@ class Fitting:
             {"position": at, **_state.attributes(self._names, trainer, callbacks)},
             seed=seed,
             commit="end" if self._commits_at_end else "call",
-            folder=self._checkpoints.folder(),
-            save=self._checkpoints.save_alone,
+            folder=None if self._is_sharded else self._checkpoints.folder(),
+            save=None if self._is_sharded else self._checkpoints.save_alone,
         )
         # A timer's attributes are readings of its own process's clock.
         declared = {name: it for name, it in callbacks.items() if hasattr(it, "time_elapsed")}

@@ -69,7 +69,7 @@ class Metrics:
         self._is_new, self._too_large = False, set[str]()
 
     def join(self, loop: FrameworkLoop) -> None:
-        self._loop = loop
+        self._loop, self._first = loop, self._capture()
         loop.add_part("metrics", self, before_vote=self._exchange)
         usual = self._kinds._ResultMetric.compute
 
@@ -160,8 +160,10 @@ class Metrics:
         """At an edge. A seat that has been empty keeps its sums, if they are of this epoch."""
         session, is_new, self._is_new = _session.current(), self._is_new, False
         present = [record for _, is_there, record in self._seats.values() if is_there]
-        if not (is_new and present and session):
+        if not (is_new and session):
             return
+        if not present:
+            return self._put(self._first)
         epoch, is_there, own = self._seats.get(session.seat, (-1, False, ""))
         for metric in self._modules.values():
             metric.reset()  # One that is too large is in no record.

@@ -13,6 +13,9 @@ class Names:
     def module(self, name: str) -> Any:
         return importlib.import_module(f"{self.package}.{name}")
 
+    def is_sharded(self, strategy: object) -> bool:
+        return type(strategy) is self.module("strategies").ModelParallelStrategy
+
     def of_fabric(self, name: str) -> Any:
         fabric = "lightning.fabric" if self.package == "lightning.pytorch" else "lightning_fabric"
         return importlib.import_module(f"{fabric}.{name}")

@@ -28,7 +28,8 @@ def spare_the_logs(names: Names) -> None:
     if _session.is_joiner():
         guard = names.of_fabric("utilities.rank_zero").rank_zero_only
         guard.rank = guard.rank or 1
-        names.module("strategies").DDPStrategy.set_world_ranks = lambda strategy: None
+        for kind in ("DDPStrategy", "ModelParallelStrategy"):
+            getattr(names.module("strategies"), kind).set_world_ranks = lambda strategy: None
 
 
 class Ranks:

@@ -13,7 +13,7 @@ from reknit._basics._errors import Stranded
 from reknit._distributed import _ddp
 
 from . import _codec, _gradients
-from ._state import State, Stateful, load_exactly, put_buffer
+from ._state import State, Stateful, load_exactly, put_buffer, state_of
 
 # A registered object with more tensor bytes than this is not copied outright at each step.
 SMALL_BYTES = 1 << 20
@@ -92,7 +92,7 @@ class _Kept:
     def __init__(self, name: str, target: Stateful, whole: bool) -> None:
         self._name, self._target = name, target
         encoder = _codec.Encoder()
-        self._description = encoder.encode(target.state_dict(), f"{name}.state_dict()")
+        self._description = encoder.encode(state_of(target), f"{name}.state_dict()")
         self._is_small = sum(tensor.nbytes for tensor in encoder.tensors) <= SMALL_BYTES
         self._values = [
             _Value(tensor, must_copy=whole or self._is_small) for tensor in encoder.tensors
@@ -118,7 +118,7 @@ def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class Snapshot:
+class UndoPoint:
     """With `whole`, parameters and optimizers are copied too."""
 
     def __init__(self, state: State, whole: bool) -> None:
