@@ -100,6 +100,13 @@ def test_a_layout_scales_in_and_grows_again(launch, alone, layout):
 
 
 @full
+def test_fsdp_over_all_ranks_matches_one_process_through_kills(launch, alone):
+    run = train(launch, ("train_fsdp.py", "dp=3", 3), kills=(kills := kills_for(3)))
+    assert_close(result(run), alone())
+    assert_only_the_killed_were_replaced(run, kills)
+
+
+@full
 @soak
 @pytest.mark.parametrize("layout", MAIN)
 def test_a_layout_repairs_bit_for_bit_on_gloo(launch, alone, layout):
@@ -165,6 +172,7 @@ def test_plan_shows_the_groups_before_and_after_a_loss():
     )
     lost = plan("--mesh", "dp=2,tp=2", "--lose", "1,3").stdout
     assert lost.endswith("no copy is left of seats 1, 3, so the job must restart\n")
+    assert plan("--mesh", "tp=2", "--lose", "1").stdout.endswith("goes back to a snapshot\n")
 
 
 def test_a_mesh_that_does_not_multiply_out_is_refused_with_the_arithmetic(launch):

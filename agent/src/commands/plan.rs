@@ -49,7 +49,9 @@ fn size(mesh: Mesh, plan: &GroupPlan) -> String {
 fn after_loss(mesh: Mesh, lost: &[Seat], plan: &GroupPlan) -> String {
     let list = |seats: &[Seat]| numbers("seat", &plain(seats));
     let outcome = if !plan.without_a_copy.is_empty() {
-        format!("no copy is left of {}, so the job must restart\n", list(&plan.without_a_copy))
+        let is_one_replica = mesh.replica_axis().group_of(Seat(0)).count() == 1;
+        let then = if is_one_replica { "goes back to a snapshot" } else { "must restart" };
+        format!("no copy is left of {}, so the job {then}\n", list(&plan.without_a_copy))
     } else if plan.members.is_empty() {
         "no replica is whole, so the job waits for a repair\n".to_owned()
     } else if plan.waiting.is_empty() {

@@ -14,11 +14,14 @@ use crate::script::{Reach, State};
 /// What a runner keeps, by seat and slot.
 pub(crate) type Memory = BTreeMap<(Seat, usize), (Part, State)>;
 
+/// What a worker tells the others before they go back.
+type Holdings = (Vec<Part>, Option<Commit>);
+
 /// What workers have sent one another.
 #[derive(Default)]
 pub(crate) struct Mail {
     arrived: BTreeSet<(RunId, SnapshotId, Seat)>,
-    held: BTreeMap<(RunId, Epoch, Seat), (Vec<Part>, Option<Commit>)>,
+    held: BTreeMap<(RunId, Epoch, Seat), Holdings>,
     parts: BTreeMap<(RunId, Epoch, SnapshotId, Seat), State>,
 }
 
