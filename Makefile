@@ -9,8 +9,8 @@ ON_SIM := REKNIT_TEST_DEVICE=sim
 BUILD_SIM := tests/scripts/simulated/build.py
 GPU ?= cuda
 # What is run again with its tensors on a device.
-ON_A_DEVICE := tests/recovery/test_recovery.py tests/backend/test_layouts.py
-FEW_ON_A_DEVICE := -k 'devices or healthy_device or every_point and repair or donors_die and repair or to_one or matches_one_process'
+ON_A_DEVICE := tests/recovery/test_recovery.py tests/backend/test_layouts.py tests/snapshots/test_lost_workers.py
+FEW_ON_A_DEVICE := -k 'devices or healthy_device or every_point and repair or donors_die and repair or to_one or matches_one_process or kill_anywhere and fsdp or during_the_copy'
 # More than there may be cores, since tests spend much of their time in waits.
 PYTEST := pytest -n 4 --dist worksteal
 NATIVE := Cargo.toml Cargo.lock pyproject.toml \

@@ -4,6 +4,7 @@ mod job;
 
 use job::{EXITED, KILLED, commit, decide, fault, holder, job, without};
 use reknit_policies::{Flaw, PolicyPlanner, check};
+use reknit_protocol::snapshots::Level;
 use reknit_protocol::{
     Action, Begin, Cause, Constraints, Decision, Event, Holder, Loss, NodeId, Obstacle, Plan,
     Planner, Policy, Rank, Seat, Time, Transfer, WorkerId,
@@ -198,4 +199,26 @@ fn no_state_moves_where_it_cannot_be_recovered_or_the_replicas_differ() {
         assert_eq!(planner.grow(&small, &[holder(0, 9)]), None);
         assert_eq!(decide(&mut planner, &plan, &[0], KILLED, 1), (Action::Stop, obstacles));
     }
+}
+
+#[test]
+fn all_go_back_to_a_snapshot_together_and_each_copy_lies_on_another_node() {
+    let own_state = Some(("why".into(), 8));
+    let found = Constraints { own_state, snapshots: Some(Level::Copied), ..Constraints::default() };
+    let (mut planner, first) = constrained(Action::Auto, found);
+    assert_eq!(decide(&mut planner, &first, &[7], KILLED, 1).0, Action::Repair);
+    let held = planner.before_restore(&first, &without(&first, &[6, 7]), commit());
+    assert_eq!(planner.grow(&held, &[holder(7, 70)]), None);
+    let restored = planner.grow(&held, &[holder(6, 60), holder(7, 70)]).unwrap();
+    assert_eq!(check(Some(&held), &restored), Ok(()));
+
+    let mut transfers = restored.transfers().to_vec();
+    transfers[1].donor = Seat(0);
+    let mixed = Plan { begin: Begin::AtEdge(transfers), ..restored.clone() };
+    assert_eq!(check(Some(&held), &mixed), Err(Flaw::PartlyRestored));
+
+    let mut on_one_node = restored;
+    on_one_node.blocks[1].node = on_one_node.blocks[0].node.clone();
+    on_one_node.members.iter_mut().for_each(|member| member.node = NodeId::new("a"));
+    assert_eq!(check(Some(&held), &on_one_node), Err(Flaw::BadCopy(Seat(0))));
 }

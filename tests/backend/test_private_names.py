@@ -178,6 +178,22 @@ def test_placements_can_be_described_and_made_again():
         assert made == placement and type(made) is type(placement)
 
 
+def test_a_shard_knows_its_place_in_the_whole(world):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    spread = distribute_tensor(torch.ones(2, 3), reknit.mesh("cpu"), [Shard(1)])
+    assert list(map(_torch.meshes.offsets_of, (spread, torch.ones(1)))) == [[0, 0], None]
+
+
+def test_zero_says_where_it_updates(world):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    for overlaps in (False, True):
+        weights = nn.Linear(1, 1).parameters()
+        zero = ZeroRedundancyOptimizer(weights, torch.optim.Adam, overlap_with_ddp=overlaps)
+        assert _torch.ddp.updates_in_a_hook(zero) == overlaps
+
+
 def test_fsdp_trains_on_after_a_backward_pass_that_was_cut_short(world):
     from torch.distributed.fsdp import fully_shard
 

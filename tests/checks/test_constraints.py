@@ -125,14 +125,10 @@ def test_a_restart_on_fewer_ranks_would_change_the_result_too(launch):
     assert "may depend on the number of ranks" in cluster["a"].events("decision")[-1]["reason"]
 
 
-POWER_SGD = """
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
-hook = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
-model.register_comm_hook(hook, power.powerSGD_hook)
-"""
-ZERO = """
-from torch.distributed.optim import ZeroRedundancyOptimizer
-state["optimizer"] = optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+LOCAL_SGD = """
+from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local
+hook = local.PostLocalSGDState(None, dist.group.WORLD, start_localSGD_iter=2)
+model.register_comm_hook(hook, local.post_localSGD_hook)
 """
 FSDP1 = """
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -151,12 +147,11 @@ optimizer.register_step_post_hook(lambda *_: next(batches))
 @pytest.mark.parametrize(
     ("set_up", "name"),
     [
-        (POWER_SGD, "PowerSGD"),
-        (ZERO, "ZeroRedundancyOptimizer"),
+        (LOCAL_SGD, "PostLocalSGD"),
         (FSDP1, "FSDP1"),
         (LOADER, "DataLoader"),
     ],
-    ids=["PowerSGD", "ZeRO", "FSDP1", "a loader"],
+    ids=["post-localSGD", "FSDP1", "a loader"],
 )
 def test_state_that_cannot_be_recovered_trains_until_a_fault(launch, tmp_path, set_up, name):
     saves = "" if name == "FSDP1" else f"checkpoint_dir={str(tmp_path / 'saved')!r}"
@@ -165,7 +160,7 @@ def test_state_that_cannot_be_recovered_trains_until_a_fault(launch, tmp_path, s
     assert "will end the job" in forecasts(run)[-1] and name in forecasts(run)[-1]
     assert run.actions() == ["stop"] and name in run.event("decision")["reason"]
     assert run.event("fault")["step"] in (3, 4)
-    if name in ("PowerSGD", "DataLoader"):
+    if name in ("PostLocalSGD", "DataLoader"):
         assert name in the_one_error(launch(script, ranks=2))
         assert len(checkpoints.names(tmp_path / "saved")) == 1
 

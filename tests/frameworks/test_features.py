@@ -122,6 +122,7 @@ def test_a_counter_of_micro_batches_keeps_the_job_from_scaling_in(launch):
 
 def test_a_lone_worker_of_lightning_goes_on_from_a_checkpoint_in_mid_epoch(launch):
     settings = {"ranks": 1, "arguments": {"val_check_interval": 6, "max_epochs": 2}}
-    run = fit(launch, "lightning", faults=[["forward", 3, 0]], **settings).finish()
+    flags = "--snapshot-memory off"
+    run = fit(launch, "lightning", flags=flags, faults=[["forward", 3, 0]], **settings).finish()
     assert run.actions() == ["restart"]
     Fitted(run).assert_equals(Fitted(fit(launch, "lightning", **settings).finish()))

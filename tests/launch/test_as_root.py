@@ -66,6 +66,25 @@ def test_a_kill_for_memory_is_told_from_another_kill(launch, confine):
     assert "was killed by the kernel for lack of memory" in run.stderr.split("root cause")[1]
 
 
+def test_snapshots_that_the_group_has_no_room_for_are_not_kept(launch, confine):
+    limit = 1200 << 20
+    enter = confine(
+        "memory",
+        {"memory.limit_in_bytes": limit, "memory.swappiness": 0},
+        {"memory.max": limit, "memory.swap.max": 0},
+    )
+    script = job("""
+        state["table"] = table = torch.nn.Module()
+        table.rows = torch.nn.Parameter(torch.ones(125 << 20), requires_grad=False)
+        for step in reknit.Job(state).steps(3):
+            with step:
+                work(step)
+                optimizer.step()
+    """)
+    said = launch(script, ranks=1, preexec_fn=enter).finish().event("alert")["message"]
+    assert "1 rank x 2 slots x 500.0 MiB = 1000.0 MiB, and its control group has" in said
+
+
 def test_a_separate_agent_knows_when_its_runners_whole_group_was_killed_for_memory(
     launch, confine, agent
 ):

@@ -17,6 +17,7 @@ MIRROR = SCRIPTS / "mirror.py"
 ADDED = {
     "REKNIT_JOINER",
     *(f"REKNIT_WORKER_{name}" for name in ("SOCKET", "ID", "SCRATCH", "PLANE", "SOURCES")),
+    *(f"REKNIT_WORKER_SNAPSHOT_{name}" for name in ("MEMORY", "EVERY")),
 }
 # The tests' own, and those that are made up anew for each run.
 OWN = {"TEST_MARK", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCHELASTIC_ERROR_FILE"}

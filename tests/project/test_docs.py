@@ -86,6 +86,7 @@ SCRIPTS = {
             with step:
                 work(step)
             <python 4>
+            <snapshots 0>
             <python 1>
         assert 2 < step.index < 999 and result.numel() == 1
         upload, folder = os.listdir, "."

@@ -15,7 +15,7 @@ from reknit._basics import _seeds
 from reknit._checkpoint._files import Part, merge
 from reknit._checkpoint._folder import Folder
 from reknit._distributed import _ddp
-from reknit._state import _codec
+from reknit._state import _codec, _image
 from reknit._state._state import State, load_exactly
 
 
@@ -290,7 +290,8 @@ def test_a_late_mark_leaves_later_epochs_alone_and_a_part_that_has_gone_is_misse
     folder = Folder(tmp_path, keep=None)
     folder.mark("job", 2)
     (state := State({"model": torch.nn.Linear(1, 1)})).survey()
-    Part(state, 0, {}, lambda: True).write(unfinished := folder.unfinished("job", "2-5"), 0)
+    image = _image.describe(state, for_checkpoints=True)
+    Part(image, 0, {}, lambda: True).write(unfinished := folder.unfinished("job", "2-5"), 0)
     folder.mark("job", 1)
     assert not folder.is_marked("job", 1)
     (unfinished / "__0_0.distcp").write_bytes(b"short")

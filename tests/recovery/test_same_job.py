@@ -110,7 +110,7 @@ def test_an_exception_after_the_block_is_no_break(launch, line):
             if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
                 {line}
         """)
-    run = launch(script, ranks=1, flags="--max-restarts 1").finish()
+    run = launch(script, ranks=1, flags="--max-restarts 1 --on-failure restart").finish()
     assert run.actions() == ["restart"] and run.event("fault")["stage"] == "training"
 
 

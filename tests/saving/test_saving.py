@@ -111,7 +111,8 @@ def test_the_only_copy_saves_although_it_hangs_in_native_code_and_the_job_restar
     # A mutex that is locked twice heeds no signal.
     hang = "wait(lambda: [ctypes.CDLL(None).pthread_mutex_lock(mutex) for _ in 'ab'])"
     before = 'mutex = ctypes.create_string_buffer(64); sys.argv[1:] = ["x"] * (os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")'  # noqa: E501
-    run = launch(loop(in_block=hang, before=before), ranks=1, flags="--hang-timeout 2s").finish()
+    flags = "--hang-timeout 2s --snapshot-memory off"
+    run = launch(loop(in_block=hang, before=before), ranks=1, flags=flags).finish()
     assert run.event("fault")["cause"] == "hung" and run.actions() == ["restart"]
     assert run.event("resumed")["step"] == 4
 
@@ -152,7 +153,7 @@ def test_a_job_with_checkpoints_restarts_until_that_leads_nowhere(launch):
             if step.index == 4:
                 os.kill(os.getpid(), signal.SIGKILL)
     """)
-    run = launch(script, ranks=1).finish(1)
+    run = launch(script, ranks=1, flags="--snapshot-memory off").finish(1)
     assert run.actions() == ["restart"] * 3 + ["stop"]
     assert "3 restarts in a row have led to no newer checkpoint" in run.stderr
     assert ["2 committed steps are lost" in it for it in alerts(run, "checkpoint")] == [True] * 3

@@ -7,6 +7,7 @@ import torch
 
 import checkpoints
 from harness import REKNIT, kill
+from small_jobs import the_one_error
 from training import at
 from unreplicated import RANKS, assert_same, commits, joiners, slots, steps_of, train
 
@@ -110,6 +111,11 @@ def test_a_signal_saves_zeros_last_step_although_its_update_has_collectives(laun
     assert run.finish(75).event("ended")["steps_lost"] == 0
     steps = run.event("ended")["step_on_disk"] + 2
     assert_same(train(launch, "zero", steps=steps, **settings).finish(), calm("zero", steps=steps))
+
+
+@full
+def test_fsdp_with_shares_of_two_sizes_is_one_error(launch):
+    assert "a multiple of 3 as its shards" in the_one_error(train(launch, "fsdp", shards=4))
 
 
 def test_a_damaged_snapshot_is_never_loaded(launch, calm):

@@ -197,11 +197,15 @@ fn seat_list(seats: &[Seat]) -> String {
 }
 
 /// As in "rank 2 (gpu-07, pid 4121)".
-pub fn who(Fault { holder, rank, pid, .. }: &Fault) -> String {
+pub fn who(Fault { holder, rank, pid, cause, .. }: &Fault) -> String {
     let pid = pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
     match rank {
         Some(rank) if rank.0 == holder.seat.0 => format!("rank {rank} ({}{pid})", holder.node),
         Some(rank) => format!("rank {rank} (seat {}, {}{pid})", holder.seat, holder.node),
+        // A survivor that has been set aside has no rank either.
+        None if matches!(cause, Cause::Stranded { .. }) => {
+            format!("the worker of seat {} ({}{pid})", holder.seat, holder.node)
+        }
         None => format!("the joiner for seat {} ({}{pid})", holder.seat, holder.node),
     }
 }

@@ -84,7 +84,8 @@ pub async fn rehearse(folder: &Path, steps: u64, show: &dyn Fn(&str)) -> Result<
     }
     show(&if has_differed {
         "a fault would change the result. Keep all that changes in training in the Job's dict, \
-         plain values in a reknit.Values. Give every rank the same dataset, take data and random \
+         plain values in a reknit.Values, and what differs by rank in per_rank. \
+         Give every rank the same dataset, take data and random \
          numbers inside the shard that uses them, and clip gradients only after the last shard. \
          A variable that only feeds a log does no harm; derive it from step.index to have it pass."
             .into()

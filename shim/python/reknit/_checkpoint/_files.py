@@ -290,9 +290,10 @@ def _read_once(
         is_same_cut = index["replica"] == facts["replica"]
         if not (is_same_cut or index["uniform"]):
             raise UsageError(
-                f"{folder} is of replicas cut as {index['replica'] or 'one seat'}, each part with "
-                f"state of its own, but they are now cut as {facts['replica'] or 'one seat'}; "
-                "resume it as it was cut, with any number of replicas, "
+                f"{folder} is of a model cut as {index['replica'] or 'one seat'} that is now cut "
+                f"as {facts['replica'] or 'one seat'}, but each rank has state of its own, as with "
+                "pipeline stages, ZeRO or BatchNorm; resume it as it was cut (dp_shard counts "
+                "the ranks that fully_shard or such state spans), "
                 "or read it with torch.distributed.checkpoint"
             )
         saved = _description(folder, index, place[0] if is_same_cut else 0)

@@ -97,6 +97,11 @@ class CallRules:
         """For a call across replicas."""
         if self._even_shares is not False or kind == "broadcast":
             return
+        if _torch.fsdp.is_gathering():
+            raise UsageError(
+                f"fully_shard spans {replicas} ranks or replicas, and each must compute as many "
+                f"shards as the others; give the Job a multiple of {replicas} as its shards"
+            )
         # A pipeline schedule has FSDP sync its gradients after the backward passes.
         if not (self._in_last_shard and (in_backward or _torch.fsdp.is_reducing())):
             raise UsageError(

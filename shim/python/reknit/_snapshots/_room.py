@@ -81,7 +81,8 @@ class Room:
         will take `to_come` more."""
         workers = self._workers
         need = workers * slots * size
-        total = f"{workers} ranks x {slots} slots x {_size(size)} = {_size(need)}"
+        ranks = "1 rank" if workers == 1 else f"{workers} ranks"
+        total = f"{ranks} x {slots} slots x {_size(size)} = {_size(need)}"
         if self._most is not None and need > self._most:
             return f"{total}, and --snapshot-memory allows {_size(self._most)}"
         own = _counts("/proc/self/status", 1024)

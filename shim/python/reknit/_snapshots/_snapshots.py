@@ -112,9 +112,9 @@ class Snapshots:
         self._affordable = level
         self._complaint = (
             f"snapshots stay on their own node, since with copies {reason}; "
-            "so a lost node means a restart"
+            "so a lost node's state is lost"
             if level
-            else f"no snapshots are kept in memory, since {reason}; so a lost rank means a restart"
+            else f"no snapshots are kept in memory, since {reason}; so a lost rank's state is lost"
         )
 
     def _complain(self, step: int) -> None:

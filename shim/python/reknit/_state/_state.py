@@ -75,7 +75,8 @@ class State:
             )
         if not isinstance(per_rank or {}, Mapping) or objects.keys() & (per_rank or {}):
             raise UsageError(
-                'per_rank takes a dict such as {"queue": queue}, of names that the state lacks'
+                'per_rank takes a dict such as {"queue": queue}, '
+                "whose names are not also in the Job's first dict"
             )
         objects, self.per_rank = {**objects, **(per_rank or {})}, list(per_rank or ())
         self.given = list(objects.values())

@@ -17,10 +17,19 @@ def among(modules: Iterable[nn.Module]) -> list[Any]:
     return [module for module in modules if fsdp and isinstance(module, fsdp.FSDPModule)]
 
 
+def _is_inside(function: str) -> bool:
+    frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 20)
+    return any(frame.f_code.co_name == function for frame, _ in frames)
+
+
 def is_reducing() -> bool:
     """Whether the collective that is being called is FSDP's reduction of gradients."""
-    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 20)
-    return any(frame.f_code.co_name == "foreach_reduce" for frame, _ in frames)
+    return _is_inside("foreach_reduce")
+
+
+def is_gathering() -> bool:
+    """Whether it is FSDP's gathering of parameters."""
+    return _is_inside("foreach_all_gather")
 
 
 def _groups(module: Any) -> list[Any]:

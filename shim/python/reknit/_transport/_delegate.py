@@ -42,7 +42,8 @@ _SIGNS_OF_A_LOSS = (
     *("system error", "async error", "operation failed"),
 )
 _SIGNS_OF_A_MISTAKE = "timed out", "invalid usage", "invalid argument", "out of memory"
-_BRIEFLY, _PEER_IS_LATE = timedelta(seconds=3), timedelta(seconds=1)
+# A worker waits so long for a halt before it raises an error of its own. Its peer outwaits that.
+_BRIEFLY, _PEER_IS_LATE = timedelta(seconds=3), timedelta(seconds=5)
 # By then the leader has given up any worker that has not answered its halt.
 _HALT_SECONDS = 10.0
 

@@ -391,7 +391,7 @@ class ResilientRounds(Rounds):
                     self._part()
                 if self._is_a_keeper():
                     self.save_alone()
-                self._link.give_up("stranded", f"the job went on without it in {what}")
+                self._link.give_up("stranded", f"it was set aside in the middle of {what}")
             os._exit(1)
 
     def give_up(self, reason: str) -> NoReturn:
