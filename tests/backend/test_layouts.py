@@ -100,6 +100,7 @@ def test_a_layout_scales_in_and_grows_again(launch, alone, layout):
 
 
 @full
+@soak
 def test_fsdp_over_all_ranks_matches_one_process_through_kills(launch, alone):
     run = train(launch, ("train_fsdp.py", "dp=3", 3), kills=(kills := kills_for(3)))
     assert_close(result(run), alone())

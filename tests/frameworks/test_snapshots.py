@@ -28,9 +28,8 @@ def test_lightning_with_fsdp_keeps_every_bit_and_its_checkpoints(launch):
     assert first.actions() == ["repair"] * 4 == ["repair"] * len(first.events("went_back"))
 
 
-@pytest.mark.parametrize(
-    "framework", [pytest.param("lightning", marks=pytest.mark.soak), "transformers"]
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
 def test_one_process_outlives_its_kills(launch, framework):
     faults = [["forward", 0, 0], ["update", 4, 0], ["evaluation", 6, 0], ["checkpoint", 9, 0]]
     hit, calm = (fit(launch, framework, ranks=1, dropout=0.2, faults=it) for it in (faults, []))

@@ -56,6 +56,7 @@ def test_each_node_in_turn_is_replaced_by_a_spare(launch, operator):
     assert [len(job[name].events("worker_started")) for name in "abcdef"] == [1, 1, 1, 1, 2, 1]
 
 
+@pytest.mark.soak
 def test_each_node_in_turn_is_rebooted(launch):
     job = sharded(launch, flags="--on-failure reboot --max-reboots-at-once 1")
 

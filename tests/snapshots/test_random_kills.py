@@ -8,7 +8,7 @@ import pytest
 
 from campaigns import MAX_IN_A_ROW, SEED
 from harness import kill
-from unreplicated import assert_same, bytes_in, joiners, steps_of, train
+from unreplicated import assert_same, bytes_in, commits, joiners, states, steps_of, train
 
 KILLS = int(os.environ.get("REKNIT_SNAPSHOT_KILLS", 8))
 # So wide that a copy takes a good part of a step.
@@ -28,7 +28,7 @@ def is_whole(run, kills):
 def test_campaign_of_kills_changes_no_bit_and_takes_no_more_memory(launch, kind):
     rng, killed, sizes = random.Random(SEED), set(), []
     run = train(launch, kind, **SETTINGS)
-    run.event("forecast")
+    run.until(lambda: any(line["step"] > 5 for line in commits(run)), "snapshots with no gradients")
 
     def victims():
         return sorted({event["pid"] for event in run.events("worker_started")} - killed)
@@ -44,4 +44,6 @@ def test_campaign_of_kills_changes_no_bit_and_takes_no_more_memory(launch, kind)
     assert set(run.finish().actions()) == {"repair"} and joiners(run) == KILLS
     assert max(event["steps_redone"] for event in run.events("went_back")) <= 1
     assert 0 < sizes[-1] <= 1.01 * max(sizes[: len(sizes) // 2 + 1])
+    own = sum(it.nbytes for s in states(run) for it in (*s["weights"], *s["moments"]))
+    assert sizes[-1] < 2.15 * own
     assert_same(run, train(launch, kind, steps=steps_of(run), **SETTINGS).finish())

@@ -24,6 +24,8 @@ OFF, LOCAL, COPIED = range(3)
 # The first word says that the rest is whole. It is cleared first, and set last.
 _WORD, _FIELDS = struct.Struct("<Q"), struct.Struct("<7Q")
 _STEPS_AT, _BODY_AT, _ALIGNMENT = 64, 4096, 64
+# Pages that are never written take no memory, so an outline may grow for free.
+_SLACK = 1 << 16
 
 
 class Header(NamedTuple):
@@ -98,9 +100,9 @@ class Slot:
     def begin(self, length: int) -> Tensor:
         """Gives up what it holds, and gives memory to write to."""
         os.pwrite(self._file, _WORD.pack(0), 0)
-        if self.size < _BODY_AT + length:
-            # Pages that are never written take no memory, so an outline may grow for free.
-            os.ftruncate(self._file, _BODY_AT + length + (1 << 16))
+        # It shrinks too, since only the first snapshots need to hold gradients.
+        if not 0 <= self.size - _BODY_AT - length <= 2 * _SLACK:
+            os.ftruncate(self._file, _BODY_AT + length + _SLACK)
         return self._body(length)
 
     def seal(self, header: Header) -> None:
