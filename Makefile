@@ -85,7 +85,7 @@ soak: .venv/built .venv/full .venv-oldest/built
 	$(ON_SIM) $(BIN)/pytest $(ON_A_DEVICE)
 	$(ON_GLOO) .venv-oldest/bin/pytest tests/recovery/test_recovery.py
 	.venv-oldest/bin/pytest tests/recovery/test_recovery.py tests/backend/test_layouts.py tests/saving/test_checkpoints.py \
-		tests/backend/test_delegated.py tests/frameworks/test_adapters.py
+		tests/backend/test_delegated.py tests/frameworks/test_adapters.py tests/snapshots/test_lost_workers.py
 
 # `make -j` runs several at once. An input that fails is left in build/fuzz.
 fuzz: $(FUZZ_TARGETS:%=fuzz-%) fuzz-state
