@@ -309,7 +309,10 @@ impl Runner {
             match order {
                 Order::Halt(epoch) => self.halt(epoch),
                 Order::Join(holder, place) => self.launch(holder, place, true),
-                Order::SetAside(worker) => self.set_aside(worker),
+                Order::SetAside(worker) => {
+                    self.set_aside(worker);
+                    self.tell_if_spent(worker);
+                }
                 Order::Lend { seat, to } => {
                     self.tell_leader(to, Notice::Lent(self.records.get(&seat).cloned()));
                 }

@@ -88,8 +88,15 @@ impl Runner {
             self.outputs.push_back(Output::Signal(worker, signal));
             self.outputs.push_back(Output::ToWorker(worker, ToWorker::Dismiss));
             self.clearing.iter_mut().for_each(|clearing| clearing.deadline = now + self.grace);
-        } else if !local.ending {
-            // The leader may die before it ends the workers, and the next would wait for them.
+        } else {
+            self.tell_if_spent(worker);
+        }
+    }
+
+    /// A worker that has saved can do no more. The leader may die before it ends that worker, and
+    /// the next would wait for it, as a member or as one that is set aside.
+    pub(super) fn tell_if_spent(&mut self, worker: WorkerId) {
+        if self.workers.get(&worker).is_some_and(|it| it.save == Save::Over && !it.ending) {
             let reason = "it has saved, for a restart or a stop".into();
             self.tell_leader(worker, Notice::Failed(Cause::Stranded { reason }));
         }

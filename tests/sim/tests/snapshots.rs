@@ -73,3 +73,15 @@ fn a_mix_of_parts_from_two_steps_is_caught() {
     };
     assert!((0..200).any(is_caught));
 }
+
+#[test]
+fn a_worker_that_has_saved_for_a_deposed_leader_is_replaced_when_its_node_returns() {
+    let seed = 9542;
+    let run = run(Scenario::with_snapshots(seed), seed);
+    let is_of_a_returned_worker = |event: &Event| {
+        matches!(event, Event::Fault { fault, .. }
+            if fault.rank.is_none() && matches!(fault.cause, Cause::Stranded { .. }))
+    };
+    assert!(run.events.iter().any(is_of_a_returned_worker));
+    assert_eq!(run.outcome, Outcome::Succeeded);
+}
