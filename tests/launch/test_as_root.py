@@ -36,18 +36,21 @@ def confine(launch):
         group.rmdir()
 
 
+def confine_memory(confine, limit):
+    return confine(
+        "memory",
+        {"memory.limit_in_bytes": limit, "memory.swappiness": 0},
+        {"memory.max": limit, "memory.swap.max": 0},
+    )
+
+
 def test_auto_heeds_a_cpu_quota(launch, confine):
     enter = confine("cpu", {"cpu.cfs_quota_us": 100_000}, {"cpu.max": "100000 100000"})
     assert launch("print('up')\n", ranks="auto", preexec_fn=enter).finish().stdout == "up\n"
 
 
 def test_a_kill_for_memory_is_told_from_another_kill(launch, confine):
-    limit = 200 << 20
-    enter = confine(
-        "memory",
-        {"memory.limit_in_bytes": limit, "memory.swappiness": 0},
-        {"memory.max": limit, "memory.swap.max": 0},
-    )
+    enter = confine_memory(confine, 200 << 20)
     run = launch(
         """
         import os, signal
@@ -67,12 +70,7 @@ def test_a_kill_for_memory_is_told_from_another_kill(launch, confine):
 
 
 def test_snapshots_that_the_group_has_no_room_for_are_not_kept(launch, confine):
-    limit = 1200 << 20
-    enter = confine(
-        "memory",
-        {"memory.limit_in_bytes": limit, "memory.swappiness": 0},
-        {"memory.max": limit, "memory.swap.max": 0},
-    )
+    enter = confine_memory(confine, 1200 << 20)
     script = job("""
         state["table"] = table = torch.nn.Module()
         table.rows = torch.nn.Parameter(torch.ones(125 << 20), requires_grad=False)
@@ -88,12 +86,7 @@ def test_snapshots_that_the_group_has_no_room_for_are_not_kept(launch, confine):
 def test_a_separate_agent_knows_when_its_runners_whole_group_was_killed_for_memory(
     launch, confine, agent
 ):
-    limit = 200 << 20
-    enter = confine(
-        "memory",
-        {"memory.limit_in_bytes": limit, "memory.swappiness": 0},
-        {"memory.max": limit, "memory.swap.max": 0},
-    )
+    enter = confine_memory(confine, 200 << 20)
     daemon = agent()
     # The kernel picks the runner first, which takes all the rest with it.
     hoarder = """
