@@ -21,7 +21,7 @@ FUZZ_SECONDS ?= 600
 FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=build/fuzz/$*- build/fuzz/$*
 FUZZ_TARGETS := $(notdir $(wildcard agent/fuzz/seeds/*))
 
-.PHONY: demo test test-full test-gpu lint bench bench-gpu soak fuzz fuzzer wheel
+.PHONY: demo test test-full test-deploy test-gpu lint bench bench-gpu soak fuzz fuzzer wheel
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,19 @@ test-full: .venv/built .venv/full .venv/tools .venv/cluster/bin/helm .venv-oldes
 		tests/backend/test_collectives.py tests/recovery/test_job.py
 	.venv-oldest/bin/$(PYTEST) tests/backend/test_layouts.py -k 'compiled or grows_again and (hsdp or inside)'
 	.venv-oldest/bin/$(PYTEST) tests/frameworks/test_adapters.py -k 'without_a_fault or every_bit'
+
+# Slurm, Kubernetes and systemd, each in containers of its own. It needs root, and 30 GB in DEPLOY_DIR.
+export DEPLOY_DIR ?= /var/tmp/reknit-deploy
+test-deploy: export PATH := $(PATH):/usr/sbin
+test-deploy: .venv/built .venv/cluster/bin/helm $(DEPLOY_DIR)/made wheel
+	tests/deploy/prepare.sh image $(DEPLOY_DIR)
+	$(BIN)/pytest tests/deploy
+
+$(DEPLOY_DIR)/made: tests/deploy/prepare.sh | .venv/built
+	apt-get update -qq
+	apt-get install -qq -y --no-install-recommends buildah debootstrap iproute2 runc >/dev/null
+	tests/deploy/prepare.sh roots $(DEPLOY_DIR)
+	@touch $@
 
 # These two use $(PYTHON) as it is, with reknit's wheel installed, and for the first also pytest.
 test-gpu:
@@ -135,7 +148,7 @@ lacking = $(foreach it,$1,$(if $(shell PATH="$$PATH:/usr/sbin" command -v $(firs
 .venv/cluster/bin/helm: | $(BIN)/uv
 	@command -v micromamba >/dev/null || { echo 'error: micromamba is needed, to install Kubernetes and Helm from conda-forge'; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/cluster --channel conda-forge \
-		kubernetes-server kubernetes-client kubernetes-helm
+		kubernetes-server kubernetes-node kubernetes-client kubernetes-helm
 
 .venv-oldest/built: $(NATIVE) $(shell find shim/python -name '*.py') | $(BIN)/uv
 	$(MAKE) wheel

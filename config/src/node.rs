@@ -9,18 +9,15 @@ use reknit_protocol::Timeouts;
 use crate::layers::Layers;
 use crate::rendezvous::ETCD_FILES;
 use crate::secrets::{self, credentials, pem};
-use crate::{Credentials, Error, Exporters, HealthConfig, JobSecret, Pod, Secret, rules, values};
+use crate::{Credentials, Error, Exporters, HealthConfig, JobSecret, Pod, TlsFiles, rules, values};
 
 pub(crate) const REBOOT_ACTIONS: [&str; 4] =
     ["reboot-command", "reboot-redfish", "reboot-webhook", "reboot-kubernetes"];
 const MIN_NODE_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// Certificates and keys are PEM text.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Etcd {
-    pub ca: Option<String>,
-    /// The client's certificate, and then its key.
-    pub identity: Option<Secret>,
+    pub files: TlsFiles,
     pub credentials: Option<Credentials>,
 }
 
@@ -39,6 +36,8 @@ pub struct NodeConfig {
     /// None where the user has no home, and has given none.
     pub state_dir: Option<PathBuf>,
     pub secret: JobSecret,
+    /// The Secret in Kubernetes that takes the place of `secret`.
+    pub kubernetes_secret: Option<String>,
     /// None to encrypt what leaves the machine.
     pub encrypt_data: Option<bool>,
     pub etcd: Etcd,
@@ -73,6 +72,7 @@ impl NodeConfig {
             health: HealthConfig::load(layers)?,
             state_dir: state_dir(layers),
             secret: JobSecret::load(layers)?,
+            kubernetes_secret: layers.get("kubernetes-secret", values::kubernetes_name)?,
             encrypt_data: secrets::encrypts_data(layers)?,
             etcd: etcd(layers)?,
             reboot: reboot(layers)?,
@@ -80,6 +80,10 @@ impl NodeConfig {
                 .path("boot-id-file")
                 .unwrap_or("/proc/sys/kernel/random/boot_id".into()),
         };
+        if config.kubernetes_secret.is_some() && config.exporters.pod.is_none() {
+            let problem = "it is for an agent in a pod; give --kubernetes too";
+            return Err(layers.refuse("kubernetes-secret", problem));
+        }
         for (name, time) in
             [("node-timeout", config.timeouts.node), ("store-timeout", config.timeouts.store)]
         {
@@ -100,22 +104,23 @@ pub(crate) fn state_dir(layers: &Layers<'_>) -> Option<PathBuf> {
 
 fn etcd(layers: &Layers<'_>) -> Result<Etcd, Error> {
     let conf = layers.get("rdzv-conf", values::key_values)?.unwrap_or_default();
+    let checked = |path: &str| pem(path).map(|_| path.to_owned());
     let [ca, cert, key] =
         ETCD_FILES.map(|(name, keys)| match keys.iter().find_map(|key| conf.get(*key)) {
             Some(path) if layers.given(name).is_none() => {
-                pem(path).map(Some).map_err(|problem| layers.refuse("rdzv-conf", problem))
+                checked(path).map(Some).map_err(|problem| layers.refuse("rdzv-conf", problem))
             }
-            _ => layers.get(name, pem),
+            _ => layers.get(name, checked),
         });
-    let identity = match (cert?, key?) {
-        (None, Some(_)) => return Err(layers.refuse("etcd-key", "give --etcd-cert with it")),
-        (cert, key) => cert.map(|cert| Secret(format!("{cert}\n{}\n", key.unwrap_or_default()))),
-    };
+    let files = TlsFiles { ca: ca?, cert: cert?, key: key? };
+    if files.key.is_some() && files.cert.is_none() {
+        return Err(layers.refuse("etcd-key", "give --etcd-cert with it"));
+    }
     let credentials = layers.get("etcd-auth-file", credentials)?;
     if credentials.as_ref().is_some_and(|credentials| credentials.user.is_none()) {
         return Err(layers.refuse("etcd-auth-file", "the file must hold USER:PASSWORD"));
     }
-    Ok(Etcd { ca: ca?, identity, credentials })
+    Ok(Etcd { files, credentials })
 }
 
 fn reboot(layers: &Layers<'_>) -> Result<Option<RebootAction>, Error> {

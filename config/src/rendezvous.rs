@@ -23,11 +23,12 @@ pub(crate) const ETCD_FILES: [(&str, [&str; 2]); 3] = [
 ];
 
 fn backend(layers: &Layers<'_>) -> Result<Backend, Error> {
-    let names = ["static", "c10d", "etcd", "etcd-v2"];
+    let names = ["static", "c10d", "etcd", "etcd-v2", "kubernetes"];
     Ok(match layers.get("rdzv-backend", |text| values::one_of("backend", text, &names))? {
         _ if layers.switch("standalone")? => Backend::Dynamic,
         None | Some("static") => Backend::Static,
         Some("c10d") => Backend::Dynamic,
+        Some("kubernetes") => Backend::Kubernetes,
         Some(_) => Backend::Etcd,
     })
 }
@@ -59,7 +60,23 @@ pub(crate) fn among_nodes(
         ));
     }
 
-    let (endpoints, has_https) = endpoints(layers, backend)?;
+    let (endpoints, has_https) = match backend {
+        Backend::Kubernetes => (Vec::new(), None),
+        _ => endpoints(layers, backend)?,
+    };
+    if backend == Backend::Kubernetes {
+        // The jobs of a namespace share one store.
+        let unnamed = || {
+            layers
+                .refuse("rdzv-id", "the kubernetes backend needs one, to name the job's ConfigMaps")
+        };
+        layers.get("rdzv-id", values::kubernetes_name)?.ok_or_else(unnamed)?;
+        if layers.given("rdzv-endpoint").is_some() {
+            remarks.push(
+                "--rdzv-endpoint is not contacted. The store is this pod's API server.".into(),
+            );
+        }
+    }
     let mut conf =
         Conf { layers, keys: layers.get("rdzv-conf", values::key_values)?.unwrap_or_default() };
     let is_https =
@@ -135,8 +152,8 @@ fn endpoints(layers: &Layers<'_>, backend: Backend) -> Result<(Vec<Address>, Opt
         let port = match (port, backend) {
             (Some(port), _) => port,
             (None, Backend::Static) => return Err(refuse("the static backend needs HOST:PORT")),
-            (None, Backend::Dynamic) => STORE_PORT,
             (None, Backend::Etcd) => ETCD_PORT,
+            (None, _) => STORE_PORT,
         };
         endpoints.push(Address { host, port });
     }

@@ -40,6 +40,23 @@ pub struct Logs {
     pub stderr_filters: Vec<String>,
 }
 
+/// For a supervisor that ends the whole job on exit code 2, and otherwise starts the node again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retries {
+    Left,
+    Spent,
+}
+
+impl Retries {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (used, allowed) = text
+            .split_once('/')
+            .ok_or_else(|| format!("`{text}` is not two numbers, as in 0/3"))?;
+        let (used, allowed) = (values::number(used.trim())?, values::number(allowed.trim())?);
+        Ok(if used < allowed { Self::Left } else { Self::Spent })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct RunConfig {
     pub program: Program,
@@ -74,6 +91,7 @@ pub struct RunConfig {
     pub shutdown_timeout: Duration,
     pub agent: Option<PathBuf>,
     pub agent_timeout: Duration,
+    pub retries: Option<Retries>,
     pub logs: Logs,
     /// The job is one trial of `reknit rehearse`.
     pub is_rehearsal: bool,
@@ -176,6 +194,7 @@ impl RunConfig {
             agent_timeout: layers
                 .get("agent-timeout", values::duration)?
                 .unwrap_or(Duration::from_secs(60)),
+            retries: layers.get("retries", Retries::parse)?,
             logs: logs(&layers)?,
             is_rehearsal: false,
             remarks,

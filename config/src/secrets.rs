@@ -27,7 +27,7 @@ impl fmt::Debug for Secret {
 }
 
 impl Secret {
-    fn new(text: &str) -> Result<Self, String> {
+    pub fn new(text: &str) -> Result<Self, String> {
         let advice = "make one with `openssl rand -hex 32`";
         let secret = Some(Self(text.trim().to_owned())).filter(|it| it.0.len() >= MIN_SECRET);
         secret.ok_or_else(|| format!("a secret has at least {MIN_SECRET} characters; {advice}"))
@@ -106,6 +106,31 @@ pub(crate) fn credentials(path: &str) -> Result<Credentials, String> {
     let (user, secret) =
         text.split_once(':').map_or((None, &*text), |(user, rest)| (Some(user.into()), rest));
     Ok(Credentials { user, secret: Secret(secret.to_owned()) })
+}
+
+/// The paths of a client's certificates, which may be rotated while a job runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TlsFiles {
+    pub ca: Option<String>,
+    pub cert: Option<String>,
+    pub key: Option<String>,
+}
+
+/// What those files hold, as PEM.
+#[derive(Debug, PartialEq, Eq)]
+pub struct TlsTexts {
+    pub ca: Option<String>,
+    /// The certificate, and then its key.
+    pub identity: Option<Secret>,
+}
+
+impl TlsFiles {
+    pub fn read(&self) -> Result<TlsTexts, String> {
+        let read = |path: &Option<String>| path.as_deref().map(pem).transpose();
+        let key = read(&self.key)?.unwrap_or_default();
+        let identity = read(&self.cert)?.map(|cert| Secret(format!("{cert}\n{key}\n")));
+        Ok(TlsTexts { ca: read(&self.ca)?, identity })
+    }
 }
 
 pub(crate) fn pem(path: &str) -> Result<String, String> {

@@ -89,6 +89,8 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
     "Kubernetes" {
         Node "kubernetes" "" "Post Events on this pod, and drain when it is to be deleted",
         Node "service-account" "DIR" "Its token and ca.crt [default: /var/run/secrets/kubernetes.io/serviceaccount]",
+        Node "kubernetes-secret" "NAME" "Take the job's secret from this Secret, which the first agent fills in",
+        Run "retries" "USED/ALLOWED" "How often this node was and may be started again. Exit with 2 also if the job fails with no retry left, and with 1 if only this node is refused",
         Node "termination-log" "FILE" "Write there how the job ended [default: /dev/termination-log with --kubernetes]",
     }
     "Reboot" {
@@ -118,7 +120,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
         Rendezvous "master-port" "PORT" "Its port [default: 29500, or on one node a free one]",
         Rendezvous "local-addr" "HOST" "This node's address, and the only one it listens on [default: the one that reaches the store]",
         Rendezvous "node-rank" "N" "This node's number, with the static backend [default: 0]",
-        Rendezvous "rdzv-backend" "NAME" "static, c10d, etcd or etcd-v2 [default: static]",
+        Rendezvous "rdzv-backend" "NAME" "static, c10d, etcd, etcd-v2 or kubernetes [default: static]",
         Rendezvous "rdzv-endpoint" "HOST:PORT" "The store, where the nodes meet; for etcd, a list",
         Rendezvous "rdzv-id" "ID" "The job's name [default: none, or on one node a random one]",
         Rendezvous "rdzv-conf" "KEY=VALUE,..." "join_timeout (600), last_call_timeout (30), is_host; for etcd, protocol and etcd_prefix",

@@ -125,6 +125,17 @@ pub(crate) fn numbers(text: &str) -> Result<Vec<u32>, String> {
     text.split(',').map(|item| number(item.trim())).collect()
 }
 
+/// A name for an object in Kubernetes, with room for a suffix.
+pub(crate) fn kubernetes_name(text: &str) -> Result<String, String> {
+    let is_label = |part: &str| {
+        let is_allowed = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || it == '-';
+        !part.is_empty() && part.trim_matches('-') == part && part.chars().all(is_allowed)
+    };
+    (text.len() <= 240 && text.split('.').all(is_label)).then(|| text.to_owned()).ok_or_else(|| {
+        format!("Kubernetes takes no name like `{text}`; use up to 240 lower-case letters and digits, with - or . between them")
+    })
+}
+
 pub(crate) fn port(text: &str) -> Result<u16, String> {
     text.parse().map_err(|_| format!("`{text}` is not a port from 0 to 65535"))
 }

@@ -9,6 +9,21 @@ groups:
         annotations:
           summary: Job {{ $labels.job_name }} has made no step for 15 minutes
           description: "Run `reknit status` and `reknit stacks` on one of its nodes. Raise this above the longest evaluation."
+      # It began, has not finished since, and no node tells of it. In a pod, kube-state-metrics says
+      # whether it has finished, so there the Job must have the job's name.
+      - alert: ReknitJobHasDied
+        expr: |
+          max by (job_name) (max_over_time(reknit_job_start_time_seconds[1h]))
+          unless on (job_name) reknit_job_start_time_seconds
+          unless max by (job_name) (max_over_time(reknit_job_finish_time_seconds[1h]))
+            >= max by (job_name) (max_over_time(reknit_job_start_time_seconds[1h]))
+          unless on (job_name) last_over_time(kube_job_complete{condition="true"}[1h]) == 1
+          unless on (job_name) last_over_time(kube_job_status_suspended[1h]) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Job {{ $labels.job_name }} has failed, or all of its nodes are gone
+          description: "The end of its log, or of its event log, says why."
       - alert: ReknitJobWaitsForSeats
         expr: max by (job_name) (reknit_holding) == 1
         for: 5m

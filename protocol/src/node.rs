@@ -121,6 +121,8 @@ pub enum Backend {
     /// The embedded store, on whichever host the endpoint names.
     Dynamic,
     Etcd,
+    /// The API server of the agent's own pod.
+    Kubernetes,
 }
 
 /// Where and how the nodes of a job meet. It holds no secret, so a runner may tell its agent.
@@ -130,7 +132,7 @@ pub struct Rendezvous {
     pub min_nodes: u32,
     pub max_nodes: u32,
     pub backend: Backend,
-    /// Never empty. Only etcd has more than one.
+    /// Only etcd has more than one. For Kubernetes, the agent fills it in.
     pub endpoints: Vec<Address>,
     /// For etcd: whether it speaks TLS, and what its keys begin with.
     pub https: bool,

@@ -221,10 +221,24 @@ def test_a_node_listens_only_at_its_local_addr(launch):
 
 @pytest.fixture
 def controller():
-    """A stand-in for a Redfish controller or a webhook. It refuses a path that has "no" in it."""
+    """System 1 says nothing of itself. The others list what they allow, in Redfish's two ways."""
     requests = []
 
+    def system(**action):
+        return {"Actions": {"#ComputerSystem.Reset": action}}
+
+    resources = {
+        "/cycles": system(target="/cycle", **{"@Redfish.ActionInfo": "/info"}),
+        "/info": {"Parameters": [{"Name": "ResetType", "AllowableValues": ["On", "PowerCycle"]}]},
+        "/only-off": system(**{"ResetType@Redfish.AllowableValues": ["On", "ForceOff"]}),
+    }
+
     class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path in resources else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(resources.get(self.path)).encode())
+
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append((self.path, self.headers["Authorization"], body))
@@ -273,6 +287,29 @@ def test_a_reboot_goes_to_redfish_or_a_webhook_and_one_that_fails_is_repaired_in
     ]
     [note] = job.folder.glob("state-*/reboot-*.json")
     assert note.parent.name == "state-d" and json.loads(note.read_text())["block"] == 3
+
+
+def test_redfish_is_asked_only_for_a_restart_that_it_allows(launch, controller):
+    url, requests = controller
+    job = Cluster(launch, 3, "--on-failure reboot --max-restarts 9").script(WAIT)
+    job.start_in_order("a")
+    job.start("b", "--reboot-redfish", f"{url}/only-off")
+    job.start("c", "--reboot-redfish", f"{url}/cycles")
+    for tries, name in enumerate("bc"):
+        job[name].said(f"try {tries}")
+        kill(job[name].pid(tries + 1))
+    assert job["c"].until(lambda: requests, "it") == [("/cycle", None, {"ResetType": "PowerCycle"})]
+    assert 'allows no restart, only ["On","ForceOff"]' in job.event("reboot_failed")["message"]
+
+
+def test_with_retries_the_exit_code_is_2_only_if_the_whole_job_should_end(launch):
+    job = Cluster(launch, 2, "--retries 1/1").script(WAIT)
+    job.start_in_order("a")
+    assert "the leader refuses" in job.start("b", "--max-restarts", 7).finish(1).stderr
+    job.start("b", "--retries", "0/1").said("up")
+    kill(job["b"].pid(1))
+    job["b"].finish(1)
+    assert "no retry left" in job["a"].finish(2).stderr
 
 
 @full

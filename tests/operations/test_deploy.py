@@ -1,4 +1,4 @@
-"""The Helm chart, and the examples for Kubeflow and Slurm."""
+"""The Helm chart, and the examples for Kubeflow and Slurm, on stand-ins. See tests/deploy."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import yaml
 
 from cluster import Network, free_port
 from harness import BIN, DEPLOY, read_lines, wait_until
-from kubernetes import NAMESPACE, Kubernetes, Pod, render
+from kubernetes import NAMESPACE, Kubernetes, render
 
 full = pytest.mark.full
 
@@ -32,7 +32,7 @@ SIZE = "import os\nprint('rank', os.environ['RANK'], 'of', os.environ['WORLD_SIZ
 
 @pytest.fixture
 def kubernetes(launch):
-    network = Network(["api", "store", "n0", "n1", "n2", "n3"])
+    network = Network(["api", "n0", "n1", "n2", "n3"])
     try:
         yield Kubernetes(launch, network)
     finally:
@@ -42,9 +42,15 @@ def kubernetes(launch):
 @full
 def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, kubernetes):
     kubectl, work = kubernetes.kubectl, launch.folder
-    for values in [{}, {"nodes": 1}, {"spares": 1, "store": {"etcdEndpoints": ["a:2379"]}}]:
+    stores = [{"etcdEndpoints": ["a:2379"]}, {"statefulSet": True}]
+    for values in [{}, {"nodes": 1}, *({"spares": 1, "store": store} for store in stores)]:
         kubectl("apply", "--dry-run=server", "-f", "-", text=render("other", **values))
-    for wrong in [{"saveSeconds": "2m"}, {"node": 4}, {"minNodes": 3}]:
+    for wrong in [
+        {"saveSeconds": "2m"},
+        {"node": 4},
+        {"minNodes": 3},
+        {"config": {"rdzv_id": "A"}},
+    ]:
         with pytest.raises(subprocess.CalledProcessError):
             render("other", **wrong)
     config = {"script": str(launch.script(TRAINER)), "nproc_per_node": 1, "node_timeout": "30s"}
@@ -53,6 +59,8 @@ def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, ku
     account = f"--as=system:serviceaccount:{NAMESPACE}:gpt"
     for beyond in (
         "get secrets",
+        "get secrets/gpt-config",
+        "create configmaps",
         "delete pods",
         "list pods",
         "get nodes",
@@ -60,11 +68,7 @@ def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, ku
     ):
         assert kubectl("auth", "can-i", *beyond.split(), account, check=False) == "no"
 
-    hosts = f"127.0.0.1 localhost\n{kubernetes.network.address('store')} gpt-store"
-    Pod(kubernetes, kubernetes.get("sts", "gpt-store")["spec"]["template"], "store").start(
-        hosts, work
-    )
-    first, second = (kubernetes.schedule(at, f"n{at}").start(hosts, work) for at in (0, 1))
+    first, second = (kubernetes.schedule(at, f"n{at}").start(work) for at in (0, 1))
     for pod in (first, second):
         agent = pod.containers["agent"]
         agent.until(lambda agent=agent: "cannot be watched" in agent.stderr, "a refused token")
@@ -83,10 +87,10 @@ def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, ku
     def drill(*words):
         return first.execute(BIN / "reknit", "drill", *words, "--yes", "--expect-size", "same")
 
-    def replace(pod, node):
+    def replace(pod, index):
         assert "stopped on this node by SIGTERM" in pod.finish(75)
-        (pod := kubernetes.schedule(1, node)).rotate_token()
-        return pod.start(hosts, work)
+        (pod := kubernetes.schedule(index, f"n{index}")).rotate_token()
+        return pod.start(work)
 
     def logged(kind):
         return [e for e in read_lines(first.folder / "shared/events.jsonl") if e["event"] == kind]
@@ -94,12 +98,12 @@ def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, ku
     drill("kill", "--node", "n1/1").finish()
     redone = [line for line in trainer.printed() if not line["committed"]]
     kubectl("delete", "pod", second.name, "--wait=false")
-    third = replace(second, "n2")
+    third = replace(second, 2)
     wait_until(lambda: logged("joined")[1:], "the new pod's entry")
     assert [line for line in trainer.printed() if not line["committed"]] == redone
 
-    reboot = drill("reboot", "--node", "n2/1", "--expect-action", "reboot")
-    fourth = replace(third, "n3")
+    reboot = drill("reboot", "--node", "n2/2", "--expect-action", "reboot")
+    fourth = replace(third, 3)
     reboot.finish()
     assert kubernetes.get("node", "n2")["metadata"]["labels"] == {"reknit/needs-reboot": "true"}
     (work / "stop").touch()
@@ -110,16 +114,38 @@ def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, ku
     told = [(event["reason"], event["type"], event["involvedObject"]["name"]) for event in events]
     assert told.count(("Fault", "Warning", second.name)) == 1
     assert ("NodeDraining", "Normal", second.name) in told
-    wait_until(
-        lambda: kubernetes.get("job", "gpt")["status"].get("succeeded") == 2, "the Job", every=0.5
+    kubectl("wait", "job/gpt", "--for", "condition=SuccessCriteriaMet", "--timeout", "3m")
+
+
+@full
+def test_the_chart_passes_its_values_on_and_keeps_a_webhooks_url_in_a_secret():
+    def objects(**values):
+        return {it["kind"]: it for it in yaml.safe_load_all(render("gpt", **values)) if it}
+
+    def trainer(**values):
+        return objects(**values)["Job"]["spec"]["template"]["spec"]["containers"][0]
+
+    assert "t0ken" not in render("gpt", config={"webhook": "http://localhost/t0ken"})
+    assert trainer()["resources"] == {"requests": {"memory": "2Gi"}}
+    own = {"resources": {"limits": {"memory": "9Gi"}}, "capabilities": ["IPC_LOCK"]}
+    assert trainer(trainer=own)["resources"] == own["resources"]
+    assert trainer(trainer=own)["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    marks = {"labels": {"a": "1"}, "annotations": {"b": "2"}, "podAnnotations": {"c": "3"}}
+    job = objects(runtimeClassName="nvidia", hostNetwork=True, **marks)["Job"]
+    pod = job["spec"]["template"]
+    assert job["metadata"]["labels"]["a"] == pod["metadata"]["labels"]["a"] == "1"
+    assert (job["metadata"]["annotations"], pod["metadata"]["annotations"]["c"]) == (
+        {"b": "2"},
+        "3",
     )
+    assert (pod["spec"]["runtimeClassName"], pod["spec"]["hostNetwork"]) == ("nvidia", True)
+    assert "StatefulSet" not in objects() and "NetworkPolicy" in objects()
 
 
 def test_the_command_for_kubeflow_meets_by_the_variables_that_it_sets(launch):
-    job = yaml.safe_load((DEPLOY / "kubeflow/pytorchjob.yaml").read_text())
-    pod = job["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]
-    name, *words, _ = pod["containers"][0]["command"]
-    words += ["--state-dir=state", launch.script(SIZE)]
+    _, job = yaml.safe_load_all((DEPLOY / "kubeflow/trainjob.yaml").read_text())
+    name, *words, _ = job["spec"]["trainer"]["command"]
+    words.append(launch.script(SIZE))
     env = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "1", "PET_MASTER_ADDR": "localhost"}
     env |= {"PET_MASTER_PORT": str(free_port())}
     runs = [launch.command(BIN / name, *words, env=env | {"PET_NODE_RANK": n}) for n in "01"]
@@ -136,7 +162,7 @@ def test_the_batch_script_needs_no_address(launch):
     for name, text in {"srun": srun, "hostname": "#!/bin/sh\necho localhost\n"}.items():
         launch.script(text, f"bin/{name}").chmod(0o755)
     env = {"PATH": f"{launch.folder / 'bin'}:{BIN}:{os.environ['PATH']}"}
-    env |= {"SLURM_JOB_ID": str(os.getpid()), "SLURM_JOB_NUM_NODES": "2"}
+    env |= {"SLURM_JOB_ID": str(os.getpid()), "SLURM_JOB_NUM_NODES": "2", "SLURMD_NODENAME": "a"}
     words = ["bash", DEPLOY / "slurm/train.sbatch", "--nproc-per-node", 1, launch.script(SIZE)]
     run = launch.command(*words, env=env).finish()
     assert "rank 0 of 2" in run.stdout and "rank 1 of 2" in run.stdout

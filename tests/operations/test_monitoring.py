@@ -76,6 +76,18 @@ def test_http_only_reads_and_outlasts_silent_clients(launch, agent):
     assert "cannot listen" in launch(PLAIN, flags=f"--http {address}").finish(2).stderr
 
 
+def test_a_job_that_prometheus_scrapes_waits_to_tell_it_that_it_has_finished(launch):
+    run = launch(PLAIN, ranks=1, flags="--http 0 --rdzv-id j")
+    run.said("up")
+    address, header = http_address(run), {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
+    assert "job_finish_time" not in get(address, "/metrics", headers=header)[1]
+    run.process.terminate()
+    run.until(lambda: "waiting for Prometheus" in run.stderr, "the wait")
+    metrics = get(address, "/metrics", headers=header)[1]
+    assert 'reknit_job_finish_time_seconds{job_name="j"}' in metrics
+    run.finish(75)
+
+
 def test_a_webhook_is_tried_again_and_gets_the_end(launch, hook):
     hook.codes = [503, 200, 400]
     token = launch.secret("a-token\n", "token")
@@ -217,7 +229,8 @@ def test_markup_stays_text_in_the_metrics_in_top_and_in_the_report(launch, opera
     assert f"node_name={json.dumps(MARKUP)}" in metrics
     dashboard = (DEPLOY / "grafana/dashboard.json").read_text()
     used = re.findall(r"reknit_\w+", dashboard + (DEPLOY / "prometheus/alerts.yaml").read_text())
-    assert set(used) <= set(re.findall(r"^reknit_\w+", metrics, re.M))
+    served = re.findall(r"^reknit_\w+", metrics, re.M)
+    assert set(used) - set(served) == {"reknit_job_finish_time_seconds"}
 
     def tmux(*words):
         command = ["tmux", "-u", "-f", "/dev/null", "-S", run.tmp / "tmux", *words]
@@ -262,6 +275,7 @@ def test_each_alert_fires_on_its_trouble_and_the_dashboards_queries_parse(tmp_pa
     alerts = DEPLOY / "prometheus/alerts.yaml"
     calm = {
         "step_age_seconds": 1,
+        "job_start_time_seconds": 5,
         "holding": 0,
         "ranks": 4,
         "seats": 4,
@@ -274,9 +288,13 @@ def test_each_alert_fires_on_its_trouble_and_the_dashboards_queries_parse(tmp_pa
         'computing_seconds,seat="1"': 1,
         'computing_seconds,seat="2"': 1,
     }
+    gone = {"job_start_time_seconds": "5x10 stale _"}
+    ends = [{"job_finish_time_seconds": "_x9 6 stale _"}, {'kube_job_complete,condition="true"': 1}]
+    ends.append({"kube_job_status_suspended": 1})
     troubles = {
         None: {},
         "ReknitJobStandsStill": {"step_age_seconds": "0+60"},
+        "ReknitJobHasDied": gone | {"job_finish_time_seconds": "4x5 stale _"},
         "ReknitJobWaitsForSeats": {"holding": 1},
         "ReknitJobBelowFullSize": {"ranks": 3},
         "ReknitFaultsAreFrequent": {'faults_total,cause="killed"': "0+1"},
@@ -290,8 +308,9 @@ def test_each_alert_fires_on_its_trouble_and_the_dashboards_queries_parse(tmp_pa
 
     def case(alert, trouble):
         series = [(*name.partition(","), value) for name, value in (calm | trouble).items()]
+        series = [(re.sub("^(?!kube)", "reknit_", name), *rest) for name, *rest in series]
         inputs = [
-            {"series": f'reknit_{name}{{job_name="j",{label}}}', "values": f"{value}x60"}
+            {"series": f'{name}{{job_name="j",{label}}}', "values": f"{value}x60"}
             for name, _, label, value in series
         ]
         firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
@@ -300,6 +319,7 @@ def test_each_alert_fires_on_its_trouble_and_the_dashboards_queries_parse(tmp_pa
         return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
 
     cases = {"rule_files": [str(alerts)], "tests": [case(*pair) for pair in troubles.items()]}
+    cases["tests"] += [case(None, gone | end) for end in ends]
     (tmp_path / "cases.yaml").write_text(yaml.safe_dump(cases))
     promtool("test", "rules", tmp_path / "cases.yaml")
 

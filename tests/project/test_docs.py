@@ -1,5 +1,6 @@
 """The manual: its links lead somewhere, and its snippets run as they are written."""
 
+import base64
 import os
 import re
 import shlex
@@ -240,7 +241,8 @@ def test_the_drill_can_be_planned(launch, operator):
 @pytest.mark.full
 def test_the_chart_takes_the_values():
     objects = render("gpt", **yaml.safe_load(snippets("yaml")["kubernetes 0"]))
-    assert '"claimName":"saved"' in objects and "/app/train.py" in objects
+    config = base64.b64decode(re.search('job.yaml: "(.*)"', objects)[1])
+    assert '"claimName":"saved"' in objects and b"/app/train.py" in config
 
 
 @pytest.mark.full

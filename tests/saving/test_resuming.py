@@ -10,11 +10,13 @@ import types
 
 import pytest
 import torch
+from torch.distributed.checkpoint.planner import WriteItemType
 
 import checkpoints
 import reknit
 from harness import kill, wait_until
 from reknit._checkpoint import _files, _locks
+from reknit._torch.checkpoints import unpickle
 from small_jobs import alerts, job, the_one_error
 
 full = pytest.mark.full
@@ -212,3 +214,15 @@ def test_a_job_whose_script_names_a_new_folder_each_time_keeps_its_first(launch)
     assert run.events("joined") and run.event("resumed")["step"] == 4
     assert len(list(run.folder.glob("saved-*"))) == 1
     assert "the job keeps its first" in alerts(run, "checkpoint")[0]
+
+
+def test_an_enum_is_read_as_debian_12s_python_pickles_it_and_no_other_attribute_is(tmp_path):
+    def read(kind, name):
+        attribute = type("Attribute", (), {"__reduce__": lambda _: (getattr, (kind, name))})
+        (tmp_path / "file").write_bytes(pickle.dumps(attribute()))
+        return unpickle(tmp_path / "file")
+
+    assert read(WriteItemType, "TENSOR") is WriteItemType.TENSOR
+    for kind, name in [(WriteItemType, "__class__"), (torch.Size, "count")]:
+        with pytest.raises(pickle.UnpicklingError, match="asks for the attribute"):
+            read(kind, name)

@@ -4,7 +4,6 @@ kubelet that runs each container of a pod in PID and mount namespaces of its own
 import base64
 import json
 import re
-import shlex
 import subprocess
 
 import yaml
@@ -95,9 +94,9 @@ class Pod:
         self.address, self.containers = kubernetes.network.address(place), {}
         for volume in pod["spec"].get("volumes", []):
             (folder := self.folder / volume["name"]).mkdir(parents=True)
-            if "configMap" in volume:
-                for name, text in kubernetes.get("cm", volume["configMap"]["name"])["data"].items():
-                    (folder / name).write_text(text)
+            if secret := volume.get("secret"):
+                for name, text in kubernetes.get("secret", secret["secretName"])["data"].items():
+                    (folder / name).write_bytes(base64.b64decode(text))
             elif "projected" in volume:
                 (folder / "ca.crt").write_text(kubernetes.ca.read_text())
                 (folder / "token").write_text("expired")
@@ -111,9 +110,6 @@ class Pod:
 
     def value(self, variable):
         source = variable.get("valueFrom", {})
-        if secret := source.get("secretKeyRef"):
-            data = self.kubernetes.get("secret", secret["name"])["data"]
-            return base64.b64decode(data[secret["key"]]).decode()
         if "fieldRef" not in source:
             return variable["value"]
         found = self.pod | {"status": {"podIP": self.address}}
@@ -121,7 +117,7 @@ class Pod:
             found = found[quoted or plain]
         return found
 
-    def start(self, hosts, cwd):
+    def start(self, cwd):
         spec, kubernetes = self.pod["spec"], self.kubernetes
         api = {"KUBERNETES_SERVICE_HOST": kubernetes.address, "KUBERNETES_SERVICE_PORT": str(PORT)}
         for container in spec.get("initContainers", []) + spec["containers"]:
@@ -137,7 +133,6 @@ class Pod:
                     f"mkdir -p /run{top}/up /run{top}/work",
                     f"mount -t overlay -o {layers} none {top}",
                 ]
-            lines.append(f"echo {shlex.quote(hosts)} > /etc/hosts")
             for mount in container["volumeMounts"]:
                 (folder := self.folder / mount["name"]).mkdir(parents=True, exist_ok=True)
                 lines += [
@@ -171,6 +166,8 @@ class Pod:
         """Waits for both containers, tells the API server, and gives the termination message."""
         self.containers["trainer"].finish(code)
         self.containers["agent"].finish(0)
-        status = json.dumps({"status": {"phase": "Failed" if code else "Succeeded"}})
+        ended = [{"name": "trainer", "state": {"terminated": {"exitCode": code}}}]
+        phase = "Failed" if code else "Succeeded"
+        status = json.dumps({"status": {"phase": phase, "containerStatuses": ended}})
         self.kubernetes.kubectl("patch", "pod", self.name, "--subresource", "status", "-p", status)
         return (self.folder / "shared/last-word").read_text()

@@ -4,8 +4,8 @@ use std::io;
 
 use reknit_protocol::Outcome;
 
-const FAILED: u8 = 1;
-const WRONG_CALL: u8 = 2;
+pub const FAILED: u8 = 1;
+pub const WRONG_CALL: u8 = 2;
 /// `EX_TEMPFAIL`: nothing is wrong with the job, and it can be started again.
 const STOPPED: u8 = 75;
 /// As a shell tells of SIGINT.

@@ -1,9 +1,13 @@
 //! The HTTP client for etcd, Kubernetes, webhooks, probes and reboot actions.
 
 use std::error::Error;
+use std::time::Duration;
 
 use reknit_config::{Credentials, Secret};
 use reqwest::{Certificate, Client, Identity, RequestBuilder, Response};
+
+/// How long a request may take that no recovery waits for.
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// It goes only where it is told: through no proxy, and after no redirect.
 pub fn client(https: bool, ca: Option<&str>, identity: Option<&Secret>) -> Result<Client, String> {

@@ -7,7 +7,7 @@ use reknit_network::peers::{Pipe, Service, Trust};
 use reknit_protocol::{Address, Revision};
 
 use super::server::{Answer, Request};
-use super::{Entry, Error, PATIENCE, Store, WATCH_FOR, check_size};
+use super::{Entry, Error, PATIENCE, Store, WATCH_FOR};
 
 pub struct EmbeddedStore {
     address: Address,
@@ -70,7 +70,7 @@ impl Store for EmbeddedStore {
         expected: Option<Revision>,
         value: &[u8],
     ) -> Result<Revision, Error> {
-        check_size(value)?;
+        Self::check_size(value)?;
         let written = self.ask(&Request::Swap(key.into(), expected, value.to_vec())).await?;
         written.map(|entry| entry.revision).ok_or_else(|| Error::Away("it gave no revision".into()))
     }

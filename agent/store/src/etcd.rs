@@ -7,19 +7,22 @@ use std::cell::{Cell, RefCell};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use reknit_config::{Credentials, Etcd};
+use reknit_config::{Credentials, Etcd, TlsFiles, TlsTexts};
 use reknit_network::http;
 use reknit_protocol::{Address, Revision};
 use reqwest::{Client, Response, StatusCode};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::{Entry, Error, MAX_VALUE, PATIENCE, Store, WATCH_FOR, check_size};
+use super::{Entry, Error, MAX_VALUE, PATIENCE, Store, WATCH_FOR};
 
 const MAX_ANSWER: usize = 2 * MAX_VALUE;
 
 pub struct EtcdStore {
-    client: Client,
+    /// With the certificates that it was made from.
+    client: RefCell<(Client, TlsTexts)>,
+    files: TlsFiles,
+    https: bool,
     urls: Vec<String>,
     /// The member in use. It changes when that one fails.
     member: Cell<usize>,
@@ -35,7 +38,9 @@ impl EtcdStore {
     pub fn new(endpoints: &[Address], https: bool, config: &Etcd) -> Result<Self, String> {
         let scheme = if https { "https" } else { "http" };
         Ok(Self {
-            client: http::client(https, config.ca.as_deref(), config.identity.as_ref())?,
+            client: client(https, config.files.read()?)?.into(),
+            files: config.files.clone(),
+            https,
             urls: endpoints.iter().map(|address| format!("{scheme}://{address}/v3")).collect(),
             member: Cell::new(0),
             timeouts: Cell::new(0),
@@ -45,9 +50,23 @@ impl EtcdStore {
         })
     }
 
-    /// Asks each member in turn until one answers.
+    /// Takes up certificates that have been rotated. Those that are only half written can wait.
+    async fn reload(&self) {
+        let files = self.files.clone();
+        if let Ok(Ok(texts)) = tokio::task::spawn_blocking(move || files.read()).await
+            && texts != self.client.borrow().1
+            && let Ok(new) = client(self.https, texts)
+        {
+            self.client.replace(new);
+        }
+    }
+
+    /// Asks each member in turn until one answers. A refusal stands only if all of them refuse.
     async fn ask(&self, path: &str, request: &Value) -> Result<Value, Error> {
-        let mut problem = Error::Away("it has no endpoint".into());
+        if self.https {
+            let _ = tokio::time::timeout(PATIENCE, self.reload()).await;
+        }
+        let mut problems = Vec::new();
         for _ in &self.urls {
             let member = self.member.get();
             let answer = async { body(self.open(member, path, request).await?).await };
@@ -56,17 +75,17 @@ impl EtcdStore {
                 if self.credentials.is_some() { self.timeouts.get() / self.urls.len() } else { 0 };
             let answer = tokio::time::timeout(PATIENCE * (1 << rounds.min(3)), answer).await;
             self.timeouts.set(if answer.is_err() { self.timeouts.get() + 1 } else { 0 });
-            problem = match answer {
-                Ok(Err(problem @ Error::Away(_))) => problem,
-                Ok(answer) => return answer,
+            problems.push(match answer {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(problem)) => problem,
                 Err(_) => Error::Away("it does not answer".into()),
-            };
+            });
             if self.member.get() == member {
                 self.member.set((member + 1) % self.urls.len());
                 self.moved.notify_waiters();
             }
         }
-        Err(problem)
+        Err(sum_up(problems))
     }
 
     /// Logs in where that is needed, and again where the token has run out.
@@ -95,7 +114,8 @@ impl EtcdStore {
         request: &Value,
         token: Option<&str>,
     ) -> Result<Response, Error> {
-        let mut post = self.client.post(format!("{}/{path}", self.urls[member])).json(request);
+        let url = format!("{}/{path}", self.urls[member]);
+        let mut post = self.client.borrow().0.post(url).json(request);
         if let Some(token) = token {
             post = post.header(reqwest::header::AUTHORIZATION, token);
         }
@@ -168,7 +188,7 @@ impl Store for EtcdStore {
         expected: Option<Revision>,
         value: &[u8],
     ) -> Result<Revision, Error> {
-        check_size(value)?;
+        Self::check_size(value)?;
         let (key, expected) =
             (BASE64.encode(key), expected.map_or(0, |revision| revision.0).to_string());
         let request = json!({
@@ -178,6 +198,20 @@ impl Store for EtcdStore {
         let answer = self.ask("kv/txn", &request).await?;
         let revision = Revision(number(&answer["header"]["revision"])?);
         if answer["succeeded"] == true { Ok(revision) } else { Err(Error::Conflict) }
+    }
+}
+
+fn client(https: bool, texts: TlsTexts) -> Result<(Client, TlsTexts), String> {
+    Ok((http::client(https, texts.ca.as_deref(), texts.identity.as_ref())?, texts))
+}
+
+/// While any member is away, trying again may help. A refusal says more about the cause.
+fn sum_up(problems: Vec<Error>) -> Error {
+    let refusal = problems.iter().find(|problem| matches!(problem, Error::Refused(_)));
+    let text = refusal.or(problems.last()).map(ToString::to_string).unwrap_or_default();
+    match problems.iter().any(|problem| matches!(problem, Error::Away(_))) {
+        true => Error::Away(text),
+        false => Error::Refused(text),
     }
 }
 

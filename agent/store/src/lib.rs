@@ -5,6 +5,7 @@ mod conformance;
 mod embedded;
 mod etcd;
 pub mod journal;
+mod kubernetes;
 mod memory;
 pub mod server;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 pub use embedded::EmbeddedStore;
 pub use etcd::EtcdStore;
+pub use kubernetes::KubernetesStore;
 pub use memory::MemoryStore;
 use reknit_protocol::Revision;
 use serde::{Deserialize, Serialize};
@@ -43,6 +45,8 @@ pub enum Error {
 
 #[allow(async_fn_in_trait, reason = "its futures never leave their thread")]
 pub trait Store {
+    const MAX_VALUE: usize = MAX_VALUE;
+
     /// Never older than a write that has been answered.
     async fn get(&self, key: &str) -> Result<Option<Entry>, Error>;
 
@@ -56,13 +60,11 @@ pub trait Store {
         expected: Option<Revision>,
         value: &[u8],
     ) -> Result<Revision, Error>;
-}
 
-fn check_size(value: &[u8]) -> Result<(), Error> {
-    match value.len() {
-        ..=MAX_VALUE => Ok(()),
-        length => Err(Error::Refused(format!(
-            "a record of {length} bytes is over the store's limit of {MAX_VALUE}; give the nodes shorter names"
-        ))),
+    fn check_size(value: &[u8]) -> Result<(), Error> {
+        let (length, limit) = (value.len(), Self::MAX_VALUE);
+        (length <= limit).then_some(()).ok_or_else(|| Error::Refused(format!(
+            "a record of {length} bytes is over the store's limit of {limit}; give the nodes shorter names"
+        )))
     }
 }

@@ -8,7 +8,7 @@ use reknit_protocol::Revision;
 use tokio::sync::Notify;
 
 use super::journal::Journal;
-use super::{Entry, Error, Store, WATCH_FOR, check_size};
+use super::{Entry, Error, Store, WATCH_FOR};
 
 /// Each job takes two keys.
 const MAX_KEYS: usize = 4096;
@@ -53,7 +53,7 @@ impl Store for MemoryStore {
         expected: Option<Revision>,
         value: &[u8],
     ) -> Result<Revision, Error> {
-        check_size(value)?;
+        Self::check_size(value)?;
         if self.revision(key) != expected {
             return Err(Error::Conflict);
         }

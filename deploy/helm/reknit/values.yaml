@@ -8,7 +8,7 @@ nodes: 2
 minNodes: null
 spares: 0
 
-# reknit's config file, with any of its keys. The chart sets those of the meeting, but you
+# reknit's config file, with any of its keys. The chart sets those of the rendezvous, but you
 # may give an rdzv_id in place of the release's name.
 config:
   script: /opt/reknit/examples/train_gpt.py
@@ -18,27 +18,35 @@ config:
 
 # How long a save may take when a pod is deleted. The pod's grace period is twice this, and 30 s.
 saveSeconds: 120
-# How often each index's pod is replaced. A pod that is evicted or preempted does not count.
+# How often a job that has failed is started again, and how often a pod that has crashed is replaced
+# after Kubernetes' back-off. A pod that is deleted, evicted or preempted does not count.
 retriesPerIndex: 3
 
-# A Secret with the key `secret`. Without one, the chart makes one and keeps it through upgrades.
+# A Secret with the key `secret`. Without one, the first agent makes one.
 existingSecret: ""
 
 # Whether the agent may answer a broken node by labelling it reknit/needs-reboot and evicting its
 # own pod. That needs the right to patch nodes.
 reboot: false
 
+# By default the job's record is in two ConfigMaps.
 store:
-  # With endpoints, etcd is used and the chart runs no store. Give its TLS files in `config`.
+  # With endpoints, it is in etcd. Give the TLS files in `config`.
   etcdEndpoints: []
+  # Or the chart runs `reknit store`, with the volume and the resources below [default: only if the
+  # release already does, or a storageClassName is given].
+  statefulSet: null
   storageClassName: null
   size: 1Gi
   resources:
     requests: {cpu: 50m, memory: 64Mi}
 
 trainer:
-  # As in {limits: {nvidia.com/gpu: 8}}.
+  # As in {limits: {nvidia.com/gpu: 8, memory: 400Gi}}. With no memory given, it requests 1Gi for
+  # each worker. A pod that uses more than it requests is the first to be evicted.
   resources: {}
+  # As in [IPC_LOCK], for InfiniBand. Kubernetes grants them only to a container that runs as root.
+  capabilities: []
   env: []
   volumeMounts: []
 
@@ -50,6 +58,17 @@ agent:
   env: []
   volumeMounts: []
 
+# For every object and pod of the Job, as in {kueue.x-k8s.io/queue-name: training}.
+labels: {}
+# For the Job, and for its pods.
+annotations: {}
+podAnnotations: {}
+
+# Whether other pods are kept from every port but the agent's HTTP.
+networkPolicy: true
+# With it, a machine takes one pod of the job, and the NetworkPolicy does not apply.
+hostNetwork: false
+runtimeClassName: ""
 volumes: []
 nodeSelector: {}
 tolerations: []

@@ -14,6 +14,7 @@ use std::time::Duration;
 pub use links::{LinkNews, Links};
 pub use plane::Plane;
 use rustix::net::sockopt;
+pub use secret::new_secret;
 pub use site::{Hosting, Site, host_name, host_store, interface};
 use tokio::net::{TcpListener, TcpStream};
 pub use trust::{Pipe, Service, Trust, crypto};

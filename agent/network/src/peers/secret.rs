@@ -20,12 +20,16 @@ pub(super) fn read_or_make(path: Option<&Path>) -> Result<Secret, Error> {
     Secret::read(path).map_err(|problem| Error::WrongCall(format!("{}: {problem}", path.display())))
 }
 
+pub fn new_secret() -> String {
+    format!("{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple())
+}
+
 /// The file gets its name only when it is whole, and only if no other node was first.
 fn make(path: &Path) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    writeln!(draft, "{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple())?;
+    writeln!(draft, "{}", new_secret())?;
     draft.as_file().sync_all()?;
     match draft.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => Err(failure.error),

@@ -78,13 +78,10 @@ pub enum Hosting {
 pub fn host_store(rendezvous: &Rendezvous) -> Result<(Hosting, Vec<Address>), Error> {
     let local = local_addr(rendezvous)?;
     let Address { host, port } = &rendezvous.endpoints[0];
-    let own = if rendezvous.backend == Backend::Etcd {
-        None
-    } else {
-        own_addresses(host).first().copied()
-    };
+    let is_embedded = matches!(rendezvous.backend, Backend::Static | Backend::Dynamic);
+    let own = is_embedded.then(|| own_addresses(host).first().copied()).flatten();
     let is_host = match rendezvous.backend {
-        Backend::Etcd => false,
+        Backend::Etcd | Backend::Kubernetes => false,
         Backend::Static => rendezvous.is_host.unwrap_or(rendezvous.node_rank == Some(0)),
         Backend::Dynamic => {
             rendezvous.is_host.unwrap_or(own.is_some() || host.eq_ignore_ascii_case(&host_name()))

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use reknit_base::error::{Doing, Error};
-use reknit_config::{NO_ID, NodeConfig};
+use reknit_config::{JobSecret, NO_ID, NodeConfig};
+use reknit_network::kubernetes::Api;
 use reknit_network::link;
 use reknit_network::peers::{self, Hosting, Links, Plane, Service, Site, Trust};
 use reknit_protocol::agent::Settings;
@@ -12,7 +13,7 @@ use reknit_protocol::{
     Rendezvous, RunId, Timeouts, wire,
 };
 use reknit_store::server::Server;
-use reknit_store::{EmbeddedStore, EtcdStore, MemoryStore};
+use reknit_store::{EmbeddedStore, EtcdStore, KubernetesStore, MemoryStore};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -20,6 +21,7 @@ use tokio::time::Instant;
 use super::finished;
 use super::ledger::LedgerClient;
 use crate::health::{Depth, Health};
+use crate::kubernetes::shared_secret;
 use crate::reboot::Rebooter;
 
 /// How long the store may be missing before the user is told of the wait.
@@ -108,6 +110,15 @@ pub async fn prepare(
             cluster: None,
         });
     };
+    let api = || {
+        let missing = "the kubernetes backend is for an agent in a pod; give --kubernetes too";
+        let pod = config.exporters.pod.clone().unwrap_or(Err(missing.into()));
+        pod.and_then(Api::new).map_err(Error::WrongCall)
+    };
+    let rendezvous = &match rendezvous.backend {
+        Backend::Kubernetes => Rendezvous { endpoints: vec![api()?.pod.api], ..rendezvous.clone() },
+        _ => rendezvous.clone(),
+    };
     if rendezvous.endpoints.is_empty()
         || rendezvous.min_nodes == 0
         || rendezvous.min_nodes > rendezvous.max_nodes
@@ -129,11 +140,17 @@ pub async fn prepare(
         }
         Ok(()) => {}
     }
-    let trust = Trust::new(&config.secret, say.clone())?;
+    let patience = if register.plan.is_some() { config.timeouts.store } else { rendezvous.timeout };
+    let secret = match (&config.secret, &config.kubernetes_secret) {
+        (JobSecret::Usual(_), Some(name)) => {
+            JobSecret::Given(shared_secret(&api()?, name, patience).await?, None)
+        }
+        (given, _) => given.clone(),
+    };
+    let trust = Trust::new(&secret, say.clone())?;
     let (server, store) = start_store(rendezvous, config, &trust, &say).await?;
 
     let (store_name, store_advice) = describe_store(rendezvous);
-    let patience = if register.plan.is_some() { config.timeouts.store } else { rendezvous.timeout };
     let site =
         find_site(rendezvous, &store, patience, &store_name, &say).await.map_err(|error| {
             Error::Failed(format!(
@@ -186,6 +203,7 @@ pub async fn prepare(
                 &prefix,
             )
         }
+        Backend::Kubernetes => LedgerClient::start(KubernetesStore::new(api()?), &rendezvous.job),
         _ => LedgerClient::start(EmbeddedStore::new(store[0].clone(), trust.clone()), &prefix),
     };
     let patience = watch::Sender::new(tunnel_patience(&config.timeouts, true));
@@ -297,6 +315,10 @@ fn describe_store(rendezvous: &Rendezvous) -> (String, &'static str) {
         Backend::Etcd => (
             format!("etcd at {addresses}"),
             "check that most of its members run, and can be reached",
+        ),
+        Backend::Kubernetes => (
+            format!("the Kubernetes API at {addresses}"),
+            "check that the API server runs, and that no NetworkPolicy keeps this pod from it",
         ),
         _ => (
             format!("the store at {addresses}"),

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use reknit_config::Http;
+use reknit_network::kubernetes::Api;
 use reknit_protocol::{Address, Outcome};
 
 pub use self::event_sender::EventSender;
@@ -22,11 +23,17 @@ use reknit_base::error::{Doing, Error};
 const USUAL_PORT: u16 = 9477;
 /// How long the end of the process waits for what is still to be sent.
 const LAST_WORDS: Duration = Duration::from_secs(5);
+/// Prometheus' default, and a margin.
+const LONGEST_SCRAPE_INTERVAL: Duration = Duration::from_secs(65);
+/// How long the answer to the last scrape has to reach its socket.
+const ANSWER_LEAVES: Duration = Duration::from_millis(100);
 /// Kubernetes keeps 4,096 bytes of a termination message.
 const MAX_TERMINATION: usize = 4000;
 
 pub struct Exporters {
     pub status_cache: Rc<StatusCache>,
+    /// None in a pod, whose Job tells Prometheus how it has ended.
+    scrapes: Option<server::Scrapes>,
     termination_log: Option<PathBuf>,
     console: Console,
 }
@@ -38,8 +45,10 @@ impl Exporters {
         console: &Console,
     ) -> Result<Self, Error> {
         let status_cache = Rc::new(StatusCache::default());
+        let scrapes = server::Scrapes::default();
         let serve = |address| {
-            server::start(address, config.public_status, Rc::clone(&status_cache), console)
+            let status_cache = Rc::clone(&status_cache);
+            server::start(address, config.public_status, status_cache, scrapes.clone(), console)
         };
         match &config.http {
             Http::At(address) => serve(address).map_err(|error| {
@@ -57,7 +66,7 @@ impl Exporters {
         }
         if let Some(pod) = config.pod.clone() {
             kubernetes::start(
-                pod.and_then(kubernetes::Api::new).map_err(Error::WrongCall)?,
+                pod.and_then(Api::new).map_err(Error::WrongCall)?,
                 &status_cache,
                 console,
             );
@@ -65,6 +74,7 @@ impl Exporters {
         operator::listen(Rc::clone(&status_cache)).doing("listen for operators")?;
         Ok(Self {
             status_cache,
+            scrapes: config.pod.is_none().then_some(scrapes),
             termination_log: config.termination_log.clone(),
             console: console.clone(),
         })
@@ -88,5 +98,19 @@ impl Exporters {
 
     pub async fn flush(&self) {
         let _ = tokio::time::timeout(LAST_WORDS, self.status_cache.unsent.closed()).await;
+        self.await_last_scrape().await;
+    }
+
+    /// Otherwise Prometheus could not tell a job that has finished from one that has died.
+    async fn await_last_scrape(&self) {
+        let Some(scrapes) = &self.scrapes else { return };
+        let Some((last, false)) = *scrapes.borrow() else { return };
+        let left = LONGEST_SCRAPE_INTERVAL.saturating_sub(last.elapsed());
+        if self.status_cache.has_finished() && !left.is_zero() {
+            self.console.say("waiting for Prometheus to learn of the end; Ctrl-C ends the wait");
+            if tokio::time::timeout(left, scrapes.subscribe().changed()).await.is_ok() {
+                tokio::time::sleep(ANSWER_LEAVES).await;
+            }
+        }
     }
 }

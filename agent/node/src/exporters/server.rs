@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 use reknit_base::console::Console;
 use reknit_network::peers;
 use reknit_protocol::Address;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Semaphore, watch};
 
 use super::caller;
 use crate::status_cache::StatusCache;
@@ -27,10 +27,16 @@ const CONNECTION: Duration = Duration::from_secs(5);
 const MAX_HEAD: usize = 16 << 10;
 /// The leader is asked no more often than this, however many ask here.
 const STATUS_LASTS: Duration = Duration::from_millis(500);
+/// Prometheus sends it, and so do the collectors that stand in for it.
+const SCRAPER: &str = "x-prometheus-scrape-timeout-seconds";
 const TEXT: &str = "text/plain; charset=utf-8";
+
+/// When Prometheus last came, and whether it then learned that the job has finished.
+pub(super) type Scrapes = watch::Sender<Option<(Instant, bool)>>;
 
 struct Routes {
     status_cache: Rc<StatusCache>,
+    scrapes: Scrapes,
     address: SocketAddr,
     /// Whether anyone may read `/status`. It quotes the script's exceptions, which may hold its data.
     is_public: bool,
@@ -41,13 +47,15 @@ pub(super) fn start(
     address: &Address,
     is_public: bool,
     status_cache: Rc<StatusCache>,
+    scrapes: Scrapes,
     console: &Console,
 ) -> io::Result<()> {
     let listener =
         peers::adopt(std::net::TcpListener::bind((address.host.as_str(), address.port))?)?;
     let address = listener.local_addr()?;
     console.say(format!("HTTP is served at {address}"));
-    let routes = Rc::new(Routes { status_cache, address, is_public, status: Mutex::default() });
+    let routes =
+        Rc::new(Routes { status_cache, scrapes, address, is_public, status: Mutex::default() });
     let room = Arc::new(Semaphore::new(MAX_CLIENTS));
     tokio::task::spawn_local(async move {
         while let Ok(place) = Arc::clone(&room).acquire_owned().await {
@@ -87,6 +95,10 @@ impl Routes {
             },
             "/metrics" => match self.status_cache.scrape() {
                 Ok(metrics) => {
+                    if request.headers().contains_key(SCRAPER) {
+                        self.scrapes
+                            .send_replace(Some((Instant::now(), self.status_cache.has_finished())));
+                    }
                     (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics)
                 }
                 Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),

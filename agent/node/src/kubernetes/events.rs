@@ -4,10 +4,10 @@ use reknit_base::console::{Console, one_line};
 use reknit_config::{NOTABLE, Pod};
 use reknit_events::Entry;
 use reknit_events::record::OutcomeName;
+use reknit_network::kubernetes::Api;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::Api;
 use crate::exporters::EventSender;
 use crate::status_cache::StatusCache;
 

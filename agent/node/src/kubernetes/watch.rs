@@ -6,11 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use reknit_base::console::Console;
-use reknit_network::http;
-use reqwest::Method;
+use reknit_network::kubernetes::{Api, Failure, Watch};
 use serde_json::Value;
 
-use super::{Api, MAX_ANSWER, send};
 use crate::status_cache::StatusCache;
 
 /// How long one watch lasts. Each begins with the pod as it is, so nothing is missed between two.
@@ -37,24 +35,11 @@ pub(super) async fn own_pod(api: Api, status_cache: Rc<StatusCache>, console: Co
     }
 }
 
-async fn watch(api: &Api) -> Result<Option<String>, String> {
-    let (name, seconds) = (&api.pod.name, WATCH.as_secs());
-    let path =
-        format!("pods?watch=1&fieldSelector=metadata.name%3D{name}&timeoutSeconds={seconds}");
-    let mut response =
-        send(api.request(Method::GET, &api.in_namespace(&path))?.timeout(WATCH * 2)).await?;
-    let mut bytes = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(|error| http::explain(&error))? {
-        bytes.extend_from_slice(&chunk);
-        while let Some(end) = bytes.iter().position(|&byte| byte == b'\n') {
-            let change: Value =
-                serde_json::from_slice(bytes.drain(..=end).as_slice()).unwrap_or_default();
-            if let Some(reason) = doom(&change) {
-                return Ok(Some(reason));
-            }
-        }
-        if bytes.len() > MAX_ANSWER {
-            return Err(format!("an answer is over the limit of {MAX_ANSWER} bytes"));
+async fn watch(api: &Api) -> Result<Option<String>, Failure> {
+    let mut watch = Watch::open(api.watch("pods", &api.pod.name, WATCH)?).await?;
+    while let Some(change) = watch.next().await? {
+        if let Some(reason) = doom(&change) {
+            return Ok(Some(reason));
         }
     }
     Ok(None)

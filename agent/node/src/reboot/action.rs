@@ -6,20 +6,21 @@ use std::time::Duration;
 
 use reknit_config::{Credentials, Pod, RebootAction};
 use reknit_network::http;
+use reknit_network::kubernetes::Api;
 use reknit_protocol::NodeId;
 use reqwest::{Client, Url};
 use serde_json::json;
 
+use super::redfish;
 use crate::kubernetes;
 
 const HTTP_TIMEOUT: Duration = Duration::from_secs(60);
-const RESET: &str = "/Actions/ComputerSystem.Reset";
 
 #[derive(Clone)]
 pub(super) enum Action {
     Command(String),
     Http { client: Client, url: Url, is_redfish: bool, credentials: Option<Credentials> },
-    Kubernetes(Box<kubernetes::Api>),
+    Kubernetes(Box<Api>),
 }
 
 impl Action {
@@ -31,20 +32,14 @@ impl Action {
             RebootAction::Command(command) => return Ok(Self::Command(command)),
             RebootAction::Kubernetes => {
                 let pod = pod.ok_or("--reboot-kubernetes needs --kubernetes")??;
-                return Ok(Self::Kubernetes(Box::new(kubernetes::Api::new(pod)?)));
+                return Ok(Self::Kubernetes(Box::new(Api::new(pod)?)));
             }
             RebootAction::Http { url, is_redfish, credentials, ca } => {
                 (url, is_redfish, credentials, ca)
             }
         };
-        let mut url = Url::parse(&url)
+        let url = Url::parse(&url)
             .map_err(|error| format!("the reboot action's URL is malformed: {error}"))?;
-        if is_redfish {
-            url.set_path(&format!(
-                "{}{RESET}",
-                url.path().trim_end_matches('/').trim_end_matches(RESET)
-            ));
-        }
         let client = http::client(url.scheme() == "https", ca.as_deref(), None)?;
         Ok(Self::Http { client, url, is_redfish, credentials })
     }
@@ -54,7 +49,7 @@ impl Action {
             Self::Http { client, url, is_redfish, credentials } => {
                 (client, url, is_redfish, credentials)
             }
-            Self::Kubernetes(api) => return api.ask_for_a_reboot(job).await,
+            Self::Kubernetes(api) => return kubernetes::ask_for_a_reboot(api, job).await,
             Self::Command(line) => {
                 let (line, job, node) = (line.clone(), job.to_owned(), node.clone());
                 let ran = tokio::task::spawn_blocking(move || shell(&line, &job, &node)).await;
@@ -66,12 +61,16 @@ impl Action {
                 };
             }
         };
-        let body = if *is_redfish {
-            json!({ "ResetType": "ForceRestart" })
+        let (url, body) = if *is_redfish {
+            redfish::reset(client, url, credentials.as_ref()).await?
         } else {
-            json!({ "version": 1, "action": "reboot", "job": job, "node": node, "host": reknit_network::peers::host_name() })
+            let host = reknit_network::peers::host_name();
+            (
+                url.clone(),
+                json!({ "version": 1, "action": "reboot", "job": job, "node": node, "host": host }),
+            )
         };
-        let request = client.post(url.clone()).timeout(HTTP_TIMEOUT).json(&body);
+        let request = client.post(url).timeout(HTTP_TIMEOUT).json(&body);
         match http::signed(request, credentials.as_ref())
             .send()
             .await

@@ -1,6 +1,7 @@
 //! Reboot-and-repair on the node itself: the note that outlasts the boot, and the action.
 
 mod action;
+mod redfish;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -1,6 +1,7 @@
 //! The agent's metrics. Every agent counts the whole job's events, and times its own workers.
 
 use std::collections::HashMap;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, Histogram, HistogramOpts, Opts, Registry, TextEncoder};
@@ -135,9 +136,21 @@ impl StatusCache {
         let version = [(env!("CARGO_PKG_VERSION").to_owned(), 1.0)];
         gauges(&registry, ("build_info", "The release"), &["version"], version)?;
         gauge(&registry, ("has_job", "1 while the agent serves a job"), Some(has_job))?;
+        // With a job, the registry itself gives every metric its name.
+        if let Some((name, at)) = self.finished.borrow().clone() {
+            let about = ("job_finish_time_seconds", "When the job succeeded or was stopped");
+            match self.with(|job| job.name == name) {
+                None => gauges(&registry, about, &["job_name"], [(name, seconds(at))])?,
+                Some(is_same) => gauge(&registry, about, is_same.then(|| seconds(at)))?,
+            }
+        }
         self.with(|job| gauges_of(job, &registry)).transpose()?;
         TextEncoder::new().encode_to_string(&registry.gather())
     }
+}
+
+fn seconds(time: SystemTime) -> f64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
 fn gauges(
@@ -161,6 +174,7 @@ fn gauges_of(job: &Job, registry: &Registry) -> prometheus::Result<()> {
     let (flag, plan) = (|is: bool| Some(f64::from(u8::from(is))), job.plan.as_deref());
     let newest = job.paces.values().max_by_key(|(at, _)| *at);
     let all = [
+        ("job_start_time_seconds", "When this agent took the job up", Some(seconds(job.began))),
         ("leads", "1 on the leader's node", flag(job.ties.leads)),
         ("has_leader", "1 while this node hears a leader", flag(job.ties.has_leader)),
         (

@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use reknit_protocol::{
     Action, Event, Fault, FromAgent, News, NodeId, Notice, Order, Outcome, Pace, Plan, Progress,
@@ -84,6 +84,7 @@ pub struct Job {
     pub node: NodeId,
     pub plan: Option<Arc<Plan>>,
     pub ties: Ties,
+    began: SystemTime,
     /// None until the agent has found the store.
     pub reach: Option<Reach>,
     paces: BTreeMap<WorkerId, (Instant, Pace)>,
@@ -113,6 +114,8 @@ pub struct StatusCache {
     listeners: RefCell<Vec<Listener>>,
     /// Why this node is to leave any job.
     leaving: RefCell<Option<String>>,
+    /// The newest job that has succeeded or was stopped, and when.
+    finished: RefCell<Option<(String, SystemTime)>>,
     pub unsent: watch::Sender<()>,
     pub metrics: Metrics,
 }
@@ -140,6 +143,7 @@ impl StatusCache {
             node,
             plan,
             ties: Ties::default(),
+            began: SystemTime::now(),
             reach: None,
             paces: BTreeMap::new(),
             recent: VecDeque::new(),
@@ -187,6 +191,11 @@ impl StatusCache {
 
     /// For all that goes to the runner.
     pub fn hear(&self, message: &FromAgent) {
+        if let FromAgent::Event(Event::Ended(Outcome::Stopped(_)))
+        | FromAgent::Order(Order::End(Outcome::Succeeded)) = message
+        {
+            self.finished.replace(self.with(|job| (job.name.clone(), SystemTime::now())));
+        }
         match message {
             FromAgent::Plan(plan) => self.tell(&Event::Plan(Arc::clone(plan))),
             FromAgent::Event(event) => self.tell(event),
@@ -232,6 +241,10 @@ impl StatusCache {
         let told = job.and_then(|job| Some((job.last_word(job.outcome.as_ref()?), job.outcome)));
         let (words, outcome) = told.unwrap_or(("the runner has gone without a word".into(), None));
         (outcome, words)
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.finished.borrow().is_some()
     }
 
     /// None if no leader answers.

@@ -135,7 +135,10 @@ async fn serve(config: AgentConfig, flags: &ArgMatches) -> Result<u8, Error> {
             "the agent detaches; the workers live on, and their runner waits for the next agent",
         );
     } else {
-        daemon.exporters.flush().await;
+        tokio::select! {
+            () = daemon.exporters.flush() => {}
+            _ = interrupt.recv() => {}
+        }
     }
     console.flush();
     Ok(code)

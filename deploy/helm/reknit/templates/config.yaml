@@ -6,28 +6,33 @@
 {{- if and (eq $nodes 1) (or .Values.spares .Values.reboot) }}
 {{- fail "spares and reboot need nodes of 2 or more" }}
 {{- end }}
-{{- $own := dict "nnodes" (printf "%d:%d" $least $nodes) "rdzv_id" (.Values.config.rdzv_id | default .Release.Name) "shutdown_timeout" (int .Values.saveSeconds) }}
-{{- if .Values.store.etcdEndpoints }}
+{{- $store := include "reknit.store" . }}
+{{- $own := dict "nnodes" (printf "%d:%d" $least $nodes) "rdzv_id" (include "reknit.id" .) "shutdown_timeout" (int .Values.saveSeconds) }}
+{{- if eq $store "etcd" }}
 {{- $own = merge $own (dict "rdzv_backend" "etcd" "rdzv_endpoint" (join "," .Values.store.etcdEndpoints)) }}
-{{- else }}
+{{- else if eq $store "statefulSet" }}
 {{- $own = merge $own (dict "rdzv_backend" "c10d" "rdzv_endpoint" (printf "%s-store:29400" .Release.Name)) }}
+{{- else }}
+{{- $own = merge $own (dict "rdzv_backend" "kubernetes") }}
 {{- end }}
+# A Secret, since the URL of a webhook or a probe often holds a token.
 apiVersion: v1
-kind: ConfigMap
+kind: Secret
 metadata:
-  name: {{ .Release.Name | quote }}
+  name: {{ .Release.Name }}-config
   labels: {{- include "reknit.labels" . | nindent 4 }}
 data:
-  job.yaml: |
-    {{- merge $own (deepCopy .Values.config) | toYaml | nindent 4 }}
+  job.yaml: {{ merge $own (deepCopy .Values.config) | toYaml | b64enc | quote }}
 {{- if not .Values.existingSecret }}
 ---
-{{- $kept := dig "data" "secret" "" (lookup "v1" "Secret" .Release.Namespace .Release.Name) }}
+# The first agent fills it in.
 apiVersion: v1
 kind: Secret
 metadata:
   name: {{ .Release.Name | quote }}
   labels: {{- include "reknit.labels" . | nindent 4 }}
+{{- with dig "data" "secret" "" (lookup "v1" "Secret" .Release.Namespace .Release.Name) }}
 data:
-  secret: {{ $kept | default (randAlphaNum 48 | b64enc) | quote }}
+  secret: {{ quote . }}
+{{- end }}
 {{- end }}

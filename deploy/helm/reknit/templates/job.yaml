@@ -1,36 +1,33 @@
 {{- $pods := add .Values.nodes .Values.spares }}
-# It gives each pod a name in DNS, and Prometheus its targets.
-apiVersion: v1
-kind: Service
-metadata:
-  name: {{ .Release.Name | quote }}
-  labels: {{- include "reknit.labels" . | nindent 4 }}
-spec:
-  clusterIP: None
-  publishNotReadyAddresses: true
-  selector:
-    {{- include "reknit.labels" . | nindent 4 }}
-    app.kubernetes.io/component: node
-  ports:
-    - {name: http, port: {{ .Values.agent.port }}}
----
+{{- /* Kubernetes takes no more indexes than this. */}}
+{{- $replacements := min (mul 100 $pods) (sub 100000 $pods) }}
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: {{ .Release.Name | quote }}
   labels: {{- include "reknit.labels" . | nindent 4 }}
+  annotations: {{ toJson .Values.annotations }}
 spec:
+  # An index is no seat, and there are many more than pods. Kubernetes' back-off is counted for each
+  # index and never reset, so a pod that was only taken away is followed by a new index, at once.
   completionMode: Indexed
-  completions: {{ $pods }}
+  completions: {{ add $pods $replacements }}
   parallelism: {{ $pods }}
+  maxFailedIndexes: {{ $replacements }}
   backoffLimitPerIndex: {{ .Values.retriesPerIndex }}
+  # With fewer, Kubernetes would delete pods that are about to end, and their logs with them.
+  successPolicy:
+    rules: [{succeededCount: {{ $pods }}}]
   # A new pod may have the old one's name in the job, so it waits until that has gone.
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
-      - action: Ignore
+      - action: FailIndex
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
-      # A wrong call or bad input.
+      # The node has drained, or the job has saved.
+      - action: FailIndex
+        onExitCodes: {containerName: trainer, operator: In, values: [75]}
+      # Bad input, or a failure of the whole job with no retry left. See --retries.
       - action: FailJob
         onExitCodes: {containerName: trainer, operator: In, values: [2]}
   template:
@@ -38,10 +35,8 @@ spec:
       labels:
         {{- include "reknit.labels" . | nindent 8 }}
         app.kubernetes.io/component: node
-      annotations:
-        kubectl.kubernetes.io/default-container: trainer
-        prometheus.io/scrape: "true"
-        prometheus.io/port: {{ .Values.agent.port | quote }}
+      {{- $own := dict "kubectl.kubernetes.io/default-container" "trainer" "prometheus.io/scrape" "true" "prometheus.io/port" (toString .Values.agent.port) }}
+      annotations: {{ mergeOverwrite $own .Values.podAnnotations | toJson }}
     spec:
       restartPolicy: Never
       subdomain: {{ .Release.Name | quote }}
@@ -53,6 +48,13 @@ spec:
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -61,7 +63,7 @@ spec:
       initContainers:
         - name: agent
           restartPolicy: Always
-          {{- include "reknit.container" . | nindent 10 }}
+          {{- include "reknit.container" (list . list) | nindent 10 }}
           command:
             - reknit
             - agent
@@ -72,6 +74,9 @@ spec:
             - --kubernetes
             - --no-runner
             - --once
+            {{- if not .Values.existingSecret }}
+            - --kubernetes-secret={{ .Release.Name }}
+            {{- end }}
             {{- if .Values.reboot }}
             - --reboot-kubernetes
             {{- end }}
@@ -79,8 +84,9 @@ spec:
             {{- range $name, $field := dict "POD_NAME" "metadata.name" "POD_NAMESPACE" "metadata.namespace" "POD_UID" "metadata.uid" "POD_IP" "status.podIP" "NODE_NAME" "spec.nodeName" }}
             - {name: {{ $name }}, valueFrom: {fieldRef: {fieldPath: {{ $field }}}}}
             {{- end }}
-            - name: REKNIT_SECRET
-              valueFrom: {secretKeyRef: {name: {{ include "reknit.secret" . }}, key: secret}}
+            {{- with .Values.existingSecret }}
+            - {name: REKNIT_SECRET, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: secret}}}
+            {{- end }}
             # An image for CUDA may ask for every GPU of the machine, also those of other tenants.
             {{- if not (contains "NVIDIA_VISIBLE_DEVICES" (toJson .Values.agent.env)) }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
@@ -104,10 +110,20 @@ spec:
             {{- end }}
       containers:
         - name: trainer
-          {{- include "reknit.container" . | nindent 10 }}
-          command: [reknit, run, --config=/etc/reknit/job.yaml, --agent=/run/reknit/agent.sock]
-          env: {{ toJson .Values.trainer.env }}
-          resources: {{ toJson .Values.trainer.resources }}
+          {{- include "reknit.container" (list . .Values.trainer.capabilities) | nindent 10 }}
+          command:
+            - reknit
+            - run
+            - --config=/etc/reknit/job.yaml
+            - --agent=/run/reknit/agent.sock
+            - --retries=$(POD_RETRIES)/{{ .Values.retriesPerIndex }}
+          env:
+            - name: POD_RETRIES
+              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"}}
+            {{- range .Values.trainer.env }}
+            - {{ toJson . }}
+            {{- end }}
+          resources: {{ include "reknit.trainerResources" . }}
           volumeMounts:
             - {name: shared, mountPath: /run/reknit}
             - {name: config, mountPath: /etc/reknit, readOnly: true}
@@ -119,7 +135,7 @@ spec:
       volumes:
         - {name: shared, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}
-        - {name: config, configMap: {name: {{ .Release.Name | quote }}}}
+        - {name: config, secret: {secretName: {{ .Release.Name }}-config}}
         - name: token
           projected:
             sources:

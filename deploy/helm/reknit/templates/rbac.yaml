@@ -14,6 +14,13 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [pods], verbs: [watch]}
+  {{- if eq (include "reknit.store" .) "kubernetes" }}
+  {{- $id := include "reknit.id" . }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $id }}-ledger, {{ $id }}-doubt], verbs: [get, watch, patch]}
+  {{- end }}
+  {{- if not .Values.existingSecret }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name | quote }}], verbs: [get, patch]}
+  {{- end }}
   {{- if .Values.reboot }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}

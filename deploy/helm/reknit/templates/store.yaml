@@ -1,4 +1,19 @@
-{{- if and (gt (int .Values.nodes) 1) (not .Values.store.etcdEndpoints) }}
+{{- $store := include "reknit.store" . }}
+{{- if eq $store "kubernetes" }}
+{{- $id := include "reknit.id" . }}
+{{- if not (regexMatch "^[a-z0-9]([-a-z0-9.]{0,238}[a-z0-9])?$" $id) }}
+{{- fail "config.rdzv_id names two ConfigMaps, so use lower-case letters and digits, with - or . between them" }}
+{{- end }}
+{{- range list "ledger" "doubt" }}
+---
+# The agents write the job's record here. The chart names none of it, so an upgrade leaves it alone.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $id }}-{{ . }}
+  labels: {{- include "reknit.labels" $ | nindent 4 }}
+{{- end }}
+{{- else if eq $store "statefulSet" }}
 # The store is no part of the Job, so that it outlives any of its pods.
 apiVersion: v1
 kind: Service
@@ -7,7 +22,7 @@ metadata:
   labels: {{- include "reknit.labels" . | nindent 4 }}
 spec:
   selector:
-    {{- include "reknit.labels" . | nindent 4 }}
+    {{- include "reknit.selector" . | nindent 4 }}
     app.kubernetes.io/component: store
   ports:
     - {name: store, port: 29400}
@@ -16,19 +31,19 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: {{ .Release.Name }}-store
-  labels: {{- include "reknit.labels" . | nindent 4 }}
+  labels: {{- include "reknit.selector" . | nindent 4 }}
 spec:
   serviceName: {{ .Release.Name }}-store
   replicas: 1
   persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete}
   selector:
     matchLabels:
-      {{- include "reknit.labels" . | nindent 6 }}
+      {{- include "reknit.selector" . | nindent 6 }}
       app.kubernetes.io/component: store
   template:
     metadata:
       labels:
-        {{- include "reknit.labels" . | nindent 8 }}
+        {{- include "reknit.selector" . | nindent 8 }}
         app.kubernetes.io/component: store
     spec:
       automountServiceAccountToken: false
@@ -43,11 +58,11 @@ spec:
                 topologyKey: kubernetes.io/hostname
                 labelSelector:
                   matchLabels:
-                    {{- include "reknit.labels" . | nindent 20 }}
+                    {{- include "reknit.selector" . | nindent 20 }}
                     app.kubernetes.io/component: node
       containers:
         - name: store
-          {{- include "reknit.container" . | nindent 10 }}
+          {{- include "reknit.container" (list . list) | nindent 10 }}
           # The journal is named for this address, so it must be the same in every pod.
           command: [reknit, store, --listen, "0.0.0.0:29400", --state-dir, /var/lib/reknit]
           env:

@@ -65,6 +65,7 @@ impl Dispatcher {
             }
             AgentMessage::Hopeless(problem) => self.complain(problem),
             AgentMessage::Message(FromAgent::Refused(reason)) => {
+                self.is_refused = true;
                 let who = if self.is_introduced { "the leader" } else { "the agent" };
                 self.end(Outcome::BadInput(format!("{who} refuses: {reason}")))
             }
@@ -84,6 +85,8 @@ impl Dispatcher {
                 if matches!(order, protocol::Order::Departed(_)) {
                     self.expect_remaining_workers();
                 }
+                self.is_refused |= !self.job_has_ended
+                    && matches!(order, protocol::Order::End(Outcome::BadInput(_)));
                 self.handle(Input::Order(order));
             }
             // The runner has logged it itself, which no change of leader can lose.

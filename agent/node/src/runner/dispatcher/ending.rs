@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use reknit_base::error::exit_code;
+use reknit_base::error::{FAILED, WRONG_CALL, exit_code};
+use reknit_config::Retries;
 use reknit_protocol::runner::Input;
 use reknit_protocol::{Action, Event, News, Order, Outcome, Signal};
 use tokio::sync::mpsc;
@@ -148,7 +149,14 @@ impl Dispatcher {
             }
             _ => {}
         }
-        exit_code(outcome)
+        match (self.job.config.retries, exit_code(outcome)) {
+            (Some(_), WRONG_CALL) if self.is_refused => FAILED,
+            (Some(Retries::Spent), FAILED) if self.job_has_ended => {
+                self.console.say("the job has no retry left (--retries)");
+                WRONG_CALL
+            }
+            (_, code) => code,
+        }
     }
 
     async fn output_ended(&self) {

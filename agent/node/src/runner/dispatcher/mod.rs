@@ -79,6 +79,8 @@ pub struct Dispatcher {
     expects_sigterm: bool,
     /// The leader has said that the job is over, on all nodes.
     job_has_ended: bool,
+    /// The agent or the leader has turned this node away, which says nothing of the job.
+    is_refused: bool,
     /// When the workers were signalled to stop.
     stopped: Option<Instant>,
     exit: Option<Outcome>,
@@ -126,6 +128,7 @@ impl Dispatcher {
             drain: None,
             expects_sigterm: false,
             job_has_ended: false,
+            is_refused: false,
             stopped: None,
             exit: None,
             job,
