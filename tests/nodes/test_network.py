@@ -168,23 +168,22 @@ def test_gloo_works_where_host_names_mislead(launch, network, family):
         assert run.finish().stdout == "2.0\n"
 
 
-def certificate(path):
-    """A file with a certificate and its key."""
+def certificate(folder):
+    """Writes a new one there, with its key."""
+    cert, key = folder / "cert.pem", folder / "key.pem"
     subprocess.run(
         [
             *("openssl", "req", "-x509", "-nodes", "-subj", "/O=test", "-newkey", "rsa:2048"),
             *("-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"),
-            *("-keyout", f"{path}.key", "-out", path),
+            *("-keyout", key, "-out", cert),
         ],
         check=True,
     )
-    path.write_text(path.read_text() + path.with_name(f"{path.name}.key").read_text())
-    path.chmod(0o600)
-    return path
+    return cert, key
 
 
 def test_etcd_takes_tls_and_a_password_and_a_wrong_one_is_named(launch, tmp_path):
-    cert = key = certificate(tmp_path / "cert.pem")
+    cert, key = certificate(tmp_path)
     tls = ("--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth")
     etcd = Etcd(launch, [(None, "127.0.0.1")], scheme="https", flags=tls)
     context = ssl.create_default_context(cafile=cert)
@@ -225,25 +224,19 @@ def test_etcd_takes_tls_and_a_password_and_a_wrong_one_is_named(launch, tmp_path
 def test_a_member_of_etcd_with_a_bad_certificate_is_passed_over_and_a_rotated_one_is_read(
     launch, tmp_path
 ):
-    old, new = (certificate(tmp_path / name) for name in ("old", "new"))
-    own, trusted = tmp_path / "own.pem", tmp_path / "trusted.pem"
-    for path in (own, trusted):
-        launch.secret(old.read_text(), path.name)
-    tls = ("--cert-file", old, "--key-file", old, "--trusted-ca-file", trusted)
-    etcd = Etcd(launch, [(None, "127.0.0.1")], scheme="https", flags=(*tls, "--client-cert-auth"))
+    cert, key = certificate(tmp_path)
+    tls = ("--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth")
+    etcd = Etcd(launch, [(None, "127.0.0.1")], scheme="https", flags=tls)
     # The same server, under a name that its certificate lacks.
     misnamed = etcd.endpoint.replace("127.0.0.1", "localhost")
-    flags = f"--rdzv-backend etcd --max-restarts 1 --etcd-ca {old} --etcd-cert {own}"
+    flags = f"--rdzv-backend etcd --max-restarts 1 --etcd-ca {cert} --etcd-cert {cert}"
+    flags += f" --etcd-key {key}"
     job = Cluster(launch, 2, flags, endpoint=f"{misnamed},{etcd.endpoint}")
     job.script("import signal\nprint('up', flush=True)\nsignal.pause()")
     job.start("a"), job.start("b").said("up")
 
-    # From here on etcd admits only the new one.
     power_off(etcd.members[0])
-    own.write_text(new.read_text())
-    trusted.write_text(new.read_text())
-    etcd.flags = ("--cert-file", new, "--key-file", new, *etcd.flags[4:])
-    old.write_text(new.read_text())
+    certificate(tmp_path)
     etcd.start(0)
     kill(job["b"].pid(1))
     job["a"].said("up", 2)
