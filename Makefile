@@ -21,7 +21,7 @@ FUZZ_SECONDS ?= 600
 FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=build/fuzz/$*- build/fuzz/$*
 FUZZ_TARGETS := $(notdir $(wildcard agent/fuzz/seeds/*))
 
-.PHONY: demo test test-full test-deploy test-gpu lint bench bench-gpu soak fuzz fuzzer wheel
+.PHONY: demo test test-full test-deploy test-gpu lint bench bench-quick bench-gpu soak fuzz fuzzer wheel
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
@@ -84,7 +84,9 @@ bench: .venv/built .venv/full
 	$(BIN)/python benches/stuck.py
 	$(BIN)/python benches/faults.py
 	$(BIN)/python benches/devices.py memory joiner
-	cargo run --release --locked --quiet --package reknit-sim --bin scale
+
+bench-quick: .venv/built
+	$(BIN)/python benches/compare.py --quick
 
 soak: export REKNIT_TEST_COLD := 1
 soak: .venv/built .venv/full .venv-oldest/built

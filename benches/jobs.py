@@ -67,17 +67,17 @@ def until(folder: str, look: Callable[[], Any]) -> Any:
     sys.exit(f"a job made no progress:\n{Path(folder, 'output').read_text()[-3000:]}")
 
 
-def _lines(path: Path) -> list[str]:
+def lines(path: Path) -> list[str]:
     return path.read_text().split("\n")[:-1] if path.exists() else []
 
 
 def commits_in(folder: str) -> list[Commit]:
-    rows = map(str.split, _lines(Path(folder, "steps.log")))
+    rows = map(str.split, lines(Path(folder, "steps.log")))
     return [Commit(float(row[0]), *map(int, row[1:])) for row in rows]
 
 
 def events_in(folder: str, kind: str) -> list[dict[str, Any]]:
-    events = map(json.loads, _lines(Path(folder, "events.jsonl")))
+    events = map(json.loads, lines(Path(folder, "events.jsonl")))
     return [event for event in events if event["event"] == kind]
 
 

@@ -35,6 +35,7 @@ class Kind(NamedTuple):
     # Once it has recovered.
     ranks: int = RANKS
     needs_peers: bool = False
+    least_trials: int = 1
 
 
 def _reknit(action: str, script: str = "job") -> list[str]:
@@ -44,10 +45,11 @@ def _reknit(action: str, script: str = "job") -> list[str]:
 KINDS = {
     "torchrun": Kind([str(BIN / "torchrun"), *QUICK, *FLAGS, SUBJECT, "checkpoints"]),
     "ft_launcher": Kind([*FT_LAUNCHER, *FLAGS, SUBJECT, "checkpoints"], needs_peers=True),
-    "torchft": Kind([sys.executable, str(HERE / "with_torchft.py")], RANKS - 1, needs_peers=True),
+    # Its stall falls on one of two values, by which of its time-outs ends it.
+    "torchft": Kind([sys.executable, str(HERE / "with_torchft.py")], RANKS - 1, True, 15),
     "`restart`": Kind(_reknit("restart", "checkpoints")),
     "`repair`": Kind(_reknit("repair")),
-    "`auto`": Kind(_reknit("auto")),
+    "`auto`": Kind(_reknit("auto"), least_trials=15),
     "`scale-in`": Kind(_reknit("scale-in"), RANKS - 1),
 }
 
@@ -75,10 +77,14 @@ def trial(kind: Kind, rng: random.Random) -> dict[str, float]:
     seconds = {"stall": max(stalls), "step": step} | (
         {"pause to grow": sum(pauses)} if pauses else {}
     )
-    return {name: value * 1000 for name, value in seconds.items()}
+    in_ms = {name: value * 1000 for name, value in seconds.items()}
+    return in_ms | {"stall ÷ step": seconds["stall"] / step}
 
 
 def measure(figures: Figures, rounds: int) -> None:
     rng = random.Random(0)
-    for _, (name, kind) in itertools.product(range(rounds), KINDS.items()):
-        figures.note(TABLE, name, trial(kind, rng))
+    trials = {name: max(rounds, kind.least_trials) for name, kind in KINDS.items()}
+    # Each kind's are spread evenly over the run.
+    turns = [((at + 0.5) / count, name) for name, count in trials.items() for at in range(count)]
+    for _, name in sorted(turns):
+        figures.note(TABLE, name, trial(KINDS[name], rng))

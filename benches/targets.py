@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import operator
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import checks
 import collectives
 import goodput
+import many_nodes
+import overhead
 import recovery
 import steps
 import tenfold
@@ -45,6 +49,7 @@ def _collectives(figures: Figures) -> Iterator[Ratio]:
     for table in one_node:
         yield least(table, "Gloo", 0, 64 << 20, 3)
         yield least(table, "Gloo", 0, 128 << 10, 20)
+    yield least(one_node[-1], "Gloo", 16 << 20, 64 << 20, 4)
     yield least(collectives.NATIVE, "Open MPI", 1 << 20, 64 << 20, 1.2)
     yield least(collectives.NATIVE, "Open MPI", 0, 512 << 10, 1)
     yield least(two_nodes, "Gloo", 1 << 20, 64 << 20, 1.3)
@@ -56,6 +61,31 @@ def _steps(figures: Figures) -> Iterator[Ratio]:
         yield Ratio(
             f"a step of the {model} ÷ Gloo's".replace("the distil", "distil"), ours / theirs, target
         )
+
+
+def _overhead(figures: Figures) -> Iterator[Ratio]:
+    plain, *loops = overhead.LOOPS
+    for model, most in zip(overhead.MODELS, (3, 5), strict=True):
+        row = figures.tables[overhead.TABLE][model]
+        for loop, target in zip(loops, (most, 25), strict=True):
+            ratio = statistics.median(map(operator.truediv, row[loop], row[plain]))
+            yield Ratio(f"what {loop} adds, in %: {model}", 100 * (ratio - 1), target)
+
+
+def _many_nodes(figures: Figures) -> Iterator[Ratio]:
+    def real(nodes: int) -> float:
+        return figures.median(many_nodes.TABLE, str(nodes), many_nodes.CONNECTIONS)
+
+    def simulated(column: str, nodes: int = 16_384) -> float:
+        return figures.median(many_nodes.SIMULATED, str(nodes), column)
+
+    for nodes, target in ((16, 2), (32, 2.5)):
+        yield Ratio(f"a node's connections, {nodes} nodes ÷ 4", real(nodes) / real(4), target)
+    for column, target in (("a vote (bytes)", 2), ("a recovery (kB)", 64)):
+        ratio = simulated(column) / simulated(column, 256)
+        yield Ratio(f"simulated, 16,384 nodes ÷ 256: {column}", ratio, target)
+    for column, target in (("a vote (ms)", 5), ("the next plan (ms)", 1000)):
+        yield Ratio(f"simulated, 16,384 nodes: {column}", simulated(column), target)
 
 
 def _checks(figures: Figures) -> Iterator[Ratio]:
@@ -72,6 +102,7 @@ def _recovery(figures: Figures) -> Iterator[Ratio]:
     yield Ratio(
         "`scale-in`'s stall ÷ (a step + 20 ms)", scale_in / (of("`scale-in`", "step") + 20), 1
     )
+    yield Ratio("`auto`'s stall ÷ a step", of("`auto`", "stall ÷ step"), 1)
     yield Ratio("torchft's stall ÷ `scale-in`'s", of("torchft") / scale_in, 5, True)
     yield Ratio("torchft's stall ÷ `auto`'s with its pause to grow", of("torchft") / grown, 2, True)
     yield Ratio("torchrun's stall ÷ `repair`'s", of("torchrun") / of("`repair`"), 40, True)
@@ -106,11 +137,13 @@ def markdown(figures: Figures) -> str:
     parts = {
         collectives.NATIVE: _collectives,
         steps.TABLE: _steps,
+        overhead.TABLE: _overhead,
         checks.TABLE: _checks,
         recovery.TABLE: _recovery,
         goodput.TABLE: _goodput,
         transfer.TABLE: _transfer,
         tenfold.TABLE: _tenfold,
+        many_nodes.TABLE: _many_nodes,
     }
     ratios = (
         it for table, part in parts.items() if table in figures.tables for it in part(figures)

@@ -20,7 +20,9 @@ RUN headers=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))
     && rm -rf /var/lib/apt/lists/*
 # In a layer of its own, so that a new reknit is a small download.
 RUN python3 -m pip install --no-cache-dir numpy torch
-RUN --mount=from=build,source=/dist,target=/dist python3 -m pip install --no-cache-dir /dist/*.whl
+# With a mount in place of this copy, Buildah would take an old wheel from its cache.
+COPY --from=build /dist /dist
+RUN python3 -m pip install --no-cache-dir /dist/*.whl
 COPY examples /opt/reknit/examples
 USER 1000:1000
 ENV HOME=/tmp USER=reknit

@@ -1,24 +1,27 @@
 //! Collectives of a group that spans nodes: inside each node first, then once across the network.
 //!
-//! A sum runs over each node's ranks in order, and then over the nodes in order. So it does not
-//! depend on timing or on how a tensor is cut, but half precision is rounded twice.
+//! A sum runs over each node's ranks in order, and then over the nodes in the order of their tree.
+//! So it does not depend on timing or on how a tensor is cut, but half precision is rounded at each
+//! level of the tree. A large collective goes straight from each node to those that need it.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use reknit_protocol::tree;
 use smallvec::smallvec;
 
 use crate::barrier::Barrier;
 use crate::channel::{Channel, SLOT};
-use crate::collectives::{self, LINE, SMALL};
-use crate::opening::OPENING;
+use crate::collectives::{self, LINE};
+use crate::opening::Packet;
 use crate::reduce::Reduction;
 use crate::shuffle::Sizes;
 use crate::span::{Buffer, Row, Spans, Tape};
 use crate::transfer::transfer;
-use crate::wires::Wires;
+use crate::wires::{Dial, Wires};
 use crate::{DType, Error, Operation, ReduceOp, Span, Topology};
 
 /// How much of a tensor is reduced inside the nodes, between them, and handed back, before the next.
@@ -28,9 +31,31 @@ const LEG: usize = 4 << 20;
 #[derive(Debug)]
 pub(crate) struct Gateway {
     wires: Wires,
-    pub(crate) openings: Buffer,
+    packets: Mutex<[Packet; 2]>,
     /// Room for what all nodes send of one leg.
     received: Buffer,
+}
+
+impl Gateway {
+    pub(crate) fn packets(&self) -> MutexGuard<'_, [Packet; 2]> {
+        self.packets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// What a reduction does inside each node, and in the last addition between them.
+#[derive(Clone, Copy)]
+pub(crate) struct Stages {
+    pub(crate) inside: Reduction,
+    last: Reduction,
+}
+
+impl Stages {
+    /// One addition of the tree.
+    pub(crate) fn add(self, left: Span, right: Span, output: Span, is_last: bool) {
+        let is_early_mean = self.last.op == ReduceOp::Avg && !is_last;
+        let op = if is_early_mean { ReduceOp::Sum } else { self.last.op };
+        Reduction { op, ..self.last }.apply(Row::new(right, 0, 2).with(0, left), output);
+    }
 }
 
 #[derive(Debug)]
@@ -43,18 +68,17 @@ impl Bridge {
     /// `sockets` lead to `topology.peers()`.
     pub(crate) fn new(
         topology: Topology,
-        sockets: Vec<OwnedFd>,
+        sockets: (Vec<OwnedFd>, Dial),
         timeout: Duration,
     ) -> io::Result<Self> {
-        if sockets.len() != topology.peers().count() {
-            return Err(io::Error::other("a gateway needs one socket for each other node"));
-        }
-        let mut sockets: Vec<_> = sockets.into_iter().map(Some).collect();
-        let gateway = (!sockets.is_empty()).then(|| {
-            sockets.insert(topology.node, None);
-            let openings = Buffer::new(sockets.len() * OPENING);
-            let received = Buffer::new(2 * LEG + sockets.len() * LINE);
-            Wires::new(sockets, timeout).map(|wires| Gateway { wires, openings, received })
+        let gateway = topology.is_gateway().then(|| {
+            let (packets, received) =
+                (Mutex::default(), Buffer::new(2 * LEG + topology.nodes.len() * LINE));
+            Wires::new(&topology, sockets, timeout).map(|wires| Gateway {
+                wires,
+                packets,
+                received,
+            })
         });
         Ok(Self { topology, gateway: gateway.transpose()? })
     }
@@ -64,13 +88,20 @@ impl Bridge {
     }
 
     pub(crate) fn depart(&self, rank: usize) {
-        if let (Some(gateway), Some(node)) = (&self.gateway, self.topology.node_of(rank)) {
-            gateway.wires.depart(node, rank);
-        }
+        self.gateway.iter().for_each(|gateway| gateway.wires.depart(rank));
     }
 
-    pub(crate) fn on<'a>(&'a self, channel: &'a Channel) -> Crossing<'a> {
-        Crossing { topology: &self.topology, gateway: self.gateway.as_ref(), channel }
+    pub(crate) fn cross<T>(
+        &self,
+        channel: &Channel,
+        collective: impl FnOnce(Crossing<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let (topology, gateway) = (&self.topology, self.gateway.as_ref());
+        let result = collective(Crossing { topology, gateway, channel });
+        if let (Some(gateway), Err(Error::Departed { .. })) = (gateway, &result) {
+            gateway.wires.hang_up();
+        }
+        result
     }
 }
 
@@ -84,7 +115,9 @@ pub(crate) struct Crossing<'a> {
 impl Crossing<'_> {
     pub(crate) fn run(&self, operation: &Operation, number: u64) -> Result<(), Error> {
         let signature = operation.signature().numbered(number);
-        if !matches!(operation, Operation::AllToAll { .. }) {
+        if let Some(result) = self.run_if_small(operation, signature) {
+            return result;
+        } else if !matches!(operation, Operation::AllToAll { .. }) {
             self.agree(signature)?;
         }
         match *operation {
@@ -93,7 +126,9 @@ impl Crossing<'_> {
             | Operation::Reduce { data, dtype, op, .. } => self.all_reduce(data, dtype, op),
             Operation::AllToAll { ref inputs, ref outputs, dtype } => {
                 let ballots = self.vote(signature, &Sizes::ballot(inputs, outputs))?;
-                self.all_to_all(inputs, outputs, &Sizes::agree(&ballots, dtype)?)
+                let sizes = Sizes::agree(&ballots, dtype)?;
+                self.all_to_all_if_small(signature, (inputs, outputs), &sizes)
+                    .unwrap_or_else(|| self.all_to_all(inputs, outputs, &sizes))
             }
             Operation::Broadcast { ref parts, root, .. } => self.broadcast(parts, root),
             Operation::Transfer { ref parts, root } => {
@@ -109,23 +144,34 @@ impl Crossing<'_> {
         }
     }
 
-    /// What is done inside each node, and what between them.
-    fn stages(&self, dtype: DType, op: ReduceOp) -> [Reduction; 2] {
-        let (inside, between) = op.in_two_stages(dtype);
-        [inside, between].map(|op| Reduction { dtype, op, count: self.topology.size })
+    pub(crate) fn stages(&self, dtype: DType, op: ReduceOp) -> Stages {
+        let (inside, last) = op.in_two_stages(dtype);
+        let [inside, last] =
+            [inside, last].map(|op| Reduction { dtype, op, count: self.topology.size });
+        Stages { inside, last }
+    }
+
+    /// Adds the others' parts in `room` to this node's, in the order of the tree.
+    fn add_nodes(&self, stages: Stages, mine: Span, room: Span) {
+        let (me, nodes) = (self.topology.node, self.topology.nodes.len());
+        let of = |node| if node == me { mine } else { room.part(node * mine.len(), mine.len()) };
+        for (count, (left, right)) in (2..).zip(tree::additions(nodes)) {
+            let is_last = count == nodes;
+            stages.add(of(left), of(right), if is_last { mine } else { of(left) }, is_last);
+        }
     }
 
     fn all_reduce(&self, data: Span, dtype: DType, op: ReduceOp) -> Result<(), Error> {
-        let [inside, between] = self.stages(dtype, op);
+        let stages @ Stages { inside, last } = self.stages(dtype, op);
         // More nodes cut a leg into pieces, which must stay large enough to be worth a trip.
         let step = if self.topology.nodes.len() == 2 { SLOT } else { LEG };
         if self.channel.size == 2 && step == SLOT {
-            return self.all_reduce_as_a_pair(data, inside, between);
+            return self.all_reduce_as_a_pair(data, inside, last);
         }
         for leg in (0..data.len()).step_by(step).map(|offset| data.part(offset, step)) {
             self.locally(collectives::reduce_to_first(self.channel, leg, inside))?;
             if let Some(gateway) = self.gateway {
-                self.reduce_between(leg, between, gateway.received.span())?;
+                self.reduce_between(leg, stages, gateway.received.span())?;
             }
             self.spread(&[leg], 0)?;
         }
@@ -165,17 +211,17 @@ impl Crossing<'_> {
         Ok(())
     }
 
-    /// Each node reduces a piece, and sends that to the others. But if `data` is small, or there is
-    /// only one other, each reduces all of it: that saves a trip, and costs few bytes or none.
-    fn reduce_between(&self, data: Span, reduction: Reduction, room: Span) -> Result<(), Error> {
+    /// Each node reduces a piece, and sends that to the others. But if there is only one
+    /// other, each reduces all of it: that saves a trip, and costs no bytes.
+    fn reduce_between(&self, data: Span, stages: Stages, room: Span) -> Result<(), Error> {
         let (me, nodes) = (self.topology.node, self.topology.nodes.len());
-        let is_whole = nodes == 2 || data.len() <= SMALL && nodes * SMALL <= LEG;
+        let is_whole = nodes == 2;
         let piece = data.len().div_ceil(nodes).next_multiple_of(LINE);
         let part = |node: usize| if is_whole { data } else { data.part(node * piece, piece) };
         let mine = part(me);
         let from = |node: usize| room.part(node * mine.len(), mine.len());
         self.exchange(|node| smallvec![part(node)], |node| smallvec![from(node)])?;
-        reduction.apply(Row::new(room, mine.len(), nodes).with(me, mine), mine);
+        self.add_nodes(stages, mine, room);
         if is_whole {
             return Ok(());
         }
@@ -243,8 +289,8 @@ impl Crossing<'_> {
         for (at, &rank) in nodes.iter().flatten().enumerate() {
             sums.span().part(at * len, len).copy_from(inputs[rank]);
         }
-        let [inside, between] = self.stages(dtype, op);
-        self.locally(collectives::reduce_to_first(self.channel, sums.span(), inside))?;
+        let stages = self.stages(dtype, op);
+        self.locally(collectives::reduce_to_first(self.channel, sums.span(), stages.inside))?;
         let ends: Vec<usize> = nodes
             .iter()
             .scan(0, |end, ranks| {
@@ -260,7 +306,7 @@ impl Crossing<'_> {
             let received = Buffer::new(nodes.len() * mine.len());
             let from = |node: usize| received.span().part(node * mine.len(), mine.len());
             self.exchange(|node| smallvec![of(node)], |node| smallvec![from(node)])?;
-            between.apply(Row::new(received.span(), mine.len(), nodes.len()).with(*me, mine), mine);
+            self.add_nodes(stages, mine, received.span());
         }
         self.deal((0..nodes[*me].len()).map(|at| mine.part(at * len, len)).collect(), output)
     }
@@ -320,7 +366,7 @@ impl Crossing<'_> {
         (buffer, spans)
     }
 
-    fn spread(&self, parts: &[Span], root: usize) -> Result<(), Error> {
+    pub(crate) fn spread(&self, parts: &[Span], root: usize) -> Result<(), Error> {
         self.locally(collectives::spread(self.channel, parts, root))
     }
 
@@ -352,14 +398,23 @@ impl Crossing<'_> {
         })
     }
 
-    /// Nothing, for a rank that is not the gateway.
-    pub(crate) fn exchange(
+    /// With every other node at once.
+    fn exchange(
         &self,
         outgoing: impl Fn(usize) -> Spans,
         incoming: impl Fn(usize) -> Spans,
     ) -> Result<(), Error> {
+        let others = (0..self.topology.nodes.len()).filter(|&node| node != self.topology.node);
+        self.send_and_receive(others.map(|node| (node, outgoing(node), incoming(node))))
+    }
+
+    /// Nothing, for a rank that is not the gateway.
+    pub(crate) fn send_and_receive(
+        &self,
+        flows: impl IntoIterator<Item = (usize, Spans, Spans)>,
+    ) -> Result<(), Error> {
         let Some(Gateway { wires, .. }) = self.gateway else { return Ok(()) };
-        wires.exchange(self.channel, outgoing, incoming).map_err(|error| {
+        wires.exchange(self.channel, flows).map_err(|error| {
             // The sockets may stand in the middle of a message.
             self.channel.abort();
             let Error::Timeout { missing, waited } = error else { return error };

@@ -4,12 +4,14 @@ use crate::barrier::Barrier;
 use crate::channel::{Channel, SLOT};
 use crate::reduce::Reduction;
 use crate::shuffle::Sizes;
-use crate::span::{Row, Tape};
+use crate::span::{Buffer, Row, Tape};
 use crate::transfer::transfer;
 use crate::{Error, Kind, Operation, ReduceOp, Signature, Span};
 
-/// The most bytes that one rank may put into a vote.
-pub const MAX_BALLOT: usize = SLOT - size_of::<u64>();
+/// A ballot's length stands before it in its slot.
+pub(crate) const BALLOT_AT: usize = size_of::<u64>();
+/// The most bytes that one rank may put into a vote. Across nodes it carries its length again.
+pub const MAX_BALLOT: usize = SLOT - 2 * BALLOT_AT;
 /// Up to this size every rank reduces the whole tensor, which saves a barrier.
 pub(crate) const SMALL: usize = 32 << 10;
 const SMALL_FOR_A_PAIR: usize = 2 << 10;
@@ -82,18 +84,19 @@ pub(crate) fn vote(
     Call::begin(channel, signature)?.vote(ballot)
 }
 
-pub(crate) fn cast(channel: &Channel, ballot: &[u8]) {
-    channel.outbox().write(&(ballot.len() as u64).to_ne_bytes());
-    channel.outbox().part(size_of::<u64>(), MAX_BALLOT).write(ballot);
+pub(crate) fn cast(channel: &Channel, parts: &[Span]) {
+    let end = parts.iter().fold(BALLOT_AT, |at, &part| {
+        channel.outbox().part(at, usize::MAX).copy_from(part);
+        at + part.len()
+    });
+    channel.outbox().write(&((end - BALLOT_AT) as u64).to_ne_bytes());
 }
 
 /// What `rank` has cast in the round that has just ended.
-pub(crate) fn ballot_of(channel: &Channel, rank: usize) -> Vec<u8> {
-    let (slot, mut len) = (channel.inbox(rank), [0; size_of::<u64>()]);
+pub(crate) fn ballot_in(channel: &Channel, rank: usize) -> Span {
+    let (slot, mut len) = (channel.inbox(rank), [0; BALLOT_AT]);
     slot.read(&mut len);
-    let mut ballot = vec![0; (u64::from_ne_bytes(len) as usize).min(MAX_BALLOT)];
-    slot.part(len.len(), MAX_BALLOT).read(&mut ballot);
-    ballot
+    slot.part(BALLOT_AT, u64::from_ne_bytes(len) as usize)
 }
 
 /// Sends each rank a tape, and fills one from each. None of any rank's is over `longest`.
@@ -139,9 +142,9 @@ impl<'a> Call<'a> {
 
     fn vote(&mut self, ballot: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
         let channel = self.channel;
-        cast(channel, ballot);
+        cast(channel, &[Buffer::of(ballot).span()]);
         self.barrier()?;
-        Ok((0..channel.size).map(|rank| ballot_of(channel, rank)).collect())
+        Ok((0..channel.size).map(|rank| ballot_in(channel, rank).to_vec()).collect())
     }
 
     fn shuffle(

@@ -10,7 +10,8 @@ use std::time::Duration;
 use crate::barrier::Barrier;
 use crate::bridge::Bridge;
 use crate::channel::Channel;
-use crate::{Error, Kind, MAX_BALLOT, Operation, Signature, Topology, collectives};
+use crate::opening::{Fold, malformed};
+use crate::{Dial, Error, Kind, MAX_BALLOT, Operation, Signature, Topology, collectives};
 
 /// How much longer than its gateway a rank waits, so that the gateway's error, which names the
 /// ranks that are really missing, comes first.
@@ -67,11 +68,12 @@ pub struct Communicator(Arc<Shared>);
 
 impl Communicator {
     /// `memory` comes from [`crate::create_memory`], for the topology's neighbours, and `sockets`
-    /// lead to its peers. `timeout` bounds each wait for another rank.
+    /// lead to its peers. `dial` is for other nodes. `timeout` bounds each wait for another rank.
     pub fn open(
         memory: impl AsFd,
         topology: Topology,
         sockets: Vec<OwnedFd>,
+        dial: Dial,
         timeout: Duration,
     ) -> io::Result<Self> {
         let rank = topology.local_rank(topology.rank().0).unwrap_or_default();
@@ -84,7 +86,7 @@ impl Communicator {
             timeout.saturating_add(margin),
         )?;
         let bridge =
-            topology.spans_nodes().then(|| Bridge::new(topology.clone(), sockets, timeout));
+            topology.spans_nodes().then(|| Bridge::new(topology.clone(), (sockets, dial), timeout));
         let (bridge, queue, changed) = (bridge.transpose()?, Mutex::default(), Condvar::new());
         Ok(Self(Arc::new(Shared { channel, topology, bridge, queue, changed, calls: 0.into() })))
     }
@@ -116,16 +118,31 @@ impl Communicator {
 
     /// Gives every rank's ballot, in rank order, once all have cast one of the same kind.
     pub fn vote(&self, kind: Kind, ballot: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+        let (Shared { channel, bridge, .. }, signature) =
+            (&*self.0, self.admit_vote(kind, ballot)?);
+        self.0.in_turn(|| match bridge {
+            Some(bridge) => bridge.cross(channel, |it| it.vote(signature, ballot)),
+            None => collectives::vote(channel, signature, ballot),
+        })
+    }
+
+    /// The same, but gives only what `fold` makes of the ballots. Across nodes it also gets what it
+    /// has made of some of them, so that no message grows with the group.
+    pub fn count(&self, kind: Kind, ballot: &[u8], fold: Fold<'_>) -> Result<Vec<u8>, Error> {
+        let (Shared { channel, bridge, .. }, signature) =
+            (&*self.0, self.admit_vote(kind, ballot)?);
+        self.0.in_turn(|| match bridge {
+            Some(bridge) => bridge.cross(channel, |it| it.count(signature, ballot, fold)),
+            None => fold(&collectives::vote(channel, signature, ballot)?).ok_or_else(malformed),
+        })
+    }
+
+    fn admit_vote(&self, kind: Kind, ballot: &[u8]) -> Result<Signature, Error> {
         let (most, len) = (MAX_BALLOT, ballot.len());
         if len > most {
             return Err(Error::Invalid(format!("a vote carries {most} bytes at most, not {len}")));
         }
-        let Shared { channel, bridge, .. } = &*self.0;
-        let signature = Signature::bare(kind).numbered(self.next_number());
-        self.0.in_turn(|| match bridge {
-            Some(bridge) => bridge.on(channel).vote(signature, ballot),
-            None => collectives::vote(channel, signature, ballot),
-        })
+        Ok(Signature::bare(kind).numbered(self.next_number()))
     }
 
     /// Makes every collective of this rank fail, from any thread. It needs nothing from a peer.
@@ -162,7 +179,7 @@ impl Drop for Communicator {
 impl Shared {
     fn run(&self, operation: &Operation, number: u64) -> Result<(), Error> {
         match &self.bridge {
-            Some(bridge) => bridge.on(&self.channel).run(operation, number),
+            Some(bridge) => bridge.cross(&self.channel, |it| it.run(operation, number)),
             None => collectives::run(&self.channel, operation, number),
         }
     }

@@ -20,6 +20,7 @@ mod post;
 mod progress_page;
 mod reduce;
 mod shuffle;
+mod small;
 mod span;
 mod topology;
 mod transfer;
@@ -39,3 +40,4 @@ pub use progress_page::{
 pub use span::Span;
 pub use topology::Topology;
 pub use tripwire::Tripwire;
+pub use wires::Dial;

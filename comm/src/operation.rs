@@ -137,7 +137,7 @@ pub struct Signature {
     dtype: DType,
     op: ReduceOp,
     root: u32,
-    bytes: u64,
+    pub(crate) bytes: u64,
     /// Counts the calls of its rank on the communicator, from 1. Zero for a part of a call.
     number: u64,
 }

@@ -64,6 +64,12 @@ impl Span {
         Self { start: bytes.as_mut_ptr(), len: bytes.len() }.copy_from(self);
     }
 
+    pub(crate) fn to_vec(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        self.read(&mut bytes);
+        bytes
+    }
+
     pub fn hash_into(self, hasher: &mut impl Hasher) {
         if self.len > 0 {
             // SAFETY: the span is valid, and the slice lives only for the call.

@@ -1,5 +1,7 @@
 //! Which ranks of a group share a node.
 
+use reknit_protocol::tree;
+
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub(crate) rank: usize,
@@ -27,13 +29,21 @@ impl Topology {
         &self.nodes[self.node]
     }
 
-    /// The first rank of each other node, if this rank is the one that needs sockets to them.
+    /// The first ranks of this node's peers in the tree, if this rank is the one that needs sockets
+    /// to them. Only a large collective needs others.
     pub fn peers(&self) -> impl Iterator<Item = usize> {
-        let is_gateway = self.neighbours()[0] == self.rank;
-        self.nodes
-            .iter()
-            .map(|ranks| ranks[0])
-            .filter(move |&first| is_gateway && first != self.rank)
+        let peers = tree::peers(self.node, self.nodes.len()).filter(|_| self.is_gateway());
+        peers.map(|node| self.nodes[node][0])
+    }
+
+    /// The same for all other nodes.
+    pub fn other_gateways(&self) -> impl Iterator<Item = usize> {
+        let firsts = self.nodes.iter().map(|ranks| ranks[0]);
+        firsts.filter(|&first| self.is_gateway() && first != self.rank)
+    }
+
+    pub(crate) fn is_gateway(&self) -> bool {
+        self.neighbours()[0] == self.rank
     }
 
     pub(crate) fn rank(&self) -> (usize, usize) {

@@ -1,11 +1,11 @@
 //! The sockets by which one rank of a node, its gateway, reaches the group's other nodes.
 
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
+use reknit_protocol::tree;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use smallvec::SmallVec;
@@ -13,18 +13,25 @@ use smallvec::SmallVec;
 use crate::barrier::Barrier;
 use crate::channel::{Channel, PATIENCE, SLOT};
 use crate::span::{Spans, Tape};
-use crate::{Clock, Error, Span};
+use crate::{Clock, Error, Span, Topology};
 
-const NOBODY: usize = usize::MAX;
+/// Gives a socket to another node's gateway, by its rank. It must not wait for that rank.
+pub type Dial = Box<dyn Fn(usize) -> Result<OwnedFd, Error> + Send + Sync>;
 
-#[derive(Debug)]
 pub(crate) struct Wires {
-    /// By node; none for this one.
-    sockets: Vec<Option<OwnedFd>>,
-    /// For each node, a rank of it that has exited.
-    departed: Box<[AtomicUsize]>,
+    /// For each node, the rank of its gateway, and the socket to it once one is needed.
+    sockets: Vec<(usize, OnceLock<OwnedFd>)>,
+    dial: Dial,
+    /// The first rank of another node that is known to have exited.
+    departed: OnceLock<usize>,
     bell: OwnedFd,
     timeout: Duration,
+}
+
+impl fmt::Debug for Wires {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Wires").field("sockets", &self.sockets).finish_non_exhaustive()
+    }
 }
 
 /// Lists with an entry for each node need no allocation up to this many.
@@ -46,14 +53,40 @@ pub(crate) fn advance(tape: &mut Tape, io: impl Fn(Span) -> Result<usize, Errno>
 }
 
 impl Wires {
-    pub(crate) fn new(sockets: Vec<Option<OwnedFd>>, timeout: Duration) -> io::Result<Self> {
-        for socket in sockets.iter().flatten() {
-            // With room for more, the agent and the gateway wake each other less often.
-            let _ = rustix::net::sockopt::set_socket_send_buffer_size(socket, SLOT);
+    /// `sockets` lead to `topology.peers()`.
+    pub(crate) fn new(
+        topology: &Topology,
+        (sockets, dial): (Vec<OwnedFd>, Dial),
+        timeout: Duration,
+    ) -> io::Result<Self> {
+        if sockets.len() != topology.peers().count() {
+            return Err(io::Error::other("a gateway needs one socket for each of its peers"));
         }
-        let departed = sockets.iter().map(|_| AtomicUsize::new(NOBODY)).collect();
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { sockets, departed, bell, timeout })
+        let places = topology.nodes.iter().map(|ranks| (ranks[0], OnceLock::new())).collect();
+        let wires = Self { sockets: places, dial, departed: OnceLock::new(), bell, timeout };
+        for (node, socket) in tree::peers(topology.node, topology.nodes.len()).zip(sockets) {
+            wires.keep(node, socket);
+        }
+        Ok(wires)
+    }
+
+    fn keep(&self, node: usize, socket: OwnedFd) -> &OwnedFd {
+        // With room for more, the agent and the gateway wake each other less often.
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&socket, SLOT);
+        self.sockets[node].1.get_or_init(|| socket)
+    }
+
+    fn socket(&self, node: usize) -> Result<&OwnedFd, Error> {
+        let (rank, place) = &self.sockets[node];
+        place.get().map_or_else(|| Ok(self.keep(node, (self.dial)(*rank)?)), Ok)
+    }
+
+    /// Passes a departure on, to peers that would otherwise wait for this node's answer.
+    pub(crate) fn hang_up(&self) {
+        for socket in self.sockets.iter().filter_map(|(_, place)| place.get()) {
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+        }
     }
 
     /// Makes a waiting `exchange` look again.
@@ -61,28 +94,27 @@ impl Wires {
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
 
-    pub(crate) fn depart(&self, node: usize, rank: usize) {
-        self.departed[node].store(rank, SeqCst);
+    pub(crate) fn depart(&self, rank: usize) {
+        self.departed.get_or_init(|| rank);
         self.ring();
     }
 
-    /// Sends `outgoing(node)` to every other node and fills `incoming(node)` from it, all at once.
-    /// A time-out names nodes.
+    /// For each node that is listed, sends the first spans and fills the second, all at once. A
+    /// time-out names nodes.
     ///
     /// A closed socket is waited on as a silent one is. Only the leader says who is lost.
     pub(crate) fn exchange(
         &self,
         channel: &Channel,
-        outgoing: impl Fn(usize) -> Spans,
-        incoming: impl Fn(usize) -> Spans,
+        flows: impl IntoIterator<Item = (usize, Spans, Spans)>,
     ) -> Result<(), Error> {
-        let others =
-            self.sockets.iter().enumerate().filter_map(|(node, s)| Some((node, s.as_ref()?)));
-        let mut open: SmallVec<[_; FEW]> = others
-            .map(|(node, socket)| {
-                (node, socket, Tape::new(outgoing(node)), Tape::new(incoming(node)))
-            })
-            .collect();
+        let mut open = SmallVec::<[_; FEW]>::new();
+        for (node, outgoing, incoming) in flows {
+            let (out, into) = (Tape::new(outgoing), Tape::new(incoming));
+            if !(out.is_done() && into.is_done()) {
+                open.push((node, self.socket(node)?, out, into));
+            }
+        }
         let (mut closed, mut silence, mut stirred) = (Vec::new(), Clock::default(), Instant::now());
         loop {
             channel.check_open()?;
@@ -99,8 +131,7 @@ impl Wires {
             if open.is_empty() && closed.is_empty() {
                 return Ok(());
             }
-            let mut gone = closed.iter().map(|&node| self.departed[node].load(SeqCst));
-            if let Some(rank) = gone.find(|&rank| rank != NOBODY) {
+            if let Some(&rank) = self.departed.get().filter(|_| !closed.is_empty()) {
                 return Err(Error::Departed { rank });
             }
             if stirred.elapsed() < PATIENCE {

@@ -35,6 +35,14 @@ static COUNTING: Counting = Counting;
 fn an_all_reduce_a_broadcast_and_a_barrier_allocate_nothing() {
     for nodes in ["aa", "aaa", "aabb", "abc"] {
         on_each_rank(nodes, |_, comm| {
+            // The first large one opens the sockets that the tree lacks.
+            let data = &mut vec![1f32; 100_000];
+            comm.run(&Operation::AllReduce {
+                data: span(data),
+                dtype: DType::F32,
+                op: ReduceOp::Sum,
+            })
+            .unwrap();
             for len in [1, 100_000, 1_500_000] {
                 let (mut values, dtype) = (vec![1f32; len], DType::F32);
                 let data = span(&mut values);

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use half::{bf16, f16};
-use ranks::{LONG, group, on_each_rank, span};
+use ranks::{LONG, group, group_with_ends, on_each_of, on_each_rank, span};
 use reknit_comm::{
     Communicator, DType, Error, Kind, Operation, ReduceOp, Span, Topology, create_memory,
 };
@@ -23,11 +23,15 @@ fn values(seed: usize, len: usize) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() - 0.5) * (1 << rng.u32(0..20)) as f32).collect()
 }
 
-/// Over the ranks of each node, and then over the nodes.
+/// Over the ranks of each node, and then over the nodes in pairs.
 fn sum_in_order(nodes: &str, seed: impl Fn(usize) -> usize, len: usize) -> Vec<f32> {
     let add = |a: Vec<f32>, b: Vec<f32>| a.iter().zip(b).map(|(a, b)| a + b).collect();
     let on = |node| nodes.match_indices(node).map(|(rank, _)| values(seed(rank), len)).reduce(add);
-    ['a', 'b', 'c'].into_iter().filter_map(on).reduce(add).unwrap()
+    let mut sums: Vec<_> = ('a'..='z').filter_map(on).collect();
+    while sums.len() > 1 {
+        sums = sums.chunks(2).filter_map(|pair| pair.iter().cloned().reduce(add)).collect();
+    }
+    sums.remove(0)
 }
 
 fn sum(data: &mut [f32]) -> Operation {
@@ -36,7 +40,7 @@ fn sum(data: &mut [f32]) -> Operation {
 
 #[test]
 fn all_reduce_sums_in_a_fixed_order_at_every_length() {
-    for nodes in ["a", "aa", "aaa", "aaaa", "aaaaa", "ab", "aabb", "abcab"] {
+    for nodes in ["a", "aa", "aaa", "aaaa", "aaaaa", "ab", "aabb", "abcab", "abcdefg"] {
         let expected = LENGTHS.map(|len| sum_in_order(nodes, |rank| rank, len));
         on_each_rank(nodes, |rank, comm| {
             for expected in &expected {
@@ -170,11 +174,12 @@ fn a_rank_that_departs_fails_only_the_collectives_it_missed() {
 
 #[test]
 fn a_time_out_names_the_missing_ranks() {
-    for nodes in ["aaa", "abc"] {
-        let waited = Duration::from_millis(10);
-        let error = group(nodes, waited)[1].run(&Operation::Barrier).unwrap_err();
-        assert_eq!(error, Error::Timeout { missing: vec![0, 2], waited });
-    }
+    let waited = Duration::from_millis(10);
+    let error =
+        |nodes, rank: usize| group(nodes, waited)[rank].run(&Operation::Barrier).unwrap_err();
+    assert_eq!(error("aaa", 1), Error::Timeout { missing: vec![0, 2], waited });
+    assert_eq!(error("abbc", 0), Error::Timeout { missing: vec![1, 2], waited });
+    assert_eq!(error("abc", 1), Error::TimeoutBeyond { rank: 0, waited });
 }
 
 #[test]
@@ -332,7 +337,14 @@ fn a_transfer_in_which_one_bit_has_changed_fails() {
     let [(donor, near), (far, joiner)] = [(); 2].map(|()| UnixStream::pair().unwrap());
     let open = |rank, socket: UnixStream| {
         let (memory, topology) = (create_memory(1).unwrap(), Topology::new(rank, b"ab"));
-        Communicator::open(memory, topology, vec![socket.into()], LONG).unwrap()
+        Communicator::open(
+            memory,
+            topology,
+            vec![socket.into()],
+            Box::new(|_| Err(Error::Aborted)),
+            LONG,
+        )
+        .unwrap()
     };
     let transfer = |comm: Communicator| {
         comm.run(&Operation::Transfer { parts: vec![span(&mut values(0, 100_000))], root: 0 })
@@ -349,4 +361,59 @@ fn a_transfer_in_which_one_bit_has_changed_fails() {
         scope.spawn(|| transfer(open(0, donor)));
         assert_eq!(transfer(open(1, joiner)), Err(Error::Corrupt));
     });
+}
+
+#[test]
+fn votes_and_small_collectives_need_only_the_sockets_of_a_tree() {
+    let (nodes, dtype) = ("abcdefghijkka", DType::F32);
+    let ((group, ends), size) = (group_with_ends(nodes, LONG), nodes.len());
+    on_each_of(&group, |rank, comm| {
+        let lists =
+            |seed: &dyn Fn(usize) -> usize| Vec::from_iter((0..size).map(|at| values(seed(at), 3)));
+        let (mut mine, mut all, mut one) =
+            (lists(&|to| rank * size + to), lists(&|_| 0), vec![0.0; 3]);
+        let spans = |lists: &mut [Vec<f32>]| Vec::from_iter(lists.iter_mut().map(|it| span(it)));
+        let (inputs, outputs, output) = (spans(&mut mine), spans(&mut all), span(&mut one));
+        let run = |operation| comm.run(&operation).unwrap();
+
+        run(Operation::AllToAll { inputs: inputs.clone(), outputs: outputs.clone(), dtype });
+        assert_eq!(all, lists(&|from| from * size + rank));
+        run(Operation::ReduceScatter { inputs: inputs.clone(), output, dtype, op: ReduceOp::Sum });
+        assert_eq!(one, sum_in_order(nodes, |from| from * size + rank, 3));
+        let inputs = if rank == 5 { inputs } else { Vec::new() };
+        run(Operation::Scatter { inputs, output, dtype, root: 5 });
+        run(Operation::Gather { input: output, outputs, dtype, root: None });
+        assert_eq!(all, lists(&|to| 5 * size + to));
+        run(Operation::Broadcast { parts: vec![output], dtype, root: 11 });
+        assert_eq!(one, values(5 * size + 11, 3));
+        let add = |parts: &[Vec<u8>]| Some(vec![parts.iter().map(|part| part[0]).sum()]);
+        assert_eq!(comm.count(Kind::Vote, &[rank as u8], &add), Ok(vec![78]));
+    });
+    assert_eq!(ends.lock().unwrap().len(), 2 * 10);
+}
+
+#[test]
+fn a_small_mean_has_the_bits_of_a_large_one() {
+    on_each_rank("abcdde", |rank, comm| {
+        let mut large: Vec<_> = values(rank, 40_000).into_iter().map(bf16::from_f32).collect();
+        let mut small = large[..500].to_vec();
+        for data in [span(&mut large), span(&mut small)] {
+            comm.run(&Operation::AllReduce { data, dtype: DType::BF16, op: ReduceOp::Avg })
+                .unwrap();
+        }
+        assert_eq!(small, large[..500]);
+    });
+}
+
+#[test]
+fn a_departure_reaches_the_nodes_that_have_no_socket_to_it() {
+    for (nodes, gone) in [("abcdefg", 3), ("abcdefg", 4), ("abcdeef", 5)] {
+        let mut group = group(nodes, LONG);
+        drop(group.remove(gone));
+        let results = on_each_of(&group, |_, comm| {
+            comm.depart(gone);
+            comm.run(&Operation::Barrier)
+        });
+        assert_eq!(results, vec![Err(Error::Departed { rank: gone }); 6]);
+    }
 }

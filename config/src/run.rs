@@ -194,7 +194,7 @@ impl RunConfig {
             agent_timeout: layers
                 .get("agent-timeout", values::duration)?
                 .unwrap_or(Duration::from_secs(60)),
-            retries: layers.get("retries", Retries::parse)?,
+            retries: layers.get("pod-retries", Retries::parse)?,
             logs: logs(&layers)?,
             is_rehearsal: false,
             remarks,

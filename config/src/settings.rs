@@ -90,7 +90,7 @@ pub(crate) const SETTINGS: &[Setting] = settings! {
         Node "kubernetes" "" "Post Events on this pod, and drain when it is to be deleted",
         Node "service-account" "DIR" "Its token and ca.crt [default: /var/run/secrets/kubernetes.io/serviceaccount]",
         Node "kubernetes-secret" "NAME" "Take the job's secret from this Secret, which the first agent fills in",
-        Run "retries" "USED/ALLOWED" "How often this node was and may be started again. Exit with 2 also if the job fails with no retry left, and with 1 if only this node is refused",
+        Run "pod-retries" "USED/ALLOWED" "How often this node was and may be started again. Exit with 2 also if the job fails with no retry left, and with 1 if only this node is refused",
         Node "termination-log" "FILE" "Write there how the job ended [default: /dev/termination-log with --kubernetes]",
     }
     "Reboot" {

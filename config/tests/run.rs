@@ -175,7 +175,7 @@ fn a_rendezvous_that_cannot_work_is_refused_with_the_fix() {
         ("--nnodes 2 --rdzv-backend kubernetes", "--rdzv-id: the kubernetes backend needs one"),
         ("--nnodes 2 --rdzv-backend kubernetes --rdzv-id My_Run", "lower-case letters"),
         ("--kubernetes-secret gpt", "give --kubernetes too"),
-        ("--retries 3", "as in 0/3"),
+        ("--pod-retries 3", "as in 0/3"),
         ("--nnodes 2 --standalone", "leave one of the two out"),
         ("--nnodes 2 --master-port 0", "a port that all nodes know"),
         ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a,b", "only etcd"),

@@ -20,6 +20,7 @@ mod node;
 mod node_test;
 mod operator;
 mod plan;
+mod plan_change;
 mod planner;
 mod policy;
 mod progress;
@@ -27,6 +28,7 @@ mod progress_page;
 pub mod runner;
 pub mod snapshots;
 mod timeouts;
+pub mod tree;
 mod vote;
 pub mod wire;
 mod words;
@@ -52,6 +54,7 @@ pub use operator::{
     Activity, ClusterStatus, NodeReport, NodeState, Reply, Request, SeatReport, SeatState, Strike,
 };
 pub use plan::{Begin, Holder, Place, Plan, Start, Transfer};
+pub use plan_change::PlanChange;
 pub use planner::Planner;
 pub use policy::{Bar, NodeRecord, Policy, Refill, Situation, Stage};
 pub use progress::Progress;

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::snapshots::SnapshotId;
 use crate::{
     Action, Cause, Commit, Constraints, Contact, Epoch, Event, Exit, HangVerdict, HealthIssue,
-    Holder, JobConfig, Mesh, NodeId, Pace, Place, Plan, Profile, Progress, Rendezvous, Reply,
-    Request, Seat, Signal, StallReport, Start, StoreAddress, Strike, WorkerId,
+    Holder, JobConfig, Mesh, NodeId, Pace, Place, Plan, PlanChange, Profile, Progress, Rendezvous,
+    Reply, Request, RunId, Seat, Signal, StallReport, Start, StoreAddress, Strike, WorkerId,
 };
 
 /// News of one worker, on its way to the leader.
@@ -87,6 +87,9 @@ pub enum Notice {
     /// The snapshot before this step, which was taken so long ago, has its copies on other nodes.
     Copied(u64, Duration),
 }
+
+/// The notices of a moment, in order. Each comes with the workers that have given it in a row.
+pub(crate) type Notices = Vec<(Notice, Vec<WorkerId>)>;
 
 /// From the leader to a runner.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -492,6 +495,8 @@ pub struct Hello {
     pub node_snapshot: Option<NodeSnapshot>,
     /// What it has told earlier leaders, and still holds.
     pub news: Vec<News>,
+    /// The newest that the agent has.
+    pub plan: Option<(RunId, Epoch)>,
     /// The nodes that it has heard are being drained. One may have led, and be gone.
     pub draining: Vec<NodeId>,
 }
@@ -511,5 +516,8 @@ pub enum PeerMessage {
     Beat(u64),
     Patience(Patience),
     ToLeader(News),
+    Notices(Notices),
     ToNode(FromAgent),
+    /// The next plan, for a node that has its base.
+    PlanChange(Arc<PlanChange>),
 }

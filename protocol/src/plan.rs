@@ -101,6 +101,16 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// No two plans of a job have the same.
+    pub fn id(&self) -> (RunId, Epoch) {
+        (self.start.run, self.epoch)
+    }
+
+    /// Whether a node that has the plan of that id needs this one.
+    pub fn is_news_after(&self, known: Option<(RunId, Epoch)>) -> bool {
+        known.is_none_or(|(run, epoch)| run != self.start.run || epoch < self.epoch)
+    }
+
     pub fn rank_of(&self, worker: WorkerId) -> Option<Rank> {
         self.members.iter().position(|h| h.worker == worker).map(|rank| Rank(rank as u32))
     }

@@ -26,6 +26,12 @@ pub struct Timeouts {
     pub last_call: Duration,
 }
 
+impl Timeouts {
+    /// The least of `node` for each node of the job, which bounds the heartbeats that a leader serves
+    /// in a second. Up to 4,096 nodes, the default is more.
+    pub const NODE_FOR_EACH: Duration = Duration::from_micros(439);
+}
+
 impl Default for Timeouts {
     fn default() -> Self {
         let seconds = Duration::from_secs;

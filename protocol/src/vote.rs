@@ -38,15 +38,45 @@ impl fmt::Display for Round {
     }
 }
 
+/// The ballot of one rank, or those of consecutive ranks added up. Ranks count from the first of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ballot {
-    pub round: Round,
-    /// The planned change that the voter knows of.
-    pub planned: Option<Epoch>,
-    /// The voter's part of `step.means`.
-    pub sums: Sums,
-    /// What must be equal on all voters, in the shim's own form.
-    pub facts: Vec<u8>,
+    pub(crate) voters: u32,
+    pub(crate) round: Round,
+    /// The first rank that votes on another round.
+    pub(crate) dissent: Option<(Rank, Round)>,
+    /// The planned change that all of them know of.
+    pub(crate) planned: Option<Epoch>,
+    pub(crate) tally: Tally,
+}
+
+impl Ballot {
+    /// `sums` is the voter's part of `step.means`, and `facts` what must be equal on all voters.
+    pub fn new(round: Round, planned: Option<Epoch>, sums: Sums, facts: Vec<u8>) -> Self {
+        let tally = Tally { sums, facts: vec![(Rank(0), facts)] };
+        Self { voters: 1, round, dissent: None, planned, tally }
+    }
+
+    /// Adds the ballot of the ranks that come next.
+    pub fn and(mut self, next: Self) -> Self {
+        let voters = self.voters;
+        let behind = |Rank(rank)| Rank(rank.saturating_add(voters));
+        let theirs = (next.round != self.round).then_some((Rank(0), next.round)).or(next.dissent);
+        self.dissent = self.dissent.or(theirs.map(|(rank, round)| (behind(rank), round)));
+        self.planned = self.planned.filter(|_| self.planned == next.planned);
+        self.voters = voters.saturating_add(next.voters);
+        let Tally { sums, facts } = &mut self.tally;
+        for (name, (sum, count)) in next.tally.sums {
+            let total = sums.entry(name).or_default();
+            *total = (total.0 + sum, total.1.saturating_add(count));
+        }
+        for (rank, theirs) in next.tally.facts {
+            if facts.len() < 2 && facts.iter().all(|(_, first)| *first != theirs) {
+                facts.push((behind(rank), theirs));
+            }
+        }
+        self
+    }
 }
 
 /// For each name, a sum over shards and their number.
@@ -55,26 +85,10 @@ pub type Sums = BTreeMap<String, (f64, u64)>;
 /// What the ballots of a vote come to. Its size does not grow with the number of voters.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
-    /// Added up in rank order.
+    /// Added up over each node's ranks in order, and then along the tree of nodes.
     pub sums: Sums,
     /// Rank 0's, and those of the first rank that differs, if any does.
     pub facts: Vec<(Rank, Vec<u8>)>,
-}
-
-impl Tally {
-    pub fn of(ballots: Vec<Ballot>) -> Self {
-        let mut tally = Self::default();
-        for (rank, Ballot { sums, facts, .. }) in ballots.into_iter().enumerate() {
-            for (name, (sum, count)) in sums {
-                let total = tally.sums.entry(name).or_default();
-                *total = (total.0 + sum, total.1.saturating_add(count));
-            }
-            if tally.facts.len() < 2 && tally.facts.iter().all(|(_, first)| *first != facts) {
-                tally.facts.push((Rank(rank as u32), facts));
-            }
-        }
-        tally
-    }
 }
 
 /// A vote that passed. It holds all that a worker needs to act as if it had seen the ballots.
@@ -99,6 +113,29 @@ impl Commit {
             round: Round::Enter,
             planned: None,
             tally: Tally::default(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ballots_come_to_the_same_however_they_are_grouped() {
+        for seed in 0..1u32 << 12 {
+            let bit = |rank: u32, which: u32| seed >> (rank * 3 + which) & 1;
+            let [a, b, c, d] = [0, 1, 2, 3].map(|rank| {
+                let (round, planned) =
+                    (bit(rank, 0).into(), (bit(rank, 1) == 0).then_some(Epoch(1)));
+                let sums = [(format!("m{}", rank % 2), (rank.into(), 1))].into();
+                Ballot::new(Round::Step(round), planned, sums, vec![bit(rank, 2) as u8])
+            });
+            let in_pairs = a.clone().and(b.clone()).and(c.clone().and(d.clone()));
+            let differs = |which| (1..4).find(|&rank| bit(rank, which) != bit(0, which)).map(Rank);
+            assert_eq!(in_pairs.dissent.as_ref().map(|it| it.0), differs(0));
+            assert_eq!(in_pairs.tally.facts.get(1).map(|it| it.0), differs(2));
+            assert_eq!(in_pairs, a.and(b).and(c).and(d));
         }
     }
 }

@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 
 use crate::snapshots::{Agreed, SnapshotId};
-use crate::{Ballot, Begin, Commit, Epoch, Notice, Plan, Rank, Round, Sums, Tally, WorkerId};
+use crate::{Ballot, Begin, Commit, Epoch, Notice, Plan, Rank, Round, Sums, WorkerId};
 
 /// What to do before a step may begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -194,32 +194,23 @@ impl Worker {
     }
 
     pub fn ballot(&self, round: Round, sums: Sums, facts: Vec<u8>) -> Ballot {
-        Ballot { round, planned: self.planned(), sums, facts }
+        Ballot::new(round, self.planned(), sums, facts)
     }
 
-    /// Passes a vote, given every member's ballot in rank order.
-    pub fn pass(&mut self, ballots: Vec<Ballot>) -> Result<Commit, VoteError> {
-        let Some(first) = ballots.first().filter(|_| !self.is_halted()) else {
+    /// Passes a vote, given the sum of every member's ballot.
+    pub fn pass(&mut self, all: Ballot) -> Result<Commit, VoteError> {
+        let Ballot { round, dissent, planned, tally, .. } = all;
+        if self.is_halted() {
             return Err(VoteError::Halted);
-        };
-        if let Some(rank) = ballots.iter().position(|b| b.round != first.round) {
-            return Err(VoteError::Disagreement {
-                first: first.round.clone(),
-                rank: Rank(rank as u32),
-                other: ballots[rank].round.clone(),
-            });
+        } else if let Some((rank, other)) = dissent {
+            return Err(VoteError::Disagreement { first: round, rank, other });
         }
-        let commit = Commit {
-            number: self.number() + 1,
-            next_step: match first.round {
-                Round::Open(step) => step,
-                Round::Step(step) => step + 1,
-                _ => self.commit.as_ref().map_or(0, |commit| commit.next_step),
-            },
-            round: first.round.clone(),
-            planned: first.planned.filter(|_| ballots.iter().all(|b| b.planned == first.planned)),
-            tally: Tally::of(ballots),
+        let next_step = match round {
+            Round::Open(step) => step,
+            Round::Step(step) => step + 1,
+            _ => self.commit.as_ref().map_or(0, |commit| commit.next_step),
         };
+        let commit = Commit { number: self.number() + 1, next_step, round, planned, tally };
         self.act_on(commit.clone());
         Ok(commit)
     }

@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 use reknit_comm::{Clock, DType, Error, Kind, Operation, ReduceOp, Span};
 use reknit_protocol::Epoch;
 
-use crate::UsageError;
 use crate::connection::{Connection, dismissal, interruption};
+use crate::{Starved, UsageError};
 
 /// An address and a length in bytes. The package keeps that memory alive until the work is done.
 pub type Raw = (usize, usize);
@@ -70,6 +70,7 @@ impl Context {
             _ if matches!(error, Error::Mismatch { .. } | Error::Invalid(_)) => {
                 UsageError::new_err(error.to_string())
             }
+            _ if matches!(error, Error::NoSocket(_)) => Starved::new_err(error.to_string()),
             _ => PyRuntimeError::new_err(error.to_string()),
         }
     }
@@ -110,7 +111,9 @@ impl Communicator {
 
     /// Gives every rank's short message, in rank order.
     fn exchange(&self, py: Python<'_>, message: &[u8]) -> PyResult<Vec<Vec<u8>>> {
-        self.vote(py, Kind::Exchange, message)
+        self.context.check_owner()?;
+        let messages = py.detach(|| self.inner.vote(Kind::Exchange, message));
+        messages.map_err(|error| self.context.explain(py, error))
     }
 
     fn abort(&self) -> PyResult<()> {
@@ -123,9 +126,16 @@ impl Communicator {
         Self { inner, context }
     }
 
-    pub fn vote(&self, py: Python<'_>, kind: Kind, ballot: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+    pub fn count(
+        &self,
+        py: Python<'_>,
+        kind: Kind,
+        ballot: &[u8],
+        fold: fn(&[Vec<u8>]) -> Option<Vec<u8>>,
+    ) -> PyResult<Vec<u8>> {
         self.context.check_owner()?;
-        py.detach(|| self.inner.vote(kind, ballot)).map_err(|error| self.context.explain(py, error))
+        let sum = py.detach(|| self.inner.count(kind, ballot, &fold));
+        sum.map_err(|error| self.context.explain(py, error))
     }
 }
 

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use pyo3::exceptions::{PyRuntimeError, PySystemExit};
 use pyo3::prelude::*;
-use reknit_comm::{Communicator, Post};
+use reknit_comm::{Communicator, Error, Post};
 use reknit_protocol::worker::Worker;
-use reknit_protocol::{Epoch, Plan, Seat, ToRunner, ToWorker, Welcome, WorkerId};
+use reknit_protocol::{Epoch, Plan, Seat, ToRunner, ToWorker, Tunnel, Welcome, WorkerId};
 
 use crate::{Starved, socket};
 
@@ -174,14 +174,30 @@ impl Connection {
     }
 
     pub fn ask(&self, py: Python<'_>, request: &ToRunner) -> PyResult<Reply> {
-        let ticket = self.with(|state| {
+        let ticket = self.request(request);
+        self.wait(py, |state| state.take_reply(ticket))
+    }
+
+    /// Opens a tunnel in the middle of a collective, on whichever thread runs that.
+    pub fn dial(&self, tunnel: Tunnel) -> Result<OwnedFd, Error> {
+        let (epoch, ticket) = (tunnel.epoch, self.request(&ToRunner::Tunnel(tunnel)));
+        let waited =
+            self.changed.wait_while(self.lock(), |it| it.answered < ticket && !it.dismissed);
+        let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+        let problem = match state.take_reply(ticket) {
+            Some(Ok(Some(socket))) => return Ok(socket),
+            _ if state.is_over(epoch) => return Err(Error::Aborted),
+            Some(Err(reason)) => reason,
+            _ => "this worker has no free file descriptor".into(),
+        };
+        Err(Error::NoSocket(problem))
+    }
+
+    fn request(&self, request: &ToRunner) -> u64 {
+        self.with(|state| {
             let _ = socket::send(&self.stream, request);
             state.asked += 1;
             state.asked
-        });
-        self.wait(py, |state| {
-            let at = state.replies.iter().position(|(number, _)| *number == ticket)?;
-            Some(state.replies.swap_remove(at).1)
         })
     }
 
@@ -274,6 +290,11 @@ impl State {
             ToWorker::Welcome(_) => {}
         }
         self.end_waits();
+    }
+
+    fn take_reply(&mut self, ticket: u64) -> Option<Reply> {
+        let at = self.replies.iter().position(|(number, _)| *number == ticket)?;
+        Some(self.replies.swap_remove(at).1)
     }
 
     fn answer(&mut self, reply: Reply) {

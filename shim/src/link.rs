@@ -9,8 +9,8 @@ use reknit_comm::{Kind, Topology};
 use reknit_protocol::snapshots::{Level, is_about_snapshots};
 use reknit_protocol::worker::{Edge, Verdict, VoteError};
 use reknit_protocol::{
-    Alert, Cause, Commit, Constraints, Epoch, NodeId, Notice, Progress, Remark, Round, Seat,
-    Section, Start, Sums, ToRunner, Tunnel, Welcome, WorkerId, wire,
+    Alert, Ballot, Cause, Commit, Constraints, Epoch, NodeId, Notice, Progress, Remark, Round,
+    Seat, Section, Start, Sums, ToRunner, Tunnel, Welcome, WorkerId, wire,
 };
 
 use crate::UsageError;
@@ -246,7 +246,12 @@ impl Link {
             self.connection.ask_for_fd(py, epoch, &ToRunner::Tunnel(tunnel))
         });
         let sockets = sockets.collect::<PyResult<_>>()?;
-        let inner = Arc::new(reknit_comm::Communicator::open(memory, topology, sockets, timeout)?);
+        let connection = Arc::clone(&self.connection);
+        let dial = Box::new(move |peer: usize| {
+            connection.dial(Tunnel { epoch, group: name.clone(), peer: nodes[peer].clone() })
+        });
+        let inner = reknit_comm::Communicator::open(memory, topology, sockets, dial, timeout)?;
+        let inner = Arc::new(inner);
         self.connection.enrol(
             epoch,
             seats.into_iter().map(Seat).collect(),
@@ -302,13 +307,9 @@ impl Link {
             _ => return Err(PyValueError::new_err(format!("no such round: {round}"))),
         };
         let ballot = self.connection.with(|state| state.worker.ballot(round, sums, facts.to_vec()));
-        let ballots = world.vote(py, kind, &wire::encode(&ballot).map_err(malformed)?)?;
-        let ballots = ballots
-            .iter()
-            .map(|ballot| wire::decode(ballot))
-            .collect::<Result<_, _>>()
-            .map_err(malformed)?;
-        self.connection.with(|state| state.worker.pass(ballots)).map(tally).map_err(refusal)
+        let all = world.count(py, kind, &wire::encode(&ballot).map_err(malformed)?, add_ballots)?;
+        let all = wire::decode(&all).map_err(malformed)?;
+        self.connection.with(|state| state.worker.pass(all)).map(tally).map_err(refusal)
     }
 
     /// Waits to learn what became of the round that was cut short: its tally if it committed.
@@ -481,6 +482,11 @@ impl Link {
         self.connection.tell(&ToRunner::Notice(notice));
         self.connection.ask(py, &ToRunner::Flush).map(drop)
     }
+}
+
+fn add_ballots(ballots: &[Vec<u8>]) -> Option<Vec<u8>> {
+    let ballots = ballots.iter().map(|ballot| wire::decode::<Ballot>(ballot).ok());
+    wire::encode(&ballots.reduce(|sum, next| Some(sum?.and(next?)))??).ok()
 }
 
 fn tally(Commit { mut tally, .. }: Commit) -> Tally {

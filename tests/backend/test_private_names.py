@@ -104,9 +104,19 @@ def test_a_modules_own_tensors_include_those_outside_its_state_dict():
     module = nn.Linear(1, 1, bias=False)
     module.register_buffer("mask", mask := torch.ones(1), persistent=False)
     assert _torch.tensors.own_buffers(module) == {"mask": mask}
-    assert _torch.tensors.own_parameters(module) == {"weight": module.weight, "bias": None}
-    assert _torch.tensors.has_buffers(nn.Sequential(nn.ReLU(), module))
-    assert not _torch.tensors.has_buffers(nn.Sequential(nn.ReLU(), nn.Linear(1, 1)))
+    assert list(_torch.tensors.parameters_in([module])) == [module.weight, None]
+    root = nn.Sequential(nn.ReLU(), nn.Sequential(module, nn.BatchNorm1d(1)), module)
+    below = _torch.tensors.modules_below(root)
+    assert sorted(map(id, below)) == sorted(map(id, root.modules()))
+    assert set(map(id, _torch.tensors.buffers_in(below))) >= set(map(id, root.buffers()))
+    tensors = [torch.ones(2, 3).t(), torch.ones(())]
+    _torch.tensors.unflatten_into(tensors, _torch.tensors.flatten(tensors).cumsum(0))
+    assert [it.tolist() for it in tensors] == [[[1, 2], [3, 4], [5, 6]], 7]
+    assert _torch.tensors.versions(tensors) == [0, 0]
+    optimizer = torch.optim.SGD(module.parameters())
+    assert _torch.tensors.has_plain_state(optimizer)
+    optimizer.register_load_state_dict_post_hook(print)
+    assert not _torch.tensors.has_plain_state(optimizer)
 
 
 def test_a_scaler_can_unscale_again():

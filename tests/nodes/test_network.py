@@ -92,7 +92,9 @@ def test_a_repair_on_etcd_is_exact_through_every_kind_of_fault(
     drill.isolate(job.leader(), drill.others(job.leader()))
     follower = drill.others(job.leader())[0]
     drill.partition([(other, follower) for other in drill.others(follower)], follower)
-    # The leader hears both of these.
+    # The leader hears both of these. Only the first node has tunnels to both others.
+    if job.leader() == "a":
+        drill.freeze("a")
     first, second = drill.others(job.leader())
     assert "is cut off from" in drill.partition([(first, second)], first, second)
     assert list(map(job.new_processes, "abc")) == starts

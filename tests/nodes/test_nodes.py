@@ -186,3 +186,29 @@ def test_without_the_stores_host_the_job_stops_and_says_what_would_help(launch):
         last = job[name].finish(1).stderr.splitlines()[-1]
         assert f"the store at {job.endpoint}" in last
         assert "`reknit store`" in last and "--rdzv-backend etcd" in last
+
+
+def test_a_job_that_may_grow_large_loses_a_worker_and_its_leader(launch):
+    """Its agents batch their messages and do not follow the ledger. Its large sum needs tunnels
+    that the tree of four nodes lacks."""
+    job = Cluster(launch, "4:65", "--rdzv-conf is_host=0,last_call_timeout=0").script("""
+        import json, torch, torch.distributed as dist, reknit
+        dist.init_process_group("reknit")
+        for step in reknit.Job({"nothing": torch.nn.Identity()}, elastic=True).steps(None):
+            with step:
+                dist.all_reduce(ones := torch.ones(100_000))
+                step.mean("one", 1)
+            if step.committed:
+                assert ones.eq(dist.get_world_size()).all() and step.means["one"] == 1
+                print(json.dumps({"ranks": dist.get_world_size()}), flush=True)
+    """)
+    with_store(job)
+    d = job.start_in_order("abcd")["d"]
+    d.said('"ranks": 4')
+    kill(job["b"].pid(1))
+    d.event("joined")
+    printed = len(d.printed())
+    power_off(job["a"])
+    d.until(lambda: d.event("node_lost") and d.events("recovered")[1:], "the second recovery")
+    d.until(lambda: {"ranks": 3} in d.printed()[printed:], "a step without the leader's node")
+    assert job.leader() != "a" and d.actions() == ["auto", "auto"]

@@ -303,10 +303,10 @@ def test_redfish_is_asked_only_for_a_restart_that_it_allows(launch, controller):
 
 
 def test_with_retries_the_exit_code_is_2_only_if_the_whole_job_should_end(launch):
-    job = Cluster(launch, 2, "--retries 1/1").script(WAIT)
+    job = Cluster(launch, 2, "--pod-retries 1/1").script(WAIT)
     job.start_in_order("a")
     assert "the leader refuses" in job.start("b", "--max-restarts", 7).finish(1).stderr
-    job.start("b", "--retries", "0/1").said("up")
+    job.start("b", "--pod-retries", "0/1").said("up")
     kill(job["b"].pid(1))
     job["b"].finish(1)
     assert "no retry left" in job["a"].finish(2).stderr

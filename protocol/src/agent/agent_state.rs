@@ -2,14 +2,18 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Output;
+use crate::messages::Notices;
 use crate::{
     Epoch, Event, FromAgent, Hello, Ledger, LinkId, News, NodeChange, NodeId, NodeSnapshot, Notice,
-    Order, Outcome, PeerMessage, Plan, Profile, Revision, RunId, Time, Timeouts,
+    Order, Outcome, PeerMessage, Plan, Profile, Revision, RunId, Time, Timeouts, WorkerId,
 };
 
 const MAX_UNSENT: usize = 16;
+/// How long a notice waits for those of the node's other workers.
+const HOLD: Duration = Duration::from_millis(5);
 
 pub(super) struct AgentState {
     pub(super) me: Profile,
@@ -31,6 +35,9 @@ pub(super) struct AgentState {
     pub(super) lasting: Vec<News>,
     /// Warnings of health that have come while no leader was there to hear them.
     pub(super) unsent: Vec<News>,
+    pub(super) is_large: bool,
+    /// Notices that wait for those of the other workers, and until when.
+    pub(super) held: Option<(Time, Notices)>,
     pub(super) draining: Vec<NodeId>,
     /// The newest epoch that a worker here has entered.
     pub(super) entered: Option<Epoch>,
@@ -73,7 +80,7 @@ impl AgentState {
     }
 
     pub(super) fn hang_up(&mut self) {
-        self.is_asking = false;
+        (self.is_asking, self.held) = (false, None);
         self.outputs.extend(self.uplink.take().map(|(link, _)| Output::HangUp(link)));
     }
 
@@ -104,7 +111,8 @@ impl AgentState {
         let leader = (ledger.term, ledger.leader.instance);
         let news = self.lasting.iter().cloned().chain(self.unsent.drain(..)).collect();
         let (link, draining) = (*link, self.draining.clone());
-        let hello = Hello { leader, profile: self.me.clone(), node_snapshot, news, draining };
+        let (profile, plan) = (self.me.clone(), self.plan.as_deref().map(Plan::id));
+        let hello = Hello { leader, profile, node_snapshot, news, plan, draining };
         self.send(link, PeerMessage::Hello(Box::new(hello)));
     }
 
@@ -136,9 +144,38 @@ impl AgentState {
             self.lasting.push(news.clone());
         }
         if let Some((link, true)) = self.uplink {
-            self.send(link, PeerMessage::ToLeader(news));
+            match news {
+                // A record of set-up may nearly fill a message by itself.
+                News::Notice(worker, notice)
+                    if self.is_large && !self.leads && !matches!(notice, Notice::Lent(_)) =>
+                {
+                    self.hold(worker, notice, now)
+                }
+                news => {
+                    self.send_held();
+                    self.send(link, PeerMessage::ToLeader(news));
+                }
+            }
         } else if matches!(news, News::Unwell(_)) && !bars && self.unsent.len() < MAX_UNSENT {
             self.unsent.push(news);
+        }
+    }
+
+    fn hold(&mut self, worker: WorkerId, notice: Notice, now: Time) {
+        let (_, notices) = self.held.get_or_insert((now + HOLD, Vec::new()));
+        match notices.last_mut() {
+            Some((last, workers)) if *last == notice => workers.push(worker),
+            _ => notices.push((notice, vec![worker])),
+        }
+        if notices.iter().map(|(_, workers)| workers.len()).sum::<usize>() >= self.me.seats as usize
+        {
+            self.send_held();
+        }
+    }
+
+    pub(super) fn send_held(&mut self) {
+        if let (Some((link, _)), Some((_, notices))) = (self.uplink, self.held.take()) {
+            self.send(link, PeerMessage::Notices(notices));
         }
     }
 
@@ -181,9 +218,7 @@ impl AgentState {
     }
 
     pub(super) fn on_plan(&mut self, plan: Arc<Plan>) {
-        let is_known =
-            |known: &Arc<Plan>| known.start.run == plan.start.run && known.epoch >= plan.epoch;
-        if self.plan.as_ref().is_some_and(is_known) {
+        if !plan.is_news_after(self.plan.as_deref().map(Plan::id)) {
             return;
         }
         let oldest_in_use = plan.oldest_epoch_in_use();
@@ -217,7 +252,7 @@ impl AgentState {
         self.end(Outcome::CannotGoOn(problem));
     }
 
-    pub(super) fn store_is_away(&self, waited: std::time::Duration) -> String {
+    pub(super) fn store_is_away(&self, waited: Duration) -> String {
         format!("the job has waited {waited:?} for {}", self.store_advice)
     }
 }

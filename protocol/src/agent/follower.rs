@@ -14,6 +14,11 @@ const WAVE: Duration = Duration::from_millis(25);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Suspicion {
     None,
+    /// The leader is silent, and the ledger was not followed. So it is read first, or an old write
+    /// would pass for the answer to a doubt.
+    Reading,
+    /// That read has come back.
+    Read,
     /// The leader is silent, and is waited for since the job could not go on without its node.
     Waiting,
     /// A doubt is on its way to the store.
@@ -69,14 +74,26 @@ impl Follower {
         self.out_of_touch.is_none()
     }
 
+    pub(super) fn is_at_ease(&self) -> bool {
+        self.is_in_touch() && self.suspicion == Suspicion::None
+    }
+
     pub(super) fn is_patient(&self) -> bool {
         self.patience.with_some_node
     }
 
     /// The leader has written the ledger, so it lives and any bid has failed.
     pub(super) fn on_answered(&mut self, agent_state: &mut AgentState, now: Time) {
-        (self.heard, self.suspicion, self.turn) = (now, Suspicion::None, turn(agent_state));
-        agent_state.store_answers = true;
+        (self.turn, agent_state.store_answers) = (turn(agent_state), true);
+        if self.suspicion != Suspicion::Reading {
+            (self.heard, self.suspicion) = (now, Suspicion::None);
+        }
+    }
+
+    pub(super) fn on_read(&mut self) {
+        if self.suspicion == Suspicion::Reading {
+            self.suspicion = Suspicion::Read;
+        }
     }
 
     pub(super) fn handle(&mut self, input: Input, agent_state: &mut AgentState, now: Time) {
@@ -94,7 +111,14 @@ impl Follower {
                     }
                     PeerMessage::Patience(patience) => self.patience = patience,
                     PeerMessage::ToNode(message) => agent_state.on_leader(message),
-                    PeerMessage::Hello(_) | PeerMessage::ToLeader(_) => {}
+                    PeerMessage::PlanChange(change) => {
+                        match agent_state.plan.as_ref().and_then(|base| change.apply(base)) {
+                            Some(plan) => agent_state.on_plan(plan.into()),
+                            // The next hello says which plan this node has.
+                            None => self.lose_link(agent_state, now),
+                        }
+                    }
+                    PeerMessage::Hello(_) | PeerMessage::ToLeader(_) | PeerMessage::Notices(_) => {}
                 }
             }
             Input::Closed { link, refused } if agent_state.is_uplink(link) => {
@@ -108,7 +132,11 @@ impl Follower {
             Input::Doubted if self.suspicion == Suspicion::Raised => {
                 self.suspicion = Suspicion::Stands(now);
             }
+            Input::Doubted if agent_state.is_large => agent_state.outputs.push_back(Output::Read),
             _ => {}
+        }
+        if agent_state.held.as_ref().is_some_and(|(due, _)| *due <= now) {
+            agent_state.send_held();
         }
         let is_suspicious =
             self.suspicion_deadline(agent_state).is_some_and(|deadline| deadline <= now);
@@ -130,13 +158,17 @@ impl Follower {
             }
         }
         if is_suspicious {
-            if self.suspicion == Suspicion::None && self.patience.with_the_leader {
+            let is_new = matches!(self.suspicion, Suspicion::None | Suspicion::Read);
+            if agent_state.is_large && self.suspicion == Suspicion::None {
+                self.suspicion = Suspicion::Reading;
+                agent_state.outputs.push_back(Output::Read);
+            } else if is_new && self.patience.with_the_leader {
                 self.suspicion = Suspicion::Waiting;
                 agent_state.outputs.push_back(Output::ToRunner(FromAgent::Remark(format!(
                     "warning: the leader's node is silent; the job cannot go on without it, so it has {} (see --pause-timeout)",
                     Span(agent_state.timeouts.pause)
                 ))));
-            } else if matches!(self.suspicion, Suspicion::None | Suspicion::Waiting) {
+            } else if is_new || self.suspicion == Suspicion::Waiting {
                 self.suspicion = Suspicion::Raised;
                 agent_state.outputs.push_back(Output::Doubt);
             } else {
@@ -150,6 +182,7 @@ impl Follower {
         self.suspicion_deadline(agent_state)
             .into_iter()
             .chain([self.link_deadline(agent_state)])
+            .chain(agent_state.held.as_ref().map(|(due, _)| *due))
             .min()
     }
 
@@ -162,15 +195,17 @@ impl Follower {
     fn suspicion_deadline(&self, agent_state: &AgentState) -> Option<Time> {
         let half = agent_state.timeouts.node / 2;
         match self.suspicion {
-            Suspicion::None if self.patience.with_the_leader => Some(self.heard + half * 2),
-            Suspicion::None => Some(self.heard + half + self.turn),
+            Suspicion::None | Suspicion::Read if self.patience.with_the_leader => {
+                Some(self.heard + half * 2)
+            }
+            Suspicion::None | Suspicion::Read => Some(self.heard + half + self.turn),
             Suspicion::Waiting if !self.is_in_touch() => Some(self.heard),
             Suspicion::Waiting => {
                 Some(self.heard + agent_state.timeouts.pause.saturating_sub(half) + self.turn)
             }
             Suspicion::Stands(since) => Some(since + half * (1 << agent_state.deposed.min(4))),
             Suspicion::Gone(since) => Some(since + self.turn),
-            Suspicion::Raised | Suspicion::Bid => None,
+            Suspicion::Reading | Suspicion::Raised | Suspicion::Bid => None,
         }
     }
 

@@ -1,18 +1,21 @@
 //! An agent that leads: it runs the leader, watches the links of the other nodes, and writes the
 //! ledger. Its own node is linked as any other is, only with no socket in between.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use super::downlink::{Changes, Downlink};
 use super::{AgentState, Input, Output};
 use crate::leader::{self, Footing, Leader, LeaderConfig};
 use crate::{
-    Event, FromAgent, Hello, JobConfig, Ledger, LinkId, Loss, NodeId, Outcome, Patience,
+    Event, FromAgent, Hello, JobConfig, Ledger, LinkId, Loss, News, NodeId, Outcome, Patience,
     PeerMessage, Policy, Profile, RunId, Time,
 };
 
 /// How many beats go out in the time that a node may be silent.
 const BEATS: u32 = 8;
+/// How many beats go out at once. A halt may have to wait behind them.
+const SLICE: usize = 256;
 /// How long a stop waits for the store to record it.
 const LAST_WRITE: Duration = Duration::from_secs(2);
 
@@ -28,6 +31,7 @@ struct Guest {
     heard: Time,
     /// Its present silence has been told of.
     is_awaited: bool,
+    downlink: Downlink,
 }
 
 pub(super) struct LeaderRole<P> {
@@ -44,6 +48,9 @@ pub(super) struct LeaderRole<P> {
     links: BTreeMap<NodeId, LinkId>,
     beats: u64,
     last_beat: Time,
+    /// The links that the newest beat has yet to go to.
+    unbeaten: VecDeque<LinkId>,
+    changes: Changes,
     began: Time,
     /// The nodes that may pause, and what that was worked out from.
     indispensable: BTreeSet<NodeId>,
@@ -69,6 +76,9 @@ impl<P: Policy> LeaderRole<P> {
             predecessor,
             leaderless_since,
         };
+        if agent_state.is_large && ledger.term > 0 {
+            agent_state.outputs.push_back(Output::Doubt);
+        }
         agent_state.leads = true;
         agent_state.new_uplink();
         agent_state.ask_node_snapshot();
@@ -83,6 +93,8 @@ impl<P: Policy> LeaderRole<P> {
             links: BTreeMap::new(),
             beats: 0,
             last_beat: now,
+            unbeaten: VecDeque::new(),
+            changes: Changes::default(),
             began: now,
             indispensable: BTreeSet::new(),
             footing: None,
@@ -116,15 +128,36 @@ impl<P: Policy> LeaderRole<P> {
             .extend(self.links.values().filter_map(|&it| Some(Output::Send(it, message.clone()?))));
     }
 
-    pub(super) fn guests(&self) -> impl Iterator<Item = LinkId> {
-        self.guests.keys().copied()
+    pub(super) fn hang_up_on_all(&mut self, agent_state: &mut AgentState) {
+        for (&link, guest) in &mut self.guests {
+            agent_state.outputs.extend(guest.downlink.take_held().map(|it| Output::Send(link, it)));
+            agent_state.outputs.push_back(Output::HangUp(link));
+        }
     }
 
     pub(super) fn deadline(&self, agent_state: &AgentState) -> Option<Time> {
         let beat =
             (!self.guests.is_empty()).then(|| self.last_beat + agent_state.timeouts.node / BEATS);
         let store = self.storing.map(|(since, _)| since + agent_state.timeouts.store);
-        [self.leader.deadline(), beat, store, self.ending].into_iter().flatten().min()
+        [self.leader.deadline(), beat, self.next_slice(agent_state), store, self.ending]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// The slices are spread evenly over the time between two beats.
+    fn next_slice(&self, agent_state: &AgentState) -> Option<Time> {
+        let (all, left) = (self.links.len().max(1), self.unbeaten.len());
+        let share = all.saturating_sub(left) as f64 / all as f64;
+        (left > 0).then(|| self.last_beat + (agent_state.timeouts.node / BEATS).mul_f64(share))
+    }
+
+    fn beat(&mut self, most: usize, agent_state: &mut AgentState) {
+        for link in self.unbeaten.drain(..most.min(self.unbeaten.len())) {
+            let Some(guest) = self.guests.get_mut(&link) else { continue };
+            let messages = guest.downlink.take_held().chain([PeerMessage::Beat(self.beats)]);
+            agent_state.outputs.extend(messages.map(|message| Output::Send(link, message)));
+        }
     }
 
     pub(super) fn handle(&mut self, input: Input, agent_state: &mut AgentState, now: Time) {
@@ -145,6 +178,14 @@ impl<P: Policy> LeaderRole<P> {
                     (PeerMessage::Beat(beat), _) => guest.answered = beat,
                     (PeerMessage::ToLeader(news), Some(node)) => {
                         self.leader.handle(leader::Input::News(node, news), now);
+                    }
+                    (PeerMessage::Notices(notices), Some(node)) => {
+                        for (notice, workers) in notices {
+                            for worker in workers {
+                                let news = News::Notice(worker, notice.clone());
+                                self.leader.handle(leader::Input::News(node.clone(), news), now);
+                            }
+                        }
                     }
                     _ => {}
                 }
@@ -216,11 +257,12 @@ impl<P: Policy> LeaderRole<P> {
         }
     }
 
-    fn send(&self, link: LinkId, message: FromAgent, agent_state: &mut AgentState) {
+    fn send(&mut self, link: LinkId, message: FromAgent, agent_state: &mut AgentState) {
         if agent_state.is_uplink(link) {
             agent_state.on_leader(message);
-        } else if self.guests.contains_key(&link) {
-            agent_state.outputs.push_back(Output::Send(link, PeerMessage::ToNode(message)));
+        } else if let Some(Guest { downlink, .. }) = self.guests.get_mut(&link) {
+            let messages = downlink.send(message, agent_state.is_large, &mut self.changes);
+            agent_state.outputs.extend(messages.map(|message| Output::Send(link, message)));
         }
     }
 
@@ -261,7 +303,7 @@ impl<P: Policy> LeaderRole<P> {
                 && agent_state.plan.is_none()
             {
                 let refusal = misfit(me, profile);
-                agent_state.outputs.extend(self.guests().map(Output::HangUp));
+                self.hang_up_on_all(agent_state);
                 return agent_state.on_leader(FromAgent::Refused(refusal));
             }
             self.send(link, FromAgent::Refused(refusal), agent_state);
@@ -279,6 +321,7 @@ impl<P: Policy> LeaderRole<P> {
         }
         if let Some(guest) = self.guests.get_mut(&link) {
             (guest.node, guest.instance) = (Some(node.clone()), instance);
+            guest.downlink = Downlink::new(hello.plan, &self.ledger);
             self.links.insert(node, link);
             agent_state.outputs.push_back(Output::Send(link, PeerMessage::Beat(self.beats)));
             agent_state
@@ -308,7 +351,8 @@ impl<P: Policy> LeaderRole<P> {
     }
 
     fn hang_up(&mut self, link: LinkId, agent_state: &mut AgentState) -> Option<NodeId> {
-        let guest = self.guests.remove(&link)?;
+        let mut guest = self.guests.remove(&link)?;
+        agent_state.outputs.extend(guest.downlink.take_held().map(|it| Output::Send(link, it)));
         agent_state.outputs.push_back(Output::HangUp(link));
         self.links.remove(guest.node.as_ref()?);
         guest.node
@@ -355,9 +399,12 @@ impl<P: Policy> LeaderRole<P> {
                 }
             }
             lost.into_iter().for_each(|link| self.lose(link, Loss::Silent, agent_state, now));
-            agent_state.outputs.extend(
-                self.links.values().map(|&link| Output::Send(link, PeerMessage::Beat(self.beats))),
-            );
+            // Those that a late tick has left out come first, so that none is left out twice.
+            self.beat(usize::MAX, agent_state);
+            self.unbeaten.extend(self.links.values());
+        }
+        if self.next_slice(agent_state).is_some_and(|due| due <= now) {
+            self.beat(SLICE, agent_state);
         }
         if self.leader.deadline().is_some_and(|deadline| deadline <= now) {
             self.leader.handle(leader::Input::Tick, now);
@@ -373,10 +420,10 @@ impl<P: Policy> LeaderRole<P> {
 
     fn announce_end(&mut self, agent_state: &mut AgentState) {
         let Some(outcome) = self.ledger.ended.clone() else { return };
-        for &link in self.links.values() {
+        for link in Vec::from_iter(self.links.values().copied()) {
             self.send(link, FromAgent::Event(Event::Ended(outcome.clone())), agent_state);
         }
-        agent_state.outputs.extend(self.guests().map(Output::HangUp));
+        self.hang_up_on_all(agent_state);
         agent_state.end(outcome);
     }
 }

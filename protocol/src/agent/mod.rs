@@ -6,6 +6,7 @@
 //! which makes the doubter's compare-and-swap fail.
 
 mod agent_state;
+mod downlink;
 mod follower;
 mod leader_role;
 
@@ -22,7 +23,8 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
-    /// What the store held at some time. It must come after each `Write`, and after every change.
+    /// What the store held at some time. It must come after each `Write` and `Read`, and after every
+    /// change while the agent `follows_the_ledger`.
     Ledger(Option<(Revision, Ledger)>),
     /// Some agent has written a doubt.
     Doubted,
@@ -54,6 +56,8 @@ pub enum Output {
     },
     /// Write a doubt, until the store has answered.
     Doubt,
+    /// Read the ledger once, even if it is not followed.
+    Read,
     Dial(LinkId, Address),
     Send(LinkId, PeerMessage),
     HangUp(LinkId),
@@ -68,6 +72,11 @@ pub enum Output {
 
 /// The links that an agent opens itself have lower numbers.
 pub const FIRST_GUEST: LinkId = LinkId(1 << 63);
+
+/// With more nodes than this, a job spares its leader and its store at the price of some delay.
+/// Notices and events go in batches, and a node that hears the leader does not read each plan from
+/// the store as well.
+pub const LARGE_JOB: u32 = 64;
 
 /// What a node does that is new to its job, and finds that the job has succeeded.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,6 +98,8 @@ pub struct Settings {
     /// What to tell the user if the store stays away: its name, and what would help.
     pub store_advice: String,
     pub if_finished: IfFinished,
+    /// See `LARGE_JOB`.
+    pub is_large: bool,
 }
 
 enum Role<P> {
@@ -114,7 +125,7 @@ pub struct Agent<P> {
 
 impl<P: Policy + Clone> Agent<P> {
     pub fn new(policy: P, settings: Settings, now: Time) -> Self {
-        let Settings { profile, timeouts, new_run, run, plan, store_advice, if_finished } =
+        let Settings { profile, timeouts, new_run, run, plan, store_advice, if_finished, is_large } =
             settings;
         let agent_state = AgentState {
             me: profile,
@@ -131,6 +142,8 @@ impl<P: Policy + Clone> Agent<P> {
             has_runner: true,
             lasting: Vec::new(),
             unsent: Vec::new(),
+            is_large,
+            held: None,
             draining: Vec::new(),
             entered: None,
             deposed: 0,
@@ -152,7 +165,12 @@ impl<P: Policy + Clone> Agent<P> {
                 agent_state.outputs.push_back(Output::HangUp(link))
             }
             (_, Role::Over) => {}
-            (Input::Ledger(ledger), _) => self.on_ledger(ledger, now),
+            (Input::Ledger(ledger), _) => {
+                self.on_ledger(ledger, now);
+                if let Role::Following(follower) = &mut self.role {
+                    follower.on_read();
+                }
+            }
             (Input::NodeSnapshot(node_snapshot), _) => {
                 agent_state.unanswered_reports = agent_state.unanswered_reports.saturating_sub(1);
                 if agent_state.unanswered_reports == 0 {
@@ -161,6 +179,7 @@ impl<P: Policy + Clone> Agent<P> {
             }
             (Input::News(news), _) => agent_state.on_news(news, now),
             (Input::RunnerLeft, _) => {
+                agent_state.send_held();
                 (agent_state.has_runner, agent_state.unanswered_reports) = (false, 0);
                 agent_state.say_hello(None);
             }
@@ -209,6 +228,11 @@ impl<P: Policy + Clone> Agent<P> {
     /// How the job has ended, once there is nothing left for this agent to do.
     pub fn outcome(&self) -> Option<&Outcome> {
         self.agent_state.outcome.as_ref()
+    }
+
+    /// If not, it needs to hear only of doubts. A new leader raises one, so that all read its name.
+    pub fn follows_the_ledger(&self) -> bool {
+        !(self.agent_state.is_large && matches!(&self.role, Role::Following(it) if it.is_at_ease()))
     }
 
     pub fn is_leading(&self) -> bool {
@@ -325,8 +349,8 @@ impl<P: Policy + Clone> Agent<P> {
     }
 
     fn change_role(&mut self, next: impl FnOnce(&mut AgentState) -> Role<P>) {
-        if let Role::Leading(leader_role) = &self.role {
-            self.agent_state.outputs.extend(leader_role.guests().map(Output::HangUp));
+        if let Role::Leading(leader_role) = &mut self.role {
+            leader_role.hang_up_on_all(&mut self.agent_state);
         }
         self.agent_state.hang_up();
         self.agent_state.leads = false;

@@ -12,6 +12,7 @@ mod script;
 mod snapshots;
 mod store;
 pub mod story;
+pub mod votes;
 mod world;
 
 use reknit_protocol::snapshots::Level;
@@ -56,6 +57,10 @@ pub struct Scenario {
     pub snapshots: Option<Level>,
     /// Whether each rank has state of its own, whatever the mesh says.
     pub has_own_state: bool,
+    /// Whether its agents act as those of a large job do.
+    pub is_large: bool,
+    /// If not, a vote passes as soon as all ballots are cast.
+    pub has_tree: bool,
     pub on_failure: Action,
     pub during_reboot: Action,
     pub steps: u64,
@@ -108,12 +113,19 @@ impl Scenario {
             is_elastic: seed % 13 > 3 || min_nodes < max_nodes,
             snapshots: None,
             has_own_state: false,
+            is_large: seed % 19 < 6 && max_nodes > 1,
+            has_tree: true,
             on_failure,
             during_reboot,
             steps: 16,
             faults: 6,
             planted: None,
         }
+    }
+
+    /// For a seed that has found a bug before votes had their tree. It replays that run only so.
+    pub fn without_tree(self) -> Self {
+        Self { has_tree: false, is_large: false, ..self }
     }
 
     /// The same for state that has no replica.

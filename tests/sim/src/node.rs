@@ -88,6 +88,7 @@ impl World {
             plan: runner.plan().cloned(),
             store_advice: "the store".into(),
             if_finished: agent::IfFinished::BeginAnew,
+            is_large: scenario.is_large,
         };
         if is_alone {
             self.store = Store::anew(runner.plan());
@@ -179,8 +180,13 @@ impl World {
 
     pub(crate) fn drive_agent(&mut self, host: Host, input: agent::Input) {
         let Some(agent) = &mut self.nodes[host].agent else { return };
+        let followed = agent.follows_the_ledger();
         agent.handle(input, self.now);
-        let (leads, instance) = (agent.is_leading(), self.nodes[host].instance);
+        let (leads, follows) = (agent.is_leading(), agent.follows_the_ledger());
+        let instance = self.nodes[host].instance;
+        if follows && !followed {
+            self.send(host, STORE, Lane::Store, Message::Read { instance });
+        }
         while let Some(output) = self.nodes[host].agent.as_mut().and_then(Agent::poll) {
             match output {
                 agent::Output::Write { expected, ledger } => {
@@ -192,6 +198,9 @@ impl World {
                     );
                 }
                 agent::Output::Doubt => self.send(host, STORE, Lane::Store, Message::Doubt),
+                agent::Output::Read => {
+                    self.send(host, STORE, Lane::Store, Message::Read { instance })
+                }
                 agent::Output::Dial(link, address) => {
                     let peer: Host = address.host.parse().expect("an address from `start_agent`");
                     let leader = self.store.ledger().map(|ledger| &ledger.leader);

@@ -12,6 +12,7 @@ use reknit_protocol::{
 };
 
 use crate::snapshots::{Around, Mail, Memory, Snapshots};
+use crate::votes::Poll;
 use crate::{Planted, Scenario};
 
 /// A vote, by run, epoch and number.
@@ -25,6 +26,7 @@ pub(crate) type Reach<'a> = &'a dyn Fn(&Plan, &Holder) -> bool;
 #[derive(Default)]
 pub(crate) struct StatusCache {
     ballots: BTreeMap<Vote, BTreeMap<Seat, Ballot>>,
+    polls: BTreeMap<Vote, Poll>,
     offers: BTreeMap<(RunId, Epoch, Seat), (Commit, State)>,
     cast: usize,
     /// For each attempt: how many steps each worker has committed, and the positions saved at each.
@@ -34,6 +36,7 @@ pub(crate) struct StatusCache {
     unsaved: BTreeMap<(RunId, SnapshotId), BTreeSet<Seat>>,
     mail: Mail,
     pub(crate) planted: Option<Planted>,
+    pub(crate) has_tree: bool,
 }
 
 impl StatusCache {
@@ -401,14 +404,36 @@ impl Script {
         let cast =
             |epoch: Epoch, seat| status_cache.ballots.get(&(vote.0, epoch, vote.2))?.get(&seat);
         let ballot = |holder: &Holder| match status_cache.planted {
-            Some(Planted::SkipTheVote) => cast(vote.1, seat),
             Some(Planted::DropTheEpochCheck) => {
                 (0..=vote.1.0).rev().find_map(|epoch| cast(Epoch(epoch), holder.seat))
             }
-            _ => cast(vote.1, holder.seat).filter(|_| reach(self.plan(), holder)),
+            _ => cast(vote.1, holder.seat),
         };
-        let ballots = self.plan().members.iter().map(|holder| ballot(holder).cloned());
-        match self.worker.pass(ballots.collect::<Option<_>>()?) {
+        let sum_of = |holders: &[Holder]| {
+            let each =
+                holders.iter().map(|it| ballot(it).filter(|_| reach(self.plan(), it)).cloned());
+            each.reduce(|sum, next| Some(sum?.and(next?)))?
+        };
+        let nodes: Vec<_> = self.plan().members.chunk_by(|a, b| a.node == b.node).collect();
+        let node = nodes.iter().position(|it| it.iter().any(|holder| holder.seat == seat))?;
+        let poll = status_cache.polls.entry(vote).or_default();
+        if status_cache.has_tree && nodes[node][0].seat == seat {
+            let is_new = !poll.has_begun(node);
+            if is_new {
+                poll.begin(node, sum_of(nodes[node])?);
+            }
+            let hears = |peer: usize| reach(self.plan(), &nodes[peer][0]);
+            if poll.advance(node, nodes.len(), hears) || is_new {
+                status_cache.cast += 1;
+                return Some(Place::Voting(round));
+            }
+        }
+        let all = match status_cache.planted {
+            Some(Planted::SkipTheVote) => cast(vote.1, seat).cloned(),
+            _ if status_cache.has_tree => poll.result(node, nodes.len()).cloned(),
+            _ => sum_of(&self.plan().members),
+        };
+        match self.worker.pass(all?) {
             Ok(commit) => Some(self.commit(&round, vote, &commit, status_cache)),
             Err(VoteError::Halted) => Some(Place::AwaitingVerdict(round)),
             Err(error) => panic!("invariant 2: {error}"),

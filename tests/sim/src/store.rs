@@ -46,6 +46,9 @@ impl Store {
         let stored = self.history.get(&(plan.start.run, plan.epoch));
         let is_same =
             stored.is_some_and(|s| (&s.members, &s.begin) == (&plan.members, &plan.begin));
+        // Only a parent that was read from the ledger has other blocks.
+        let newest = self.ledger().and_then(Ledger::plan).filter(|it| it.id() == plan.id());
+        let is_same = is_same && newest.is_none_or(|newest| newest == plan);
         assert!(is_same, "invariant 1: a runner gets a plan that was not stored: {plan:?}");
     }
 

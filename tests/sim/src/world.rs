@@ -97,7 +97,8 @@ impl World {
             fewest_replicas: usize::MAX,
             is_traced: std::env::var_os("REKNIT_SIM_TRACE").is_some(),
         };
-        world.status_cache.planted = scenario.planted;
+        (world.status_cache.planted, world.status_cache.has_tree) =
+            (scenario.planted, scenario.has_tree);
         world.store.skips_comparing = scenario.planted == Some(Planted::DropTheCompareAndSwap);
         (0..scenario.nodes).for_each(|host| world.within(1, Later::Boot(host)));
         world
@@ -209,7 +210,12 @@ impl World {
                 assert!(number <= Some(commit.number), "invariant 2: a survivor's commit is lost");
             }
         }
-        (0..self.nodes.len()).for_each(|host| self.show_ledger(host, self.nodes[host].instance));
+        for other in 0..self.nodes.len() {
+            let Node { agent, instance, .. } = &self.nodes[other];
+            if other == host || agent.as_ref().is_none_or(|it| it.follows_the_ledger()) {
+                self.show_ledger(other, *instance);
+            }
+        }
     }
 
     fn show_ledger(&mut self, host: Host, instance: u32) {

@@ -3,6 +3,7 @@
 mod seeds;
 
 use std::panic::catch_unwind;
+use std::time::Duration;
 
 use reknit_protocol::{Action, Event, Loss, NodeChange, Obstacle, Outcome};
 use reknit_sim::{Planted, Run, Scenario, run, scale};
@@ -117,45 +118,49 @@ fn no_committed_step_is_given_up_while_its_state_lives() {
     assert!((0..100).any(|seed| catch_unwind(|| run(planted(seed), seed)).is_err()));
 }
 
+fn replay(seed: u64) {
+    judge(Scenario::of(seed), &run(Scenario::of(seed).without_tree(), seed));
+}
+
 #[test]
 fn a_new_leader_does_not_wait_for_workers_that_the_old_one_has_told_to_save() {
-    judge(Scenario::of(13604), &run(Scenario::of(13604), 13604));
+    replay(13604);
 }
 
 #[test]
 fn an_operators_drain_is_called_off_when_its_node_has_the_last_copy() {
-    judge(Scenario::of(14595), &run(Scenario::of(14595), 14595));
+    replay(14595);
 }
 
 #[test]
 fn an_operators_drain_is_called_off_when_the_job_waits_on_its_node_alone() {
-    judge(Scenario::of(71645), &run(Scenario::of(71645), 71645));
+    replay(71645);
 }
 
 #[test]
 fn a_job_ends_when_its_leader_is_lost_after_the_loop() {
     for seed in [11153, 30059, 42754] {
-        judge(Scenario::of(seed), &run(Scenario::of(seed), seed));
+        replay(seed);
     }
 }
 
 #[test]
 fn a_leaver_does_not_take_a_later_round_for_the_one_it_voted_in() {
     for seed in [46702, 58480, 76710] {
-        judge(Scenario::of(seed), &run(Scenario::of(seed), seed));
+        replay(seed);
     }
 }
 
 #[test]
 fn a_new_leader_knows_of_the_parts_that_workers_saved_as_they_left() {
     for seed in [37113, 114254] {
-        run(gentle(seed), seed);
+        run(gentle(seed).without_tree(), seed);
     }
 }
 
 #[test]
 fn leavers_save_when_those_who_were_to_stay_have_failed() {
-    run(gentle(160393), 160393);
+    run(gentle(160393).without_tree(), 160393);
 }
 
 #[test]
@@ -164,9 +169,12 @@ fn one_seed_replays_a_run() {
 }
 
 #[test]
-fn a_recovery_costs_each_node_the_same_at_any_size_and_its_plan_fits_etcd() {
-    let (small, large) = (scale::lose_a_node(1024, 8), scale::lose_a_node(16_384, 8));
-    assert!(large.messages * 100 <= small.messages * 16 * 101, "{small:?} {large:?}");
-    assert!(large.stored_bytes * 100 <= small.stored_bytes * 16 * 110, "{small:?} {large:?}");
+fn a_vote_costs_a_node_the_logarithm_of_the_nodes_and_a_recovery_their_number() {
+    let costs = scale::Costs { at_the_leader: Duration::ZERO, of_a_vote: Duration::ZERO };
+    let [small, large] = [256, 16_384].map(|nodes| scale::vote(nodes, 8, costs));
+    assert!(large.bytes <= 2 * small.bytes, "{small:?} {large:?}");
+    let [small, large] = [256, 16_384].map(|nodes| scale::lose_a_node(nodes, 8, costs));
+    assert!(large.messages <= small.messages * 65, "{small:?} {large:?}");
+    assert!(large.bytes <= small.bytes * 70, "{small:?} {large:?}");
     assert!(large.largest_write < ETCD_LIMIT, "{large:?}");
 }

@@ -77,7 +77,7 @@ fn a_mix_of_parts_from_two_steps_is_caught() {
 #[test]
 fn a_worker_that_has_saved_for_a_deposed_leader_is_replaced_when_its_node_returns() {
     let seed = 9542;
-    let run = run(Scenario::with_snapshots(seed), seed);
+    let run = run(Scenario::with_snapshots(seed).without_tree(), seed);
     let is_of_a_returned_worker = |event: &Event| {
         matches!(event, Event::Fault { fault, .. }
             if fault.rank.is_none() && matches!(fault.cause, Cause::Stranded { .. }))

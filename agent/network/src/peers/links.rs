@@ -143,8 +143,12 @@ async fn converse(
 ) {
     let (mut reader, mut writer) = tokio::io::split(pipe);
     let write = async {
-        while let Some(message) = queue.recv().await
-            && link::write(&mut writer, &message).await.is_ok()
+        let mut messages = Vec::new();
+        while queue.recv_many(&mut messages, usize::MAX).await > 0
+            && let Ok(frames) =
+                messages.drain(..).map(|it| wire::frame(&it)).collect::<Result<Vec<_>, _>>()
+            && writer.write_all(&frames.concat()).await.is_ok()
+            && writer.flush().await.is_ok()
         {}
         let _ = writer.shutdown().await;
         std::future::pending().await

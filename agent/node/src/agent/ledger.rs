@@ -8,6 +8,7 @@ use reknit_protocol::agent::Input;
 use reknit_protocol::{Ledger, Revision};
 use reknit_store::{Entry, Error, Store};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
@@ -23,12 +24,14 @@ pub enum StoreNews {
 enum Request {
     Write(Option<Revision>, Ledger),
     Doubt,
+    Read,
 }
 
 /// Dropping it ends all traffic with the store.
 pub struct LedgerClient {
     requests: UnboundedSender<Request>,
     pub news: UnboundedReceiver<StoreNews>,
+    follows: watch::Sender<bool>,
     _task: JoinSet<()>,
 }
 
@@ -44,11 +47,12 @@ impl LedgerClient {
         let ((requests, queue), (sender, news)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let (ledger_key, doubt_key) = (format!("{prefix}/ledger"), format!("{prefix}/doubt"));
-        let mut _task = JoinSet::new();
+        let (mut _task, (follows, is_wanted)) = (JoinSet::new(), watch::channel(true));
         _task.spawn_local(
-            Rc::new(StoreClient { store, ledger_key, doubt_key, news: sender }).run(queue),
+            Rc::new(StoreClient { store, ledger_key, doubt_key, news: sender })
+                .run(queue, is_wanted),
         );
-        Self { requests, news, _task }
+        Self { requests, news, follows, _task }
     }
 
     pub fn write(&self, expected: Option<Revision>, ledger: Ledger) {
@@ -58,16 +62,34 @@ impl LedgerClient {
     pub fn doubt(&self) {
         let _ = self.requests.send(Request::Doubt);
     }
+
+    pub fn read(&self) {
+        let _ = self.requests.send(Request::Read);
+    }
+
+    /// Whether each change of the ledger is read.
+    pub fn follow(&self, follows: bool) {
+        self.follows.send_if_modified(|old| std::mem::replace(old, follows) != follows);
+    }
 }
 
 impl<S: Store + 'static> StoreClient<S> {
-    async fn run(self: Rc<Self>, mut requests: UnboundedReceiver<Request>) {
+    async fn run(
+        self: Rc<Self>,
+        mut requests: UnboundedReceiver<Request>,
+        is_wanted: watch::Receiver<bool>,
+    ) {
         let serve = async {
             // A request replaces the one of its kind that is under way.
-            let mut tasks = [JoinSet::new(), JoinSet::new()];
+            let mut tasks = [(); 3].map(|()| JoinSet::new());
             while let Some(request) = requests.recv().await {
-                let (store_client, task) =
-                    (Rc::clone(&self), &mut tasks[usize::from(matches!(request, Request::Doubt))]);
+                let [write, doubt, read] = &mut tasks;
+                let task = match request {
+                    Request::Write(..) => write,
+                    Request::Doubt => doubt,
+                    Request::Read => read,
+                };
+                let store_client = Rc::clone(&self);
                 *task = JoinSet::new();
                 task.spawn_local(async move {
                     match request {
@@ -75,11 +97,21 @@ impl<S: Store + 'static> StoreClient<S> {
                             store_client.write(expected, ledger).await
                         }
                         Request::Doubt => store_client.doubt().await,
+                        Request::Read => drop(store_client.read_ledger().await),
                     }
                 });
             }
         };
-        tokio::join!(serve, self.follow_ledger(), self.follow_doubts());
+        tokio::join!(serve, self.follow_ledger_while(is_wanted), self.follow_doubts());
+    }
+
+    async fn follow_ledger_while(&self, mut is_wanted: watch::Receiver<bool>) {
+        while is_wanted.wait_for(|it| *it).await.is_ok() {
+            tokio::select! {
+                () = self.follow_ledger() => {}
+                _ = is_wanted.wait_for(|it| !it) => {}
+            }
+        }
     }
 
     async fn insist<T>(&self, attempt: impl AsyncFn() -> Result<T, Error>) -> T {

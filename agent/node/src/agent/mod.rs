@@ -441,6 +441,7 @@ impl<'a> Session<'a> {
             self.agent.handle(input, self.clock.now());
         }
         self.post_ties();
+        self.ledger.follow(self.has_quit || self.agent.follows_the_ledger());
         if let Some(Cluster { patience, .. }) = &self.cluster {
             let new = setup::tunnel_patience(&self.timeouts, self.agent.is_patient());
             patience.send_if_modified(|old| std::mem::replace(old, new) != new);
@@ -454,6 +455,7 @@ impl<'a> Session<'a> {
         match (output, &mut self.cluster) {
             (Output::Write { expected, ledger }, _) => self.write(expected, ledger),
             (Output::Doubt, _) => self.ledger.doubt(),
+            (Output::Read, _) => self.ledger.read(),
             (Output::ToRunner(FromAgent::Reply(number, reply)), _) => {
                 self.operators.on_reply(number, reply)
             }
@@ -470,8 +472,8 @@ impl<'a> Session<'a> {
 
     /// A new plan is written only if it is a sound child of the one that the store holds.
     fn write(&mut self, expected: Option<Revision>, ledger: Ledger) {
-        let (id, parent) = (|plan: &Plan| (plan.start.run, plan.epoch), self.stored.1.as_deref());
-        if let Some(plan) = ledger.plan().filter(|&plan| Some(id(plan)) != parent.map(id)) {
+        let parent = self.stored.1.as_deref();
+        if let Some(plan) = ledger.plan().filter(|plan| Some(plan.id()) != parent.map(Plan::id)) {
             if let Err(flaw) = reknit_policies::check(parent, plan) {
                 return self.quit(&Error::Failed(format!(
                     "the planner drew up a plan that must not be used: {flaw}"

@@ -7,7 +7,7 @@ use reknit_config::{JobSecret, NO_ID, NodeConfig};
 use reknit_network::kubernetes::Api;
 use reknit_network::link;
 use reknit_network::peers::{self, Hosting, Links, Plane, Service, Site, Trust};
-use reknit_protocol::agent::Settings;
+use reknit_protocol::agent::{LARGE_JOB, Settings};
 use reknit_protocol::{
     Action, Address, Backend, Contact, JobConfig, News, NodeId, Overrides, Profile, Register,
     Rendezvous, RunId, Timeouts, wire,
@@ -190,7 +190,9 @@ pub async fn prepare(
     profile.can_reboot = rebooter.is_some();
     (profile.job_config.min_nodes, profile.job_config.max_nodes) =
         (rendezvous.min_nodes, rendezvous.max_nodes);
+    timeouts.node = timeouts.node.max(Timeouts::NODE_FOR_EACH * rendezvous.max_nodes);
     (timeouts.rendezvous, timeouts.last_call) = (rendezvous.timeout, rendezvous.last_call);
+    settings.is_large = rendezvous.max_nodes > LARGE_JOB;
     settings.run = intent.map(|intent| intent.run);
     settings.store_advice = format!("{store_name}; {store_advice}");
 
@@ -206,7 +208,7 @@ pub async fn prepare(
         Backend::Kubernetes => LedgerClient::start(KubernetesStore::new(api()?), &rendezvous.job),
         _ => LedgerClient::start(EmbeddedStore::new(store[0].clone(), trust.clone()), &prefix),
     };
-    let patience = watch::Sender::new(tunnel_patience(&config.timeouts, true));
+    let patience = watch::Sender::new(tunnel_patience(&settings.timeouts, true));
     let (partitions, held) = watch::channel(0);
     let plane = Plane::start(
         for_data,
@@ -296,6 +298,7 @@ fn alone(register: &Register, defaults: &Defaults) -> Settings {
         timeouts: Timeouts { join, ..config.timeouts },
         new_run: RunId(random()),
         run: None,
+        is_large: false,
         plan: register.plan.clone(),
         store_advice: "the store".into(),
         if_finished: finished::answer(defaults.id_of(register), register.is_supervised),

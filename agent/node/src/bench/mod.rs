@@ -129,12 +129,17 @@ impl Bench {
         };
         let open = |rank: usize| {
             let topology = Topology::new(rank, &nodes);
-            let peers: Vec<usize> = topology.peers().collect();
-            let sockets = peers.iter().map(|&peer| end(Wire::new(rank, peer, false)));
-            let sockets = sockets.collect::<Result<_, _>>()?;
-            let communicator = Communicator::open(&memory, topology, sockets, self.timeout)?;
+            let ends =
+                topology.other_gateways().map(|it| Ok((it, end(Wire::new(rank, it, false))?)));
+            let mut ends = ends.collect::<std::io::Result<BTreeMap<_, _>>>()?;
+            let other = ends.keys().next().copied();
+            let sockets = topology.peers().filter_map(|peer| ends.remove(&peer)).collect();
+            let dial =
+                move |peer| ends[&peer].try_clone().map_err(|it| Error::Invalid(it.to_string()));
+            let communicator =
+                Communicator::open(&memory, topology, sockets, Box::new(dial), self.timeout)?;
             // No leader will say so, and a socket that closes is then an error at once.
-            peers.into_iter().for_each(|peer| communicator.depart(peer));
+            other.into_iter().for_each(|peer| communicator.depart(peer));
             let post = tests
                 .contains(&Test::SendRecv)
                 .then(|| Post::open(rank, self.timeout))

@@ -27,7 +27,7 @@ spec:
       # The node has drained, or the job has saved.
       - action: FailIndex
         onExitCodes: {containerName: trainer, operator: In, values: [75]}
-      # Bad input, or a failure of the whole job with no retry left. See --retries.
+      # Bad input, or a failure of the whole job with no retry left. See --pod-retries.
       - action: FailJob
         onExitCodes: {containerName: trainer, operator: In, values: [2]}
   template:
@@ -116,7 +116,7 @@ spec:
             - run
             - --config=/etc/reknit/job.yaml
             - --agent=/run/reknit/agent.sock
-            - --retries=$(POD_RETRIES)/{{ .Values.retriesPerIndex }}
+            - --pod-retries=$(POD_RETRIES)/{{ .Values.retriesPerIndex }}
           env:
             - name: POD_RETRIES
               valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"}}

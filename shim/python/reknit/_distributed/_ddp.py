@@ -82,13 +82,12 @@ def power_sgd_states(ddp: DistributedDataParallel) -> list[object]:
 
 def shared_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
     """The buffers that DDP keeps equal to rank 0's."""
-    if not (ddp.broadcast_buffers and _torch.tensors.has_buffers(ddp.module)):
+    if not ddp.broadcast_buffers:
         return []
-    return [
-        buffer
-        for name, buffer in ddp.module.named_buffers()
-        if name not in ddp.parameters_to_ignore
-    ]
+    if ignored := ddp.parameters_to_ignore:
+        return [buffer for name, buffer in ddp.module.named_buffers() if name not in ignored]
+    buffers = _torch.tensors.buffers_in(_torch.tensors.modules_below(ddp.module))
+    return list({id(it): it for it in buffers if it is not None}.values())
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
@@ -44,7 +45,8 @@ def alive() -> list[Any]:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+    groups = getattr(optimizer, "param_groups", ())
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
 
 
 def among(candidates: Iterable[Any], known: list[Any], parameters: list[Tensor]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ Those need neither be kept for a step that comes again, nor be sent or saved.
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -52,7 +54,7 @@ class SpentGradients:
     def _spent(self) -> set[int]:
         if self._are_used:
             return set()
-        return {id(p) for optimizer in self._updated for p in parameters_of(optimizer)}
+        return set(map(id, itertools.chain.from_iterable(map(parameters_of, self._updated))))
 
     def begin_step(self) -> None:
         if self._are_used:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from reknit._native import UsageError, checksum
 
 from . import _codec, _fingerprint, _forgotten, _gradients, _names, _per_rank, _unrecoverable
 from ._module_settings import ModuleSettings
+from ._small_tensors import Packer
 from ._values import Values
 
 T = TypeVar("T")
@@ -29,7 +30,10 @@ class Stateful(Protocol):
 
 
 def _unique(items: Iterable[T | None]) -> list[T]:
-    return list({id(item): item for item in items if item is not None}.values())
+    listed = list(items)
+    by_id = dict(zip(map(id, listed), listed, strict=True))
+    by_id.pop(id(None), None)
+    return cast("list[T]", list(by_id.values()))
 
 
 def state_of(target: Stateful) -> Any:
@@ -56,13 +60,13 @@ def load_exactly(target: Stateful, state: Any) -> None:
     for group, saved in zip(target.param_groups, state["param_groups"], strict=True):
         for parameter, index in zip(group["params"], saved["params"], strict=True):
             for key, value in state["state"].get(index, {}).items():
-                cast = target.state[parameter][key]
+                loaded = target.state[parameter][key]
                 if (
                     isinstance(value, Tensor)
-                    and isinstance(cast, Tensor)
-                    and cast.dtype != value.dtype
+                    and isinstance(loaded, Tensor)
+                    and loaded.dtype != value.dtype
                 ):
-                    target.state[parameter][key] = value.to(cast.device)
+                    target.state[parameter][key] = value.to(loaded.device)
 
 
 class State:
@@ -109,6 +113,8 @@ class State:
         self.own: dict[str, Stateful] = {}
         self.gradients = _gradients.SpentGradients()
         self.samples = _fingerprint.Samples()
+        # For undo points, by what each is given.
+        self.packers: dict[str, Packer] = {}
         # What the last state that was loaded has lacked, and so still is as set-up made it.
         self.missing: list[str] = []
 
@@ -193,17 +199,14 @@ class State:
         return _names.of_parameters(self.parameters(), self.objects, self.unregistered)
 
     def parameters(self) -> list[Tensor]:
-        own = [p for module in self.modules for p in _torch.tensors.own_parameters(module).values()]
-        return _unique(own + self.trained())
+        return _unique([*_torch.tensors.parameters_in(self.modules), *self.trained()])
 
     def trained(self) -> list[Tensor]:
         """The parameters that an optimizer updates."""
         return [p for optimizer in self.optimizers for p in _forgotten.parameters_of(optimizer)]
 
     def _loose_parameters(self) -> list[Tensor]:
-        housed = {
-            id(p) for module in self.modules for p in _torch.tensors.own_parameters(module).values()
-        }
+        housed = set(map(id, _torch.tensors.parameters_in(self.modules)))
         return [parameter for parameter in self.parameters() if id(parameter) not in housed]
 
     def homes(self) -> dict[str, Tensor]:

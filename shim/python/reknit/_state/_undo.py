@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+import operator
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +15,29 @@ from reknit._basics._errors import Stranded
 from reknit._distributed import _ddp
 
 from . import _codec, _gradients
+from ._small_tensors import Packer
 from ._state import State, Stateful, load_exactly, put_buffer, state_of
 
 # A registered object with more tensor bytes than this is not copied outright at each step.
 SMALL_BYTES = 1 << 20
+_PLAIN = {Tensor, float, int, bool, type(None)}
 _WAY_OUT = (
     'before the commit point, which cannot be undone; move that after it, or use Job(commit="end")'
 )
+
+
+def _write(tensor: Tensor, value: Tensor) -> None:
+    if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
+        tensor.detach().copy_(value)
+    else:
+        tensor.data = value.clone()
+
+
+def _is_flat(setting: object) -> bool:
+    """Whether `_settings_of` copies all of it."""
+    items = setting if isinstance(setting, (list, tuple)) else []
+    kinds = set(map(type, items))
+    return type(setting) in {*_PLAIN, str, list, tuple} and kinds <= {*_PLAIN, str} - {Tensor}
 
 
 class _Value:
@@ -54,7 +72,48 @@ class _Value:
         if saved is not self._tensor and not (
             self._lazy and _torch.tensors.is_unwritten(self._tensor, saved)
         ):
-            self._tensor.detach().copy_(saved)
+            _write(self._tensor, saved)
+
+
+class _Values:
+    """What many tensors held. Small ones are copied, which costs less than to watch them."""
+
+    def __init__(self, state: State, owner: str, tensors: list[Tensor], must_copy: bool) -> None:
+        self._owner, self._tensors = owner, tensors
+        self._packer = state.packers.setdefault(f"{owner} {must_copy}", Packer(must_copy))
+        self._small, self._versions = self._packer.pack(tensors), _torch.tensors.versions(tensors)
+        self._others = [_Value(tensors[at], must_copy) for at in self._small.others]
+
+    def has_changed(self) -> bool:
+        is_same = _torch.tensors.versions(self._tensors) == self._versions
+        return not is_same or any(value.has_changed() for value in self._others)
+
+    def put_back(self) -> None:
+        if not self._small.is_surely_equal(self._packer.pack(self._tensors)):
+            for at, value in self._small.values():
+                _write(self._tensors[at], value)
+        for other in self._others:
+            other.put_back(self._owner)
+
+
+class _Buffers:
+    def __init__(self, state: State) -> None:
+        holders = map(_torch.tensors.own_buffers, state.modules)
+        self._places = [
+            (module, name, buffer)
+            for module, holder in zip(state.modules, holders, strict=True)
+            if holder
+            for name, buffer in holder.items()
+        ]
+        self._tensors = [buffer for _, _, buffer in self._places if buffer is not None]
+        self._small = state.packers.setdefault("buffers", Packer(True)).pack(self._tensors)
+        self._others = {at: self._tensors[at].detach().clone() for at in self._small.others}
+
+    def put_back(self) -> None:
+        each = itertools.chain(self._small.values(), self._others.items())
+        values = {id(self._tensors[at]): value for at, value in each}
+        for module, name, buffer in self._places:
+            put_buffer(module, name, buffer, values.get(id(buffer)))
 
 
 class _Gradient:
@@ -106,6 +165,42 @@ class _Kept:
         load_exactly(self._target, _codec.decode(self._description, tensors))
 
 
+class _KeptOptimizer:
+    """One whose state is only tensors and numbers for each parameter, as nearly all are."""
+
+    def __init__(self, state: State, name: str, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._parameters = list(optimizer.state)
+        self._entries = list(map(dict.copy, optimizer.state.values()))
+        values = itertools.chain.from_iterable(map(dict.values, self._entries))
+        tensors = [value for value in values if type(value) is Tensor]
+        self._values = _Values(state, repr(name), tensors, must_copy=True)
+
+    @staticmethod
+    def serves(target: Stateful) -> TypeGuard[torch.optim.Optimizer]:
+        if not (
+            isinstance(target, torch.optim.Optimizer) and _torch.tensors.has_plain_state(target)
+        ):
+            return False
+        entries = target.state.values()
+        values = itertools.chain.from_iterable(map(dict.values, entries))
+        settings = (
+            it for group in target.param_groups for key, it in group.items() if key != "params"
+        )
+        are_dicts = set(map(type, entries)) <= {dict}
+        return are_dicts and set(map(type, values)) <= _PLAIN and all(map(_is_flat, settings))
+
+    def is_unwritten(self) -> bool:
+        return not self._values.has_changed()
+
+    def restore(self) -> None:
+        self._values.put_back()
+        self._optimizer.state.clear()
+        self._optimizer.state.update(
+            zip(self._parameters, map(dict.copy, self._entries), strict=True)
+        )
+
+
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
     """A copy that no change of the group reaches."""
     return {
@@ -124,28 +219,25 @@ class UndoPoint:
     def __init__(self, state: State, whole: bool) -> None:
         self._state = state
         state.reshard()
-        self._training = [module.training for module in state.modules]
+        self._training = list(map(operator.attrgetter("training"), state.modules))
         self._module_settings = state.module_settings.read()
-        self._buffers = [
-            (module, name, buffer, None if buffer is None else buffer.detach().clone())
-            for module in state.modules
-            for name, buffer in _torch.tensors.own_buffers(module).items()
-        ]
-        parameters, dropped = state.parameters(), state.gradients.droppable()
-        doubtful = set() if whole else state.gradients.doubtful()
+        self._buffers = _Buffers(state)
+        self._parameters = parameters = state.parameters()
+        self._requires_grad = list(map(operator.attrgetter("requires_grad"), parameters))
         self._samples = None if whole else state.samples.take(parameters)
-        self._had_dense = [id(p) in dropped and _gradients.is_dense(p.grad) for p in parameters]
-        self._parameters = [
-            (
-                p,
-                p.requires_grad,
-                _Value(p, must_copy=whole),
-                None
-                if id(p) in dropped or p.grad is None
-                else _Gradient(p, p.grad, id(p) in doubtful),
-            )
-            for p in parameters
-        ]
+        self._values = _Values(state, "a parameter", parameters, must_copy=whole)
+        dropped = state.gradients.droppable()
+        doubtful = set() if whole else state.gradients.doubtful()
+        # By the ids of their parameters.
+        self._gradients: dict[int, _Gradient] = {}
+        self._had_dense: set[int] = set()
+        for parameter in parameters:
+            if (grad := parameter.grad) is None:
+                continue
+            if (key := id(parameter)) not in dropped:
+                self._gradients[key] = _Gradient(parameter, grad, key in doubtful)
+            elif not grad.is_sparse:
+                self._had_dense.add(key)
         self._has_doubts = bool(doubtful)
         self._groups = {
             name: [(group, _settings_of(group)) for group in optimizer.param_groups]
@@ -156,22 +248,23 @@ class UndoPoint:
         kept[:0] = [
             (name, it) for name, it in state.found.items() if not isinstance(it, others[1:])
         ]
-        self._kept = [_Kept(name, value, whole) for name, value in kept]
+        self._kept = [
+            _KeptOptimizer(state, name, it) if _KeptOptimizer.serves(it) else _Kept(name, it, whole)
+            for name, it in kept
+        ]
 
     def look_at_gradients(self, is_before_backward: bool) -> None:
-        for *_, grad in self._parameters if self._has_doubts else ():
-            if grad:
-                grad.look(is_before_backward)
+        for grad in self._gradients.values() if self._has_doubts else ():
+            grad.look(is_before_backward)
 
     def _has_same_samples(self) -> bool:
         if not self._samples:
             return True
-        present = self._state.samples.take([parameter for parameter, *_ in self._parameters])
+        present = self._state.samples.take(self._parameters)
         return all(map(torch.equal, self._samples, present))
 
     def is_unwritten(self) -> bool:
-        has_changed = any(entry.has_changed() for _, _, entry, _ in self._parameters)
-        return not has_changed and all(kept.is_unwritten() for kept in self._kept)
+        return not self._values.has_changed() and all(kept.is_unwritten() for kept in self._kept)
 
     def changed_settings(self) -> set[str]:
         changed = set()
@@ -197,17 +290,15 @@ class UndoPoint:
         for module, training in zip(self._state.modules, self._training, strict=True):
             module.training = training
         self._state.module_settings.write(self._module_settings)
-        for module, name, buffer, value in self._buffers:
-            put_buffer(module, name, buffer, value)
+        self._buffers.put_back()
+        self._values.put_back()
         ddps = _ddp.instances()
-        each = zip(self._parameters, self._had_dense, strict=True)
-        for (parameter, requires_grad, entry, grad), had_dense in each:
-            entry.put_back("a parameter")
+        for parameter, requires_grad in zip(self._parameters, self._requires_grad, strict=True):
             parameter.requires_grad_(requires_grad)
             saved = (
                 grad.saved(has_zeros)
-                if grad
-                else _gradients.blank(parameter, has_zeros and had_dense)
+                if (grad := self._gradients.get(id(parameter)))
+                else _gradients.blank(parameter, has_zeros and id(parameter) in self._had_dense)
             )
             _torch.ddp.restore_grad(ddps, parameter, saved)
         for name, groups in self._groups.items():

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -88,15 +90,53 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def has_buffers(module: nn.Module | None) -> bool:
-    """In a tenth of the time that ``named_buffers`` takes to find none."""
-    if module is None:
-        return False
-    return bool(module._buffers) or any(map(has_buffers, module._modules.values()))
+def _held(modules: Iterable[nn.Module], kind: str) -> Iterator[Any]:
+    """With no Python code for each, since a model may have thousands and this runs in each step.
+    A scripted module has something else in the place of each dict."""
+    holders = filter(None, map(operator.attrgetter(kind), modules))
+    return itertools.chain.from_iterable(map(operator.methodcaller("values"), holders))
 
 
-def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    return module._parameters
+def parameters_in(modules: Iterable[nn.Module]) -> Iterator[nn.Parameter | None]:
+    return _held(modules, "_parameters")
+
+
+def buffers_in(modules: Iterable[nn.Module]) -> Iterator[Tensor | None]:
+    return _held(modules, "_buffers")
+
+
+def modules_below(root: nn.Module) -> list[nn.Module]:
+    """Those of ``root.modules()``, level by level, in a tenth of the time."""
+    found, level = {id(root): root}, [root]
+    while level:
+        level = [it for it in _held(level, "_modules") if it is not None and id(it) not in found]
+        found.update(zip(map(id, level), level, strict=True))
+    return list(found.values())
+
+
+def flatten(tensors: list[Tensor]) -> Tensor:
+    """Their elements end to end. They are of one kind. For just one, it may be a view."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+def unflatten_into(tensors: list[Tensor], flat: Tensor) -> None:
+    """As a collective's write does, it changes no version."""
+    with torch.inference_mode():
+        parts = torch._C._nn.unflatten_dense_tensors(flat, tensors)
+        torch._foreach_copy_(list(map(operator.attrgetter("data"), tensors)), parts)
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(operator.attrgetter("_version"), tensors))
+
+
+def has_plain_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its ``state_dict`` is only its groups and ``state``, and loading does no more."""
+    kinds = ("state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post")
+    return all(
+        getattr(getattr(optimizer, name), "__func__", None) is getattr(torch.optim.Optimizer, name)
+        for name in ("state_dict", "load_state_dict")
+    ) and not any(getattr(optimizer, f"_optimizer_{kind}_hooks", True) for kind in kinds)
 
 
 def forget_unscaling(scaler: torch.amp.GradScaler) -> None:

@@ -152,7 +152,7 @@ impl Dispatcher {
         match (self.job.config.retries, exit_code(outcome)) {
             (Some(_), WRONG_CALL) if self.is_refused => FAILED,
             (Some(Retries::Spent), FAILED) if self.job_has_ended => {
-                self.console.say("the job has no retry left (--retries)");
+                self.console.say("the job has no retry left (--pod-retries)");
                 WRONG_CALL
             }
             (_, code) => code,
