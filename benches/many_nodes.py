@@ -17,7 +17,7 @@ from nodes import family
 
 TABLE, SIMULATED = "nodes on loopback", "simulated"
 SIZES = [4, 16, 32]
-CONNECTIONS, OF_A_VOTE = "connections", "a vote's message (µs)"
+CONNECTIONS, OF_A_VOTE = "connections", "a vote's message in both agents (µs)"
 AT_THE_LEADER = "a leader's message (µs)"
 # In each step of voter.py, with its vote.
 PASSES = 100
@@ -65,11 +65,14 @@ def _seconds(nodes: list[int], thread: str = "") -> float:
 def _votes(figures: Figures, size: int) -> None:
     with _job(size, ["--node-timeout=60s", str(HERE / "voter.py")]) as (folder, nodes):
         steps, before = len(wait_for(folder, lambda it: len(it) > 3)), _seconds(nodes)
+        relayed = _seconds(nodes, "plane")
         time.sleep(SECONDS)
-        spent, steps = _seconds(nodes) - before, len(commits_in(folder)) - steps
+        spent, relayed = _seconds(nodes) - before, _seconds(nodes, "plane") - relayed
+        messages = (len(commits_in(folder)) - steps) * PASSES * 2 * (size - 1)
         values = {
             CONNECTIONS: float(max(map(_connections, nodes[1:]))),
-            OF_A_VOTE: spent / (steps * PASSES * 2 * (size - 1)) * 1e6,
+            OF_A_VOTE: relayed / messages * 1e6,
+            "with the workers' spinning (µs)": spent / messages * 1e6,
         }
     figures.note(TABLE, str(size), values)
 
@@ -91,7 +94,12 @@ def measure(figures: Figures, _rounds: int) -> None:
     for size in SIZES:
         _votes(figures, size)
         _heartbeats(figures, size)
-    costs = (figures.median(TABLE, str(SIZES[-1]), it) for it in (AT_THE_LEADER, OF_A_VOTE))
+    leaders, agents = (
+        figures.median(TABLE, str(SIZES[-1]), it) for it in (AT_THE_LEADER, OF_A_VOTE)
+    )
+    # A worker spins as it waits, so its own time says nothing of a message. Two workers read it and
+    # write it once between them, as each of the two agents does.
+    costs = leaders, agents * 1.5
     run = ["cargo", "run", "--release", "--locked", "--quiet", "--package=reknit-sim"]
     for line in subprocess.check_output([*run, *map(str, costs)], cwd=HERE, text=True).splitlines():
         nodes, column, value = line.split("\t")

@@ -32,7 +32,7 @@ exec 3>&1 4< <(
   setsid --fork bash -c '"$@" >&3; echo $?' detached \
     srun --ntasks-per-node=1 --cpu-bind=none --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL \
     bash -c 'exec reknit run --node-name "$SLURMD_NODENAME" --events "events-$SLURM_JOB_ID-$SLURMD_NODENAME.jsonl" "$@"' reknit \
-    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node auto --shutdown-timeout 55s \
+    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node auto --shutdown-timeout 100s \
     --rdzv-backend c10d --rdzv-endpoint "$endpoint" --rdzv-id "$SLURM_JOB_ID" "$@"
 )
 until read -r code <&4 || (($? < 128)); do :; done
@@ -41,11 +41,11 @@ until read -r code <&4 || (($? < 128)); do :; done
 if (($(ended exit_code | wc -l) > ends_before)); then
   code=$(ended exit_code | tail -n1)
 fi
-if [[ $is_out_of_time && $code == 75 ]]; then
+if [[ $is_out_of_time && $code == 75 && ${REQUEUE-} != never ]]; then
   if [[ ${REQUEUE-} == always || $(ended step_on_disk | tail -n1) != "$saved_before" ]]; then
     scontrol requeue "$SLURM_JOB_ID"
   else
-    echo "reknit: the job is not requeued, since $events shows no new checkpoint; if the script saves by itself, set REQUEUE=always" >&2
+    echo "reknit: the job is not requeued, since $events shows no new checkpoint; give the Job a checkpoint_dir and leave --events out, or set REQUEUE=always" >&2
   fi
 fi
 exit "${code:-1}"

@@ -109,10 +109,7 @@ def test_a_modules_own_tensors_include_those_outside_its_state_dict():
     below = _torch.tensors.modules_below(root)
     assert sorted(map(id, below)) == sorted(map(id, root.modules()))
     assert set(map(id, _torch.tensors.buffers_in(below))) >= set(map(id, root.buffers()))
-    tensors = [torch.ones(2, 3).t(), torch.ones(())]
-    _torch.tensors.unflatten_into(tensors, _torch.tensors.flatten(tensors).cumsum(0))
-    assert [it.tolist() for it in tensors] == [[[1, 2], [3, 4], [5, 6]], 7]
-    assert _torch.tensors.versions(tensors) == [0, 0]
+    assert _torch.tensors.versions([torch.ones(1), torch.ones(1).add_(1)]) == [0, 1]
     optimizer = torch.optim.SGD(module.parameters())
     assert _torch.tensors.has_plain_state(optimizer)
     optimizer.register_load_state_dict_post_hook(print)

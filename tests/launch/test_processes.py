@@ -229,3 +229,13 @@ def test_a_screen_that_nobody_reads_does_not_hold_up_a_restart(launch):
     kill(run.pid(1))
     run.event("worker_started", 4)
     run.process.stdout.close()
+
+
+def test_a_worker_that_outlasts_its_time_to_end_is_said_to_be_killed(launch):
+    deaf = (
+        "import signal\nsignal.signal(15, signal.SIG_IGN)\nprint('up', flush=True)\nsignal.pause()"
+    )
+    run = launch(deaf, ranks=1, flags="--shutdown-timeout 100ms")
+    run.said("up")
+    run.process.terminate()
+    assert "SIGKILL ends the workers that are left" in run.finish(75).stderr

@@ -1,5 +1,6 @@
 """The Helm chart, and the examples for Kubeflow and Slurm, on stand-ins. See tests/deploy."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 import yaml
 
 from cluster import Network, free_port
-from harness import BIN, DEPLOY, read_lines, wait_until
+from harness import BIN, DEPLOY, ROOT, read_lines, wait_until
 from kubernetes import NAMESPACE, Kubernetes, render
 
 full = pytest.mark.full
@@ -139,6 +140,13 @@ def test_the_chart_passes_its_values_on_and_keeps_a_webhooks_url_in_a_secret():
         "3",
     )
     assert (pod["spec"]["runtimeClassName"], pod["spec"]["hostNetwork"]) == ("nvidia", True)
+    keys = json.loads((ROOT / "docs/config.schema.json").read_text())["properties"]
+    assert (DEPLOY / "helm/reknit/config-keys.txt").read_text().split() == sorted(keys)
+    for wrong in ({"max_restart": 3}, {"nnodes": 4}, {"nproc-per-node": 1}, {"rdzv_id": "a..b"}):
+        with pytest.raises(subprocess.CalledProcessError):
+            render("gpt", config=wrong)
+    # As after `helm upgrade --reuse-values` from a chart that lacked them.
+    assert "NetworkPolicy" in objects(**dict.fromkeys([*marks, "networkPolicy"]))
     assert "StatefulSet" not in objects() and "NetworkPolicy" in objects()
 
 

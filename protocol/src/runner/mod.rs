@@ -63,6 +63,8 @@ pub enum Output {
     Launch(Launch),
     /// Signal a worker's process group.
     Signal(WorkerId, Signal),
+    /// Workers have outlived their time to end, and are killed next.
+    Overdue,
     ToWorker(WorkerId, ToWorker),
     ToLeader(WorkerId, Notice),
     /// Answer a worker's request for shared memory.
@@ -422,6 +424,7 @@ impl Runner {
                 return;
             }
             if !clearing.killed {
+                self.outputs.push_back(Output::Overdue);
                 self.outputs.extend(self.workers.keys().map(|&w| Output::Signal(w, Signal::KILL)));
                 (clearing.deadline, clearing.killed) = (now + CORPSE_WAIT, true);
                 return;

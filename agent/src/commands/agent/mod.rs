@@ -222,7 +222,7 @@ async fn serve_job(
     let (sender, tunnels) = mpsc::unbounded_channel();
     serving.replace(Some(sender));
     let found = if register.plan.is_some() { "is running, and is taken over" } else { "starts" };
-    let line = format!("job {job} {found} with {} seats", register.seats);
+    let line = format!("job {job} {found}; its seats here: {}", register.seats);
     daemon.manager.status(&line);
     console.say(line);
     let tell = &mut |message: &FromAgent| match message {

@@ -4,7 +4,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "reknit.labels" -}}
-{{- merge (include "reknit.selector" . | fromYaml) .Values.labels | toYaml }}
+{{- merge (include "reknit.selector" . | fromYaml) (.Values.labels | default dict) | toYaml }}
 {{- end }}
 
 {{- define "reknit.id" -}}
@@ -34,14 +34,14 @@ imagePullPolicy: {{ (first .).Values.imagePullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false
-  capabilities: {drop: [ALL], add: {{ toJson (last .) }}}
+  capabilities: {drop: [ALL], add: {{ toJson (last . | default list) }}}
 {{- end }}
 
 {{/* A pod that requests no memory is the first to be evicted. A limit counts as a request. */}}
 {{- define "reknit.trainerResources" -}}
 {{- $resources := deepCopy .Values.trainer.resources }}
 {{- if not (or (dig "requests" "memory" "" $resources) (dig "limits" "memory" "" $resources)) }}
-{{- $memory := printf "%dGi" (max 1 (int .Values.config.nproc_per_node)) }}
+{{- $memory := printf "%dGi" (max 1 (int .Values.config.nproc_per_node) (int (dig "limits" "nvidia.com/gpu" 0 $resources))) }}
 {{- $resources = merge $resources (dict "requests" (dict "memory" $memory)) }}
 {{- end }}
 {{- toJson $resources }}

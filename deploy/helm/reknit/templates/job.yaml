@@ -6,7 +6,7 @@ kind: Job
 metadata:
   name: {{ .Release.Name | quote }}
   labels: {{- include "reknit.labels" . | nindent 4 }}
-  annotations: {{ toJson .Values.annotations }}
+  annotations: {{ toJson (.Values.annotations | default dict) }}
 spec:
   # An index is no seat, and there are many more than pods. Kubernetes' back-off is counted for each
   # index and never reset, so a pod that was only taken away is followed by a new index, at once.
@@ -36,7 +36,7 @@ spec:
         {{- include "reknit.labels" . | nindent 8 }}
         app.kubernetes.io/component: node
       {{- $own := dict "kubectl.kubernetes.io/default-container" "trainer" "prometheus.io/scrape" "true" "prometheus.io/port" (toString .Values.agent.port) }}
-      annotations: {{ mergeOverwrite $own .Values.podAnnotations | toJson }}
+      annotations: {{ mergeOverwrite $own (.Values.podAnnotations | default dict) | toJson }}
     spec:
       restartPolicy: Never
       subdomain: {{ .Release.Name | quote }}

@@ -12,7 +12,7 @@ spec:
     app.kubernetes.io/component: node
   ports:
     - {name: http, port: {{ .Values.agent.port }}}
-{{- if .Values.networkPolicy }}
+{{- if ne (toString .Values.networkPolicy) "false" }}
 ---
 # The ports of NCCL, Gloo and PyTorch's store ask for no secret.
 apiVersion: networking.k8s.io/v1

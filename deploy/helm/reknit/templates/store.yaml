@@ -1,7 +1,7 @@
 {{- $store := include "reknit.store" . }}
 {{- if eq $store "kubernetes" }}
 {{- $id := include "reknit.id" . }}
-{{- if not (regexMatch "^[a-z0-9]([-a-z0-9.]{0,238}[a-z0-9])?$" $id) }}
+{{- if not (and (regexMatch "^[a-z0-9]+((-+|[.])[a-z0-9]+)*$" $id) (le (len $id) 240)) }}
 {{- fail "config.rdzv_id names two ConfigMaps, so use lower-case letters and digits, with - or . between them" }}
 {{- end }}
 {{- range list "ledger" "doubt" }}

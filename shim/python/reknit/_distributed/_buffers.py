@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed import BroadcastOptions, ProcessGroup
 
 from reknit import _torch
 from reknit._basics import _memory
+from reknit._basics._small_tensors import Packer
 
 from . import _ddp
 
@@ -24,6 +24,7 @@ class SharedBuffers:
         self._gather = gather_among_copies
         # Of a device's integer buffers, when they were last shared.
         self._versions: list[tuple[int, int]] = []
+        self._packers: list[Packer] = []
 
     def share(self, is_before_forward: bool) -> None:
         """Integers would hold the host before a forward pass. So those on a device are left out
@@ -34,28 +35,44 @@ class SharedBuffers:
             has_changed = _versions(costly) != self._versions
             if not any(self._gather(b"!" * has_changed)):
                 shared = [(g, [it for it in its if not _holds_the_host(it)]) for g, its in shared]
-        for group, buffers in shared:
-            by_kind: dict[object, list[Tensor]] = defaultdict(list)
-            for buffer in buffers:
-                by_kind[buffer.is_cpu or buffer.device, buffer.dtype].append(buffer)
-            for alike in by_kind.values():
-                _broadcast(group, alike)
+        self._packers += [Packer(on_devices=False) for _ in shared[len(self._packers) :]]
+        for (group, buffers), packer in zip(shared, self._packers, strict=False):
+            on_host = list(filter(operator.attrgetter("is_cpu"), buffers))
+            if _are_many_and_small(on_host):
+                _broadcast_as_one(group, on_host, packer)
+                buffers = [it for it in buffers if not it.is_cpu]
+            # The backend takes any number of tensors in one broadcast, if they are of one kind.
+            for kind in dict.fromkeys((buffer.device, buffer.dtype) for buffer in buffers):
+                _broadcast(group, [it for it in buffers if (it.device, it.dtype) == kind])
         self._versions = _versions(costly)
 
 
-def _broadcast(group: ProcessGroup, buffers: list[Tensor]) -> None:
-    """The backend takes any number of tensors in one broadcast, if they are of one kind."""
+def _broadcast(group: ProcessGroup, tensors: list[Tensor]) -> None:
     options = BroadcastOptions()
     options.rootRank, options.asyncOp = 0, False
-    are_many = len(buffers) >= _MANY and buffers[0].is_cpu and set(map(type, buffers)) == {Tensor}
-    if are_many and sum(map(operator.attrgetter("nbytes"), buffers)) <= _MEAN_BYTES * len(buffers):
-        with torch.no_grad():
-            own = _torch.tensors.flatten(buffers)
-        group.broadcast([theirs := own.clone()], options)
-        if not torch.equal(own.view(torch.uint8), theirs.view(torch.uint8)):
-            _torch.tensors.unflatten_into(buffers, theirs)
-    else:
-        group.broadcast(buffers, options)
+    group.broadcast(tensors, options)
+
+
+def _are_many_and_small(buffers: list[Tensor]) -> bool:
+    """All ranks find the same, however their buffers lie in memory."""
+    if len(buffers) < _MANY or set(map(type, buffers)) != {Tensor}:
+        return False
+    return sum(map(operator.attrgetter("nbytes"), buffers)) <= _MEAN_BYTES * len(buffers)
+
+
+def _broadcast_as_one(group: ProcessGroup, buffers: list[Tensor], packer: Packer) -> None:
+    pack = packer.pack(buffers)
+    if pack.others:
+        hosts = list(map(_memory.on_host, buffers))
+        pieces = [
+            it.data.as_strided((it.numel(),), (1,)).view(torch.uint8) for it in hosts if it.numel()
+        ]
+        _broadcast(group, pieces)
+        return _memory.copy_back(zip(buffers, hosts, strict=True))
+    [(_, own)] = pack.parts
+    _broadcast(group, [theirs := own.clone()])
+    if not torch.equal(own, theirs):
+        packer.unpack(theirs)
 
 
 def _holds_the_host(buffer: Tensor) -> bool:

@@ -13,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from reknit import _torch
 from reknit._basics import _devices, _memory
+from reknit._basics._small_tensors import Packer
 from reknit._distributed import _ddp
 from reknit._native import UsageError, checksum
 
 from . import _codec, _fingerprint, _forgotten, _gradients, _names, _per_rank, _unrecoverable
 from ._module_settings import ModuleSettings
-from ._small_tensors import Packer
 from ._values import Values
 
 T = TypeVar("T")

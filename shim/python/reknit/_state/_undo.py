@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from reknit import _torch
 from reknit._basics import _writes
 from reknit._basics._errors import Stranded
+from reknit._basics._small_tensors import Packer
 from reknit._distributed import _ddp
 
 from . import _codec, _gradients
-from ._small_tensors import Packer
 from ._state import State, Stateful, load_exactly, put_buffer, state_of
 
 # A registered object with more tensor bytes than this is not copied outright at each step.
@@ -98,21 +98,21 @@ class _Values:
 
 class _Buffers:
     def __init__(self, state: State) -> None:
-        holders = map(_torch.tensors.own_buffers, state.modules)
-        self._places = [
-            (module, name, buffer)
-            for module, holder in zip(state.modules, holders, strict=True)
-            if holder
-            for name, buffer in holder.items()
-        ]
-        self._tensors = [buffer for _, _, buffer in self._places if buffer is not None]
+        # Flat lists, since a tuple for each would have Python's collector run in every step.
+        self._modules = state.modules
+        holders = list(map(_torch.tensors.own_buffers, state.modules))
+        self._counts = list(map(len, holders))
+        self._names = [name for holder in holders if holder for name in holder.keys()]  # noqa: SIM118
+        self._held = list(_torch.tensors.buffers_in(state.modules))
+        self._tensors = [buffer for buffer in self._held if buffer is not None]
         self._small = state.packers.setdefault("buffers", Packer(True)).pack(self._tensors)
         self._others = {at: self._tensors[at].detach().clone() for at in self._small.others}
 
     def put_back(self) -> None:
         each = itertools.chain(self._small.values(), self._others.items())
         values = {id(self._tensors[at]): value for at, value in each}
-        for module, name, buffer in self._places:
+        modules = itertools.chain.from_iterable(map(itertools.repeat, self._modules, self._counts))
+        for module, name, buffer in zip(modules, self._names, self._held, strict=True):
             put_buffer(module, name, buffer, values.get(id(buffer)))
 
 

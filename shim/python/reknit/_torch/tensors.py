@@ -114,18 +114,6 @@ def modules_below(root: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
-def flatten(tensors: list[Tensor]) -> Tensor:
-    """Their elements end to end. They are of one kind. For just one, it may be a view."""
-    return torch._C._nn.flatten_dense_tensors(tensors)
-
-
-def unflatten_into(tensors: list[Tensor], flat: Tensor) -> None:
-    """As a collective's write does, it changes no version."""
-    with torch.inference_mode():
-        parts = torch._C._nn.unflatten_dense_tensors(flat, tensors)
-        torch._foreach_copy_(list(map(operator.attrgetter("data"), tensors)), parts)
-
-
 def versions(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(operator.attrgetter("_version"), tensors))
 

@@ -307,6 +307,9 @@ impl Dispatcher {
                 self.workers.launch(launch);
             }
             Output::Signal(worker, signal) => self.workers.signal(worker, signal),
+            Output::Overdue => self.console.warn(
+                "SIGKILL ends the workers that are left; if they were saving, give a longer --shutdown-timeout",
+            ),
             Output::ToWorker(worker, message) => self.tell_worker(worker, message, None),
             Output::ToLeader(worker, notice) => self.tell_leader(News::Notice(worker, notice)),
             Output::GiveMemory { worker, epoch, name, members } => {

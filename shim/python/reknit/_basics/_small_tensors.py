@@ -68,6 +68,13 @@ class Packer:
             self._sort(tensors)
         return Pack([(members, torch.cat(views)) for members, views in self._views], self._others)
 
+    def unpack(self, packed: Tensor) -> None:
+        """Writes into the tensors of the last `pack`, which were on one device. As a collective's
+        write does, it changes no version."""
+        [(_, views)] = self._views
+        with torch.inference_mode():
+            torch.split_with_sizes_copy(packed, list(map(Tensor.numel, views)), out=views)
+
     def _locate(self) -> list[list[object]]:
         return [list(map(ask, self._small)) for ask in _PLACE]
 
@@ -80,7 +87,7 @@ class Packer:
                 continue
             members, views = by_device.setdefault(tensor.device, ([], []))
             members.append(_Member(at, tensor.shape, tensor.dtype))
-            views.append(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+            views.append(tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
             self._small.append(tensor)
         self._views, self._memory = list(by_device.values()), self._locate()
 
