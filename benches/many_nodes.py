@@ -18,7 +18,8 @@ from nodes import family
 TABLE, SIMULATED = "nodes on loopback", "simulated"
 SIZES = [4, 16, 32]
 CONNECTIONS, OF_A_VOTE = "connections", "a vote's message in both agents (µs)"
-AT_THE_LEADER = "a leader's message (µs)"
+# By the names of the threads.
+AT_THE_LEADER = {"agent": "a leader's message (µs)", "links": "on its link's thread (µs)"}
 # In each step of voter.py, with its vote.
 PASSES = 100
 # A leader sends each node 8 beats in this time, and each is answered.
@@ -81,25 +82,25 @@ def _heartbeats(figures: Figures, size: int) -> None:
     words = [f"--node-timeout={NODE_TIMEOUT}", "--no-python", "sleep", "infinity"]
     with _job(size, words) as (folder, nodes):
         until(folder, lambda: events_in(folder, "worker_started"))
-        before = _seconds(nodes[:1], "agent")
+        before = {it: _seconds(nodes[:1], it) for it in AT_THE_LEADER}
         time.sleep(SECONDS)
-        spent = _seconds(nodes[:1], "agent") - before
+        spent = {it: _seconds(nodes[:1], it) - before[it] for it in AT_THE_LEADER}
         if events_in(folder, "node_lost"):
             sys.exit("the machine is too busy to time heartbeats")
     messages = SECONDS / NODE_TIMEOUT * BEATS * 2 * (size - 1)
-    figures.note(TABLE, str(size), {AT_THE_LEADER: spent / messages * 1e6})
+    figures.note(TABLE, str(size), {AT_THE_LEADER[it]: spent[it] / messages * 1e6 for it in spent})
 
 
 def measure(figures: Figures, _rounds: int) -> None:
     for size in SIZES:
         _votes(figures, size)
         _heartbeats(figures, size)
-    leaders, agents = (
-        figures.median(TABLE, str(SIZES[-1]), it) for it in (AT_THE_LEADER, OF_A_VOTE)
+    *leaders, agents = (
+        figures.median(TABLE, str(SIZES[-1]), it) for it in (*AT_THE_LEADER.values(), OF_A_VOTE)
     )
     # A worker spins as it waits, so its own time says nothing of a message. Two workers read it and
     # write it once between them, as each of the two agents does.
-    costs = leaders, agents * 1.5
+    costs = *leaders, agents * 1.5
     run = ["cargo", "run", "--release", "--locked", "--quiet", "--package=reknit-sim"]
     for line in subprocess.check_output([*run, *map(str, costs)], cwd=HERE, text=True).splitlines():
         nodes, column, value = line.split("\t")

@@ -4,6 +4,13 @@ use std::time::Duration;
 
 use crate::{Clock, Error};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Lingers,
+    /// For rounds that take far longer than a wake-up, in which another thread can use the core.
+    Sleeps,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Word {
     /// How many barriers a rank has reached.
@@ -59,6 +66,10 @@ pub(crate) trait Barrier {
 
     /// Ends the round, and waits until every rank has.
     fn barrier(&self) -> Result<(), Error> {
+        self.barrier_that(Wait::Lingers)
+    }
+
+    fn barrier_that(&self, wait: Wait) -> Result<(), Error> {
         self.check_open()?;
         let goal = self.round() + 1;
         self.add(Word::Reached(self.rank()), 1);
@@ -72,7 +83,7 @@ pub(crate) trait Barrier {
             }
             return Ok(());
         }
-        if self.linger(all_are_here) {
+        if wait == Wait::Lingers && self.linger(all_are_here) {
             return Ok(());
         }
         self.add(Word::Sleepers, 1);

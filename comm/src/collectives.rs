@@ -1,6 +1,6 @@
 //! Each collective as a sequence of rounds on a channel.
 
-use crate::barrier::Barrier;
+use crate::barrier::{Barrier, Wait};
 use crate::channel::{Channel, SLOT};
 use crate::reduce::Reduction;
 use crate::shuffle::Sizes;
@@ -22,6 +22,7 @@ pub(crate) const LINE: usize = 64;
 struct Call<'a> {
     channel: &'a Channel,
     unchecked: Option<Signature>,
+    wait: Wait,
 }
 
 /// One node's part of a reduction over several. Only its first rank is sure to get the result.
@@ -56,6 +57,7 @@ pub(crate) fn run(channel: &Channel, operation: &Operation, number: u64) -> Resu
         }
         Operation::Broadcast { ref parts, root, .. } => call.broadcast(parts, root),
         Operation::Transfer { ref parts, root } => {
+            call.wait = Wait::Sleeps;
             transfer(parts, channel.rank == root, |parts| call.broadcast(parts, root))
         }
         Operation::Gather { input, ref outputs, .. } => call.gather(input, outputs),
@@ -119,16 +121,16 @@ impl<'a> Call<'a> {
         // After a failed barrier, the slots of this round may still be in use.
         channel.check_open()?;
         channel.post_signature(signature.encode());
-        Ok(Self { channel, unchecked: Some(signature) })
+        Ok(Self { channel, unchecked: Some(signature), wait: Wait::Lingers })
     }
 
     fn part(channel: &'a Channel) -> Result<Self, Error> {
-        channel.check_open().map(|()| Self { channel, unchecked: None })
+        channel.check_open().map(|()| Self { channel, unchecked: None, wait: Wait::Lingers })
     }
 
     fn barrier(&mut self) -> Result<(), Error> {
         let channel = self.channel;
-        channel.barrier().inspect_err(|_| channel.abort())?;
+        channel.barrier_that(self.wait).inspect_err(|_| channel.abort())?;
         let Some(mine) = self.unchecked.take() else { return Ok(()) };
         // If any two ranks differ, every rank differs from someone, so all stop in this round.
         match (0..channel.size).find(|&peer| channel.signature(peer) != mine.encode()) {

@@ -48,7 +48,7 @@ impl Span {
     }
 
     /// Copies as many bytes as both spans have.
-    pub(crate) fn copy_from(self, source: Self) {
+    pub fn copy_from(self, source: Self) {
         let len = self.len.min(source.len);
         if len > 0 && self.start != source.start {
             // SAFETY: both spans are valid for `len` bytes, and `copy` allows them to overlap.

@@ -3,6 +3,7 @@
 //! Postcard numbers variants and fields by position: a change here needs a new version in
 //! [`crate::wire::VERSIONS`].
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -109,8 +110,8 @@ pub enum Order {
     Record(WorkerId, Option<Vec<u8>>),
     Meet(StoreAddress),
     Kill(WorkerId),
-    /// The holder of this seat has ended with success, and will join no more collectives.
-    Departed(Seat),
+    /// The holders of these seats have ended, and will join no more collectives.
+    Departed(Vec<RangeInclusive<Seat>>),
     /// The loop is closed on every member, as of this plan.
     Release(Epoch),
     /// The workers are about to end, and save this commit first. Answered by `News::Saved`.
@@ -302,11 +303,11 @@ pub enum Welcome {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToWorker {
     Welcome(Welcome),
-    Plan(Box<Plan>),
+    Plan(Arc<Plan>),
     Halt(Epoch),
     /// As `Halt`, and no verdict will come: the worker is to wait at the edge as a joiner.
     SetAside(Epoch),
-    Departed(Seat),
+    Departed(Vec<Seat>),
     Release,
     /// The runner has got a signal to stop, so the worker need not act on one of its own.
     Stopping,

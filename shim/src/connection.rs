@@ -2,6 +2,7 @@
 //!
 //! The second thread never needs the GIL, so a halt is answered whatever the script is doing.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -68,7 +69,7 @@ pub struct State {
     /// Where the job has kept its checkpoints so far.
     pub folder: Option<String>,
     groups: Vec<Group>,
-    pub departed: Vec<Seat>,
+    pub departed: BTreeSet<Seat>,
     /// Replies come in the order of the requests, so they are matched by number.
     asked: u64,
     answered: u64,
@@ -107,7 +108,7 @@ impl Connection {
             saves_at_exit: None,
             folder: None,
             groups: Vec::new(),
-            departed: Vec::new(),
+            departed: BTreeSet::new(),
             asked: 0,
             answered: 0,
             replies: Vec::new(),
@@ -259,7 +260,7 @@ impl State {
 
     fn handle(&mut self, message: ToWorker, fd: Option<OwnedFd>) {
         match message {
-            ToWorker::Plan(plan) => self.worker.handle_plan(*plan),
+            ToWorker::Plan(plan) => self.worker.handle_plan(Arc::unwrap_or_clone(plan)),
             ToWorker::Halt(epoch) => {
                 self.halted = self.halted.max(Some(epoch));
                 self.worker.handle_halt(epoch);
@@ -282,7 +283,7 @@ impl State {
             ToWorker::GoOn(epoch) => self.goes_on = self.goes_on.max(Some(epoch)),
             ToWorker::FlipABit => self.flips_a_bit = true,
             ToWorker::Stopping => self.stopping = true,
-            ToWorker::Departed(seat) => self.departed.push(seat),
+            ToWorker::Departed(seats) => self.departed.extend(seats),
             ToWorker::Release => self.worker.handle_release(),
             ToWorker::Dismiss => self.dismissed = true,
             ToWorker::Done => self.answer(Ok(None)),

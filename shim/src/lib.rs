@@ -7,6 +7,7 @@ mod connection;
 mod express;
 mod link;
 mod mesh;
+mod pieces;
 mod plan;
 mod post;
 mod progress_page;
@@ -50,6 +51,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<communicator::Pending>()?;
     module.add_class::<express::Express>()?;
+    module.add_class::<pieces::Pieces>()?;
     module.add_class::<post::Post>()?;
     module.add_class::<progress_page::ProgressPage>()?;
     module.add_class::<progress_page::Ticket>()?;

@@ -121,7 +121,7 @@ impl Link {
     /// Waits until `epoch` is over, or one of `seats` has exited. Gives whether it is over.
     fn await_halt(&self, py: Python<'_>, epoch: u64, seats: Vec<u32>, timeout: Duration) -> bool {
         let (connection, epoch) = (&self.connection, Epoch(epoch));
-        let is_gone = |state: &State| state.departed.iter().any(|seat| seats.contains(&seat.0));
+        let is_gone = |state: &State| seats.iter().any(|it| state.departed.contains(&Seat(*it)));
         py.detach(|| {
             connection.holds_within(timeout, |state| state.is_over(epoch) || is_gone(state))
         });

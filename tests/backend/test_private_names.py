@@ -104,9 +104,9 @@ def test_a_modules_own_tensors_include_those_outside_its_state_dict():
     module = nn.Linear(1, 1, bias=False)
     module.register_buffer("mask", mask := torch.ones(1), persistent=False)
     assert _torch.tensors.own_buffers(module) == {"mask": mask}
-    assert list(_torch.tensors.parameters_in([module])) == [module.weight, None]
+    assert _torch.tensors.parameters_in([module]) == [module.weight, None]
     root = nn.Sequential(nn.ReLU(), nn.Sequential(module, nn.BatchNorm1d(1)), module)
-    below = _torch.tensors.modules_below(root)
+    below = _torch.tensors.ModuleTree().below(root)
     assert sorted(map(id, below)) == sorted(map(id, root.modules()))
     assert set(map(id, _torch.tensors.buffers_in(below))) >= set(map(id, root.buffers()))
     assert _torch.tensors.versions([torch.ones(1), torch.ones(1).add_(1)]) == [0, 1]
@@ -114,6 +114,33 @@ def test_a_modules_own_tensors_include_those_outside_its_state_dict():
     assert _torch.tensors.has_plain_state(optimizer)
     optimizer.register_load_state_dict_post_hook(print)
     assert not _torch.tensors.has_plain_state(optimizer)
+
+
+def test_a_tree_of_modules_follows_every_change():
+    leaf, listed, tree = nn.Linear(1, 1), nn.ModuleList(), _torch.tensors.ModuleTree()
+    root = nn.Sequential(leaf, listed)
+    for change in [
+        lambda: None,
+        lambda: leaf.add_module("inner", nn.ReLU()),
+        lambda: (listed.append(nn.ReLU()), listed.pop(0), listed.append(nn.Tanh())),
+        lambda: listed.__setitem__(0, nn.ReLU()),
+        lambda: root.pop(0),
+    ]:
+        change()
+        assert sorted(map(id, tree.below(root))) == sorted(map(id, root.modules()))
+    assert tree.below(leaf) == [leaf, leaf.inner]
+
+
+@pytest.mark.parametrize(
+    "view", [torch.t, torch.flatten, lambda it: it[:1], lambda it: it.view(torch.int32)]
+)
+def test_another_form_at_the_same_address_is_seen(view):
+    tensors = [torch.ones(1), torch.ones(2, 2)]
+    have_their_forms = _torch.tensors.watch_forms(tensors)
+    tensors[1].add_(1)
+    assert have_their_forms()
+    tensors[1].data = view(tensors[1])
+    assert not have_their_forms()
 
 
 def test_a_scaler_can_unscale_again():

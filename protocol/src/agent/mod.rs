@@ -77,6 +77,8 @@ pub const FIRST_GUEST: LinkId = LinkId(1 << 63);
 /// Notices and events go in batches, and a node that hears the leader does not read each plan from
 /// the store as well.
 pub const LARGE_JOB: u32 = 64;
+/// The most threads that read and write an agent's links, with a core for each.
+pub const LINK_THREADS: usize = 8;
 
 /// What a node does that is new to its job, and finds that the job has succeeded.
 #[derive(Clone, Debug, PartialEq, Eq)]

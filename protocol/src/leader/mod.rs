@@ -1,8 +1,8 @@
 //! The leader: it turns news of nodes and workers into plans and orders.
 //!
 //! The leader's parts are types that own their state, and know nothing of the leader: `roster` (the
-//! nodes), `members`, `joiners`, `vacancies`, `processes`, `script`, `loop_state`, `halt`, `stalls`
-//! and `last_save`. The policy makes its decisions.
+//! nodes), `members`, `joiners`, `vacancies`, `processes`, `script`, `loop_state`, `halt`, `stalls`,
+//! `departures` and `last_save`. The policy makes its decisions.
 //!
 //! This file routes news to the procedures that work on those parts. `rendezvous` starts all workers,
 //! `progress` follows them, `recovery` answers faults, and `growth` brings joiners in. `nodes` follows
@@ -16,6 +16,7 @@
 
 mod cluster_status;
 mod cuts;
+mod departures;
 mod drain;
 mod forecast;
 mod growth;
@@ -48,6 +49,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use self::cuts::Cuts;
+use self::departures::Departures;
 use self::forecast::Forecasts;
 use self::halt::Halt;
 use self::joiners::Joiners;
@@ -116,6 +118,7 @@ pub struct LeaderConfig {
 #[derive(Debug, Default)]
 struct Attempt {
     members: Members,
+    departures: Departures,
     joiners: Joiners,
     vacancies: Vacancies,
     processes: Processes,
@@ -237,7 +240,8 @@ impl<P: Policy> Leader<P> {
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        match &self.state {
+        let departures = self.attempt.departures.deadline();
+        let of_the_state = match &self.state {
             State::Gathering(gathering) => Some(gathering.deadline(&self.config)),
             State::Rendezvous(wait) => {
                 let start = self.node_tests.deadline().unwrap_or(wait.next(&self.config));
@@ -259,8 +263,10 @@ impl<P: Policy> Leader<P> {
             State::Halting(halt) => {
                 self.attempt.watch.deadline().into_iter().chain([halt.deadline()]).min()
             }
-            State::Saving(_) | State::Storing(_) | State::Ended => None,
-        }
+            State::Saving(_) | State::Storing(_) => None,
+            State::Ended => return None,
+        };
+        of_the_state.into_iter().chain(departures).min()
     }
 
     pub fn adopt_policy(&mut self, policy: &P, job_config: JobConfig) {
@@ -280,6 +286,7 @@ impl<P: Policy> Leader<P> {
     /// Takes every step that the news so far allows. Each looks at the state for itself.
     fn settle(&mut self) {
         self.take_over();
+        self.tell_of_departures();
         self.conclude_halt();
         self.conclude_saving();
         self.release();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Attempt, Leader, LoopPhase};
+use super::{Attempt, Leader, LoopPhase, State};
 use crate::{
     Cause, Event, Exit, Fault, FromAgent, Holder, Notice, Order, Outcome, Phase, Policy, Stage,
     WorkerId,
@@ -93,8 +93,16 @@ impl<P: Policy> Leader<P> {
             Notice::Exited(Exit::Success) => {
                 self.attempt.members.finish(worker);
                 self.excuse(worker);
-                self.order_all(Order::Departed(holder.seat));
+                self.attempt.departures.add(holder.seat);
             }
+        }
+    }
+
+    pub(super) fn tell_of_departures(&mut self) {
+        if !matches!(self.state, State::Ended)
+            && let Some(seats) = self.attempt.departures.take_due(self.plan.blocks.len(), self.now)
+        {
+            self.order_all(Order::Departed(seats));
         }
     }
 
@@ -110,7 +118,7 @@ impl<P: Policy> Leader<P> {
     /// The others may be writing the job's results, so they go on. A call that needs this worker fails.
     pub(super) fn on_fault_after_the_loop(&mut self, fault: Fault) {
         self.attempt.members.finish(fault.holder.worker);
-        self.order_all(Order::Departed(fault.holder.seat));
+        self.attempt.departures.add(fault.holder.seat);
         if self.attempt.loop_state.deadline().is_some() {
             return;
         }

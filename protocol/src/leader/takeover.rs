@@ -247,7 +247,7 @@ impl<P: Policy> Leader<P> {
                 .needed()
                 .filter(|h| self.attempt.members.has_finished(h.worker));
             for seat in gone.map(|holder| holder.seat).collect::<Vec<_>>() {
-                self.order_all(Order::Departed(seat));
+                self.attempt.departures.add(seat);
             }
         }
         let (successes, failures): (Vec<_>, Vec<_>) =

@@ -8,14 +8,15 @@ mod saving;
 mod shims;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::local::Local;
 pub use self::local::MAX_SECTION_DEPTH;
 use self::saving::LastSave;
 use crate::{
-    Begin, Cause, Constraints, Epoch, Exit, HangVerdict, Holder, NodeId, NodeSnapshot, Notice,
-    Order, Outcome, Place, Plan, Progress, Remark, Seat, Signal, Start, StoreAddress, Time,
+    Begin, Cause, Constraints, Epoch, Exit, HangVerdict, Holder, MAX_SEATS, NodeId, NodeSnapshot,
+    Notice, Order, Outcome, Place, Plan, Progress, Remark, Seat, Signal, Start, StoreAddress, Time,
     ToRunner, ToWorker, Tunnel, WorkerId,
 };
 
@@ -40,7 +41,7 @@ impl Launch {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
     /// The store holds a new plan. While one names a worker here, the next is not left out.
-    Plan(Plan),
+    Plan(Arc<Plan>),
     Order(Order),
     Connected(WorkerId),
     /// From the worker itself, or a notice about its process.
@@ -110,7 +111,7 @@ struct Clearing {
 pub struct Runner {
     node: NodeId,
     grace: Duration,
-    plan: Option<Plan>,
+    plan: Option<Arc<Plan>>,
     halted: Option<Epoch>,
     has_job: bool,
     constraints: Option<Constraints>,
@@ -201,7 +202,7 @@ impl Runner {
     }
 
     pub fn plan(&self) -> Option<&Plan> {
-        self.plan.as_ref()
+        self.plan.as_deref()
     }
 
     /// How the job ends, once that is settled.
@@ -213,7 +214,7 @@ impl Runner {
     pub fn has_finished(&self) -> bool {
         let finished = |h: &Holder| self.ends.contains(&(h.worker, Notice::Exited(Exit::Success)));
         let trains = |plan: &&Plan| !plan.members.is_empty();
-        self.plan.as_ref().filter(trains).is_some_and(|plan| plan.holders().all(finished))
+        self.plan().filter(trains).is_some_and(|plan| plan.holders().all(finished))
     }
 
     /// What a new leader must know to go on. The old one's waiting orders are void from here.
@@ -247,7 +248,7 @@ impl Runner {
         })
     }
 
-    fn on_plan(&mut self, plan: Plan, now: Time) {
+    fn on_plan(&mut self, plan: Arc<Plan>, now: Time) {
         if self.outcome.is_some() {
             return;
         }
@@ -266,9 +267,9 @@ impl Runner {
             self.departed.clear();
             self.left_empty.clear();
         } else {
-            self.tell_all(&ToWorker::Plan(Box::new(plan.clone())));
+            self.tell_all(&ToWorker::Plan(Arc::clone(&plan)));
             let first = |plan: &Plan| plan.seats_on(&self.node).map(|block| block.first);
-            if self.plan.as_ref().and_then(first).is_some_and(|it| Some(it) != first(&plan)) {
+            if self.plan().and_then(first).is_some_and(|it| Some(it) != first(&plan)) {
                 self.outputs.push_back(Output::DropSnapshots);
             }
         }
@@ -327,9 +328,11 @@ impl Runner {
                         self.outputs.push_back(Output::Signal(worker, Signal::KILL));
                     }
                 }
-                Order::Departed(seat) => {
-                    self.departed.push(seat);
-                    self.tell_all(&ToWorker::Departed(seat));
+                Order::Departed(runs) => {
+                    let seats = runs.iter().flat_map(|run| run.start().0..=run.end().0);
+                    let seats = Vec::from_iter(seats.take(MAX_SEATS as usize).map(Seat));
+                    self.departed.extend(&seats);
+                    self.tell_all(&ToWorker::Departed(seats));
                 }
                 Order::Release(_) => {
                     self.released = true;

@@ -2,7 +2,9 @@
 
 use super::local::Local;
 use super::{Output, Runner};
-use crate::{Cause, Exit, Notice, Section, Time, ToRunner, ToWorker, Tunnel, Welcome, WorkerId};
+use crate::{
+    Cause, Exit, Notice, Plan, Section, Time, ToRunner, ToWorker, Tunnel, Welcome, WorkerId,
+};
 
 impl Runner {
     pub(super) fn on_record(&mut self, worker: WorkerId, record: Option<Vec<u8>>) {
@@ -29,9 +31,11 @@ impl Runner {
             };
         }
         local.connected = true;
-        tell(ToWorker::Welcome(Welcome::Founder(Box::new(plan.clone()))));
+        tell(ToWorker::Welcome(Welcome::Founder(Box::new(Plan::clone(plan)))));
         self.progress.iter().for_each(|known| tell(ToWorker::Folder(known.folder.clone())));
-        self.departed.iter().for_each(|&seat| tell(ToWorker::Departed(seat)));
+        if !self.departed.is_empty() {
+            tell(ToWorker::Departed(self.departed.clone()));
+        }
         if self.halted == Some(plan.epoch) {
             tell(ToWorker::Halt(plan.epoch));
         }
@@ -42,7 +46,7 @@ impl Runner {
         if !local.ending {
             self.tell_leader(worker, Notice::Exited(exit));
         } else if self.outcome.is_some() {
-            self.tell_all(&ToWorker::Departed(local.holder.seat));
+            self.tell_all(&ToWorker::Departed(vec![local.holder.seat]));
         }
     }
 

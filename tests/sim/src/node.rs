@@ -1,6 +1,7 @@
 //! One made-up node: it joins the real agent, runner and workers to the channels.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use reknit_policies::{PolicyPlanner, Rulebook};
@@ -270,7 +271,7 @@ impl World {
             }
             FromAgent::Plan(plan) => {
                 self.store.assert_has(&plan);
-                self.drive_runner(host, runner::Input::Plan((*plan).clone()));
+                self.drive_runner(host, runner::Input::Plan(plan));
             }
             FromAgent::Order(order) => self.drive_runner(host, runner::Input::Order(order)),
             FromAgent::Refused(reason) => panic!("a node is refused: {reason}"),
@@ -342,7 +343,9 @@ impl World {
                 };
                 *script = Some(Script::new(worker, plan, &self.scenario));
             }
-            (ToWorker::Plan(plan), Some(script)) => script.worker.handle_plan(*plan),
+            (ToWorker::Plan(plan), Some(script)) => {
+                script.worker.handle_plan(Arc::unwrap_or_clone(plan))
+            }
             (ToWorker::Halt(epoch), Some(script)) => script.worker.handle_halt(epoch),
             (ToWorker::SetAside(_), Some(script)) => script.worker.handle_set_aside(),
             (ToWorker::Save(told), Some(script)) => script.on_save(told),

@@ -3,7 +3,6 @@
 mod seeds;
 
 use std::panic::catch_unwind;
-use std::time::Duration;
 
 use reknit_protocol::{Action, Event, Loss, NodeChange, Obstacle, Outcome};
 use reknit_sim::{Planted, Run, Scenario, run, scale};
@@ -170,7 +169,7 @@ fn one_seed_replays_a_run() {
 
 #[test]
 fn a_vote_costs_a_node_the_logarithm_of_the_nodes_and_a_recovery_their_number() {
-    let costs = scale::Costs { at_the_leader: Duration::ZERO, of_a_vote: Duration::ZERO };
+    let costs = scale::Costs::default();
     let [small, large] = [256, 16_384].map(|nodes| scale::vote(nodes, 8, costs));
     assert!(large.bytes <= 2 * small.bytes, "{small:?} {large:?}");
     let [small, large] = [256, 16_384].map(|nodes| scale::lose_a_node(nodes, 8, costs));

@@ -242,6 +242,7 @@ impl<'a> Session<'a> {
         let (mut petitions, mut partitions) = self.open_to_operators();
         // Workers that were told to stop may need their tunnels to save, so the runner goes first.
         while has_runner || !self.is_over() {
+            self.cluster.iter_mut().for_each(|cluster| cluster.links.flush());
             let due = self.agent.deadline().filter(|_| !self.has_quit).unwrap_or(Duration::MAX);
             let nap = self.clock.nap(due);
             let links = async {
@@ -287,6 +288,7 @@ impl<'a> Session<'a> {
                 () = sleep_until(leaves_at) => break,
             }
         }
+        self.cluster.iter_mut().for_each(|cluster| cluster.links.flush());
         if self.agent.outcome().is_some() && self.must_serve() {
             let _ = tokio::time::timeout(LAST_RECORD, self.await_record_of_the_end()).await;
         }

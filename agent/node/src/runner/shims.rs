@@ -2,9 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use reknit_network::link;
-use reknit_protocol::{Cause, Notice, Query, ToRunner, ToWorker, WorkerId, wire};
+use reknit_protocol::{Cause, Notice, Plan, Query, ToRunner, ToWorker, WorkerId, wire};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
@@ -16,7 +17,21 @@ use super::{Wake, Waker};
 pub const SOCKET_PREFIX: &str = "reknit-runner-";
 
 /// Messages on their way to one worker.
-pub type Outbox = mpsc::UnboundedSender<(ToWorker, Option<OwnedFd>)>;
+pub type Outbox = mpsc::UnboundedSender<(Frame, Option<OwnedFd>)>;
+type Frame = Arc<Result<Vec<u8>, wire::Error>>;
+
+/// Encodes a plan once for all workers, since that of a large job has megabytes.
+#[derive(Default)]
+pub struct Framer(Option<(Arc<Plan>, Frame)>);
+
+impl Framer {
+    pub fn frame(&mut self, message: &ToWorker) -> Frame {
+        let encode = || Arc::new(wire::frame(message));
+        let ToWorker::Plan(plan) = message else { return encode() };
+        self.0.take_if(|(last, _)| !Arc::ptr_eq(last, plan));
+        Arc::clone(&self.0.get_or_insert_with(|| (Arc::clone(plan), encode())).1)
+    }
+}
 
 pub fn listen(token: &str, waker: Waker) -> io::Result<()> {
     let listener = UnixListener::bind(format!("\0{SOCKET_PREFIX}{token}"))?;
@@ -53,16 +68,17 @@ async fn attend(mut stream: UnixStream, waker: Waker) -> Result<(), link::Error>
 }
 
 async fn deliver(
-    mut queue: mpsc::UnboundedReceiver<(ToWorker, Option<OwnedFd>)>,
+    mut queue: mpsc::UnboundedReceiver<(Frame, Option<OwnedFd>)>,
     mut writer: OwnedWriteHalf,
 ) -> Result<(), link::Error> {
-    while let Some((message, fd)) = queue.recv().await {
-        let frame = wire::frame(&message)?;
+    while let Some((frame, fd)) = queue.recv().await
+        && let Ok(frame) = &*frame
+    {
         let mut sent = 0;
         if let Some(fd) = fd {
             let stream: &UnixStream = writer.as_ref();
             sent = stream
-                .async_io(Interest::WRITABLE, || link::send_with_fds(stream, &frame, &[fd.as_fd()]))
+                .async_io(Interest::WRITABLE, || link::send_with_fds(stream, frame, &[fd.as_fd()]))
                 .await?;
         }
         writer.write_all(&frame[sent..]).await?;

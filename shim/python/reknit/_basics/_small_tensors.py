@@ -3,19 +3,19 @@ their bytes do."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from reknit import _torch
+from reknit._native import Pieces
+
+from . import _memory
+
 # A larger one costs less as a lazy copy.
 _MOST_BYTES = 8 << 10
-_PLACE: list[Callable[[Tensor], object]] = [
-    *(Tensor.data_ptr, Tensor.is_contiguous),
-    *map(operator.attrgetter, ("shape", "dtype")),
-]
 
 
 class _Member(NamedTuple):
@@ -49,47 +49,74 @@ class Pack(NamedTuple):
         )
 
 
+class _Small:
+    """The small tensors of one device."""
+
+    def __init__(self, tensors: dict[int, Tensor]) -> None:
+        self.members = [_Member(at, it.shape, it.dtype) for at, it in tensors.items()]
+        self._tensors = list(tensors.values())
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._surely_have_their_forms = _torch.tensors.watch_forms(self._tensors)
+        self._size = sum(it.nbytes for it in self._tensors)
+        # A view keeps its tensor's old memory, so an equal address is that same memory.
+        self._on_host, self._views = None, [it.data for it in self._tensors]
+        if self._tensors[0].is_cpu:
+            self._on_host = Pieces(_memory.spans(self._views))
+        else:
+            flat = (it.as_strided((it.numel(),), (1,)) for it in self._views)
+            self._views = [it.view(torch.uint8) for it in flat]
+
+    def have_moved(self) -> bool:
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            return True
+        return not self._surely_have_their_forms() and not all(
+            (it.shape, it.dtype) == (shape, dtype) and it.is_contiguous()
+            for it, (_, shape, dtype) in zip(self._tensors, self.members, strict=True)
+        )
+
+    def read(self) -> Tensor:
+        if not self._on_host:
+            return torch.cat(self._views)
+        packed = torch.empty(self._size, dtype=torch.uint8, device="cpu")
+        self._on_host.gather(*_memory.spans([packed]))
+        return packed
+
+    def write(self, packed: Tensor) -> None:
+        assert self._on_host
+        self._on_host.scatter(*_memory.spans([packed]))
+
+
 class Packer:
-    """Keeps a view of each small tensor for as long as it is given the same tensors."""
+    """Knows where the small tensors lie, for as long as it is given the same tensors."""
 
     def __init__(self, on_devices: bool) -> None:
         self._on_devices = on_devices
         self._ids: list[int] = []
-        self._small: list[Tensor] = []
-        self._memory = self._locate()
-        self._views: list[tuple[list[_Member], list[Tensor]]] = []
+        self._small: list[_Small] = []
         self._others: list[int] = []
 
     def pack(self, tensors: list[Tensor]) -> Pack:
         ids = list(map(id, tensors))
-        # Its view keeps a tensor's old memory, so an equal address is that same memory.
-        if ids != self._ids or self._locate() != self._memory:
+        if ids != self._ids or any(it.have_moved() for it in self._small):
             self._ids = ids
             self._sort(tensors)
-        return Pack([(members, torch.cat(views)) for members, views in self._views], self._others)
+        return Pack([(it.members, it.read()) for it in self._small], self._others)
 
     def unpack(self, packed: Tensor) -> None:
-        """Writes into the tensors of the last `pack`, which were on one device. As a collective's
-        write does, it changes no version."""
-        [(_, views)] = self._views
-        with torch.inference_mode():
-            torch.split_with_sizes_copy(packed, list(map(Tensor.numel, views)), out=views)
-
-    def _locate(self) -> list[list[object]]:
-        return [list(map(ask, self._small)) for ask in _PLACE]
+        """Writes into the tensors of the last `pack`, which were the host's and have not moved. As
+        a collective's write does, it changes no version."""
+        [small] = self._small
+        small.write(packed)
 
     def _sort(self, tensors: list[Tensor]) -> None:
-        by_device: dict[torch.device, tuple[list[_Member], list[Tensor]]] = {}
-        self._small, self._others = [], []
+        by_device: dict[torch.device, dict[int, Tensor]] = {}
+        self._others = []
         for at, tensor in enumerate(tensors):
-            if not self._is_small(tensor):
+            if self._is_small(tensor):
+                by_device.setdefault(tensor.device, {})[at] = tensor
+            else:
                 self._others.append(at)
-                continue
-            members, views = by_device.setdefault(tensor.device, ([], []))
-            members.append(_Member(at, tensor.shape, tensor.dtype))
-            views.append(tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
-            self._small.append(tensor)
-        self._views, self._memory = list(by_device.values()), self._locate()
+        self._small = list(map(_Small, by_device.values()))
 
     def _is_small(self, tensor: Tensor) -> bool:
         return (

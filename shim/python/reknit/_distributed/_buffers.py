@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import BroadcastOptions, ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
 
 from reknit import _torch
 from reknit._basics import _memory
 from reknit._basics._small_tensors import Packer
+from reknit._torch.tensors import ModuleTree
 
 from . import _ddp
 
@@ -24,27 +27,40 @@ class SharedBuffers:
         self._gather = gather_among_copies
         # Of a device's integer buffers, when they were last shared.
         self._versions: list[tuple[int, int]] = []
-        self._packers: list[Packer] = []
+        self._known: weakref.WeakKeyDictionary[nn.Module, tuple[ModuleTree, Packer]]
+        self._known = weakref.WeakKeyDictionary()
 
     def share(self, is_before_forward: bool) -> None:
         """Integers would hold the host before a forward pass. So those on a device are left out
         there, unless some rank has changed one since the last vote."""
-        shared = [(ddp.process_group, _ddp.shared_buffers(ddp)) for ddp in _ddp.instances()]
-        costly = [it for _, its in shared for it in its if not it.is_cpu and _holds_the_host(it)]
+        shared = [(ddp.process_group, self._share_small(ddp)) for ddp in _ddp.instances()]
+        costly = [it for _, its in shared for it in its if _holds_the_host(it)]
         if costly and is_before_forward:
             has_changed = _versions(costly) != self._versions
             if not any(self._gather(b"!" * has_changed)):
                 shared = [(g, [it for it in its if not _holds_the_host(it)]) for g, its in shared]
-        self._packers += [Packer(on_devices=False) for _ in shared[len(self._packers) :]]
-        for (group, buffers), packer in zip(shared, self._packers, strict=False):
-            on_host = list(filter(operator.attrgetter("is_cpu"), buffers))
-            if _are_many_and_small(on_host):
-                _broadcast_as_one(group, on_host, packer)
-                buffers = [it for it in buffers if not it.is_cpu]
+        for group, buffers in shared:
             # The backend takes any number of tensors in one broadcast, if they are of one kind.
             for kind in dict.fromkeys((buffer.device, buffer.dtype) for buffer in buffers):
                 _broadcast(group, [it for it in buffers if (it.device, it.dtype) == kind])
         self._versions = _versions(costly)
+
+    def _share_small(self, ddp: DistributedDataParallel) -> list[Tensor]:
+        """Gives the buffers that are left to share."""
+        tree, packer = self._known.setdefault(ddp, (ModuleTree(), Packer(on_devices=False)))
+        buffers = _ddp.shared_buffers(ddp, tree)
+        if len(buffers) < _MANY:
+            return buffers
+        if not (pack := packer.pack(buffers)).others:
+            [(_, packed)] = pack.parts
+            _broadcast(ddp.process_group, [packed])
+            packer.unpack(packed)
+            return []
+        on_host = list(filter(operator.attrgetter("is_cpu"), buffers))
+        if not _are_many_and_small(on_host):
+            return buffers
+        _broadcast_as_one(ddp.process_group, on_host)
+        return [it for it in buffers if not it.is_cpu]
 
 
 def _broadcast(group: ProcessGroup, tensors: list[Tensor]) -> None:
@@ -55,24 +71,17 @@ def _broadcast(group: ProcessGroup, tensors: list[Tensor]) -> None:
 
 def _are_many_and_small(buffers: list[Tensor]) -> bool:
     """All ranks find the same, however their buffers lie in memory."""
-    if len(buffers) < _MANY or set(map(type, buffers)) != {Tensor}:
+    if len(buffers) < _MANY or not set(map(type, buffers)) <= {Tensor, nn.Parameter}:
         return False
     return sum(map(operator.attrgetter("nbytes"), buffers)) <= _MEAN_BYTES * len(buffers)
 
 
-def _broadcast_as_one(group: ProcessGroup, buffers: list[Tensor], packer: Packer) -> None:
-    pack = packer.pack(buffers)
-    if pack.others:
-        hosts = list(map(_memory.on_host, buffers))
-        pieces = [
-            it.data.as_strided((it.numel(),), (1,)).view(torch.uint8) for it in hosts if it.numel()
-        ]
-        _broadcast(group, pieces)
-        return _memory.copy_back(zip(buffers, hosts, strict=True))
-    [(_, own)] = pack.parts
-    _broadcast(group, [theirs := own.clone()])
-    if not torch.equal(own, theirs):
-        packer.unpack(theirs)
+def _broadcast_as_one(group: ProcessGroup, buffers: list[Tensor]) -> None:
+    """It matches the broadcast of a rank that has all of them in one pack."""
+    hosts = list(map(_memory.on_host, buffers))
+    flat = (it.data.as_strided((it.numel(),), (1,)) for it in hosts if it.numel())
+    _broadcast(group, [it.view(torch.uint8) for it in flat])
+    _memory.copy_back(zip(buffers, hosts, strict=True))
 
 
 def _holds_the_host(buffer: Tensor) -> bool:

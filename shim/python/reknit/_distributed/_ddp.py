@@ -80,13 +80,13 @@ def power_sgd_states(ddp: DistributedDataParallel) -> list[object]:
     return [it for it in _torch.ddp.hook_states(ddp) if type(it).__name__ == "PowerSGDState"]
 
 
-def shared_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
+def shared_buffers(ddp: DistributedDataParallel, tree: _torch.tensors.ModuleTree) -> list[Tensor]:
     """The buffers that DDP keeps equal to rank 0's."""
     if not ddp.broadcast_buffers:
         return []
     if ignored := ddp.parameters_to_ignore:
         return [buffer for name, buffer in ddp.module.named_buffers() if name not in ignored]
-    buffers = _torch.tensors.buffers_in(_torch.tensors.modules_below(ddp.module))
+    buffers = _torch.tensors.buffers_in(tree.below(ddp.module))
     return list({id(it): it for it in buffers if it is not None}.values())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import weakref
 from collections.abc import Iterable, Mapping
@@ -104,6 +105,9 @@ class State:
             _codec.Encoder().encode(state_of(value), f"{name}.state_dict()")
         self.modules: list[nn.Module] = []
         self.module_settings = ModuleSettings([])
+        # As they were last found, and the same without repeats.
+        self._listed: list[Tensor | None] = []
+        self._parameters: list[Tensor] = []
         # What counts as state although it is not in the dict.
         self.found: dict[str, Stateful] = {}
         self._list_optimizers()
@@ -199,11 +203,14 @@ class State:
         return _names.of_parameters(self.parameters(), self.objects, self.unregistered)
 
     def parameters(self) -> list[Tensor]:
-        return _unique([*_torch.tensors.parameters_in(self.modules), *self.trained()])
+        listed = [*_torch.tensors.parameters_in(self.modules), *self.trained()]
+        if not _torch.tensors.are_same(listed, self._listed):
+            self._listed, self._parameters = listed, _unique(listed)
+        return self._parameters.copy()
 
     def trained(self) -> list[Tensor]:
         """The parameters that an optimizer updates."""
-        return [p for optimizer in self.optimizers for p in _forgotten.parameters_of(optimizer)]
+        return list(itertools.chain.from_iterable(map(_forgotten.parameters_of, self.optimizers)))
 
     def _loose_parameters(self) -> list[Tensor]:
         housed = set(map(id, _torch.tensors.parameters_in(self.modules)))

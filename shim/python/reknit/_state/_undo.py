@@ -84,6 +84,9 @@ class _Values:
         self._small, self._versions = self._packer.pack(tensors), _torch.tensors.versions(tensors)
         self._others = [_Value(tensors[at], must_copy) for at in self._small.others]
 
+    def unpacked(self) -> list[Tensor]:
+        return [self._tensors[at] for at in self._small.others]
+
     def has_changed(self) -> bool:
         is_same = _torch.tensors.versions(self._tensors) == self._versions
         return not is_same or any(value.has_changed() for value in self._others)
@@ -103,7 +106,7 @@ class _Buffers:
         holders = list(map(_torch.tensors.own_buffers, state.modules))
         self._counts = list(map(len, holders))
         self._names = [name for holder in holders if holder for name in holder.keys()]  # noqa: SIM118
-        self._held = list(_torch.tensors.buffers_in(state.modules))
+        self._held = _torch.tensors.buffers_in(state.modules)
         self._tensors = [buffer for buffer in self._held if buffer is not None]
         self._small = state.packers.setdefault("buffers", Packer(True)).pack(self._tensors)
         self._others = {at: self._tensors[at].detach().clone() for at in self._small.others}
@@ -224,8 +227,8 @@ class UndoPoint:
         self._buffers = _Buffers(state)
         self._parameters = parameters = state.parameters()
         self._requires_grad = list(map(operator.attrgetter("requires_grad"), parameters))
-        self._samples = None if whole else state.samples.take(parameters)
         self._values = _Values(state, "a parameter", parameters, must_copy=whole)
+        self._samples = None if whole else state.samples.take(self._values.unpacked())
         dropped = state.gradients.droppable()
         doubtful = set() if whole else state.gradients.doubtful()
         # By the ids of their parameters.
@@ -260,7 +263,7 @@ class UndoPoint:
     def _has_same_samples(self) -> bool:
         if not self._samples:
             return True
-        present = self._state.samples.take(self._parameters)
+        present = self._state.samples.take(self._values.unpacked())
         return all(map(torch.equal, self._samples, present))
 
     def is_unwritten(self) -> bool:

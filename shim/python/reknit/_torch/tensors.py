@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -90,28 +90,60 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def _held(modules: Iterable[nn.Module], kind: str) -> Iterator[Any]:
+def _held(modules: Iterable[nn.Module], kind: str) -> list[Any]:
     """With no Python code for each, since a model may have thousands and this runs in each step.
     A scripted module has something else in the place of each dict."""
     holders = filter(None, map(operator.attrgetter(kind), modules))
-    return itertools.chain.from_iterable(map(operator.methodcaller("values"), holders))
+    return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), holders)))
 
 
-def parameters_in(modules: Iterable[nn.Module]) -> Iterator[nn.Parameter | None]:
+def parameters_in(modules: Iterable[nn.Module]) -> list[nn.Parameter | None]:
     return _held(modules, "_parameters")
 
 
-def buffers_in(modules: Iterable[nn.Module]) -> Iterator[Tensor | None]:
+def buffers_in(modules: Iterable[nn.Module]) -> list[Tensor | None]:
     return _held(modules, "_buffers")
 
 
-def modules_below(root: nn.Module) -> list[nn.Module]:
-    """Those of ``root.modules()``, level by level, in a tenth of the time."""
-    found, level = {id(root): root}, [root]
-    while level:
-        level = [it for it in _held(level, "_modules") if it is not None and id(it) not in found]
-        found.update(zip(map(id, level), level, strict=True))
-    return list(found.values())
+def are_same(some: list[Any], others: list[Any]) -> bool:
+    return len(some) == len(others) and all(map(operator.is_, some, others))
+
+
+class ModuleTree:
+    """Walks a tree of modules again only when it has changed."""
+
+    def __init__(self) -> None:
+        self._modules: list[nn.Module] = []
+        self._parents: list[nn.Module] = []
+        self._children: list[Any] = []
+        self._empty_dicts: list[Any] = []
+
+    def below(self, root: nn.Module) -> list[nn.Module]:
+        """Those of ``root.modules()``, level by level."""
+        is_same = are_same([root, *_held(self._parents, "_modules")], self._children)
+        if not is_same or any(self._empty_dicts):
+            self._walk(root)
+        return self._modules
+
+    def _walk(self, root: nn.Module) -> None:
+        found, level = {id(root): root}, [root]
+        while level:
+            level = [it for it in _held(level, "_modules") if it is not None and id(it) not in found]
+            found.update(zip(map(id, level), level, strict=True))
+        self._modules = list(found.values())
+        # A list of modules replaces its dict as it loses one.
+        lists = nn.ModuleList, nn.Sequential
+        self._parents = [it for it in self._modules if it._modules or isinstance(it, lists)]
+        self._children = [root, *_held(self._parents, "_modules")]
+        self._empty_dicts = [it._modules for it in self._modules if not it._modules]
+
+
+def watch_forms(tensors: list[Tensor]) -> Callable[[], bool]:
+    """Gives one call that is true only if none has another type, shape or order since. It may be
+    false for less, such as autocast."""
+    guards: Any = torch._C._dynamo.guards
+    guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(guard.check, *tensors)
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:

@@ -236,7 +236,7 @@ class Rounds:
     def share_buffers(self, is_before_forward: bool = False) -> None:
         """BatchNorm's newest statistics live only in rank 0, which may be the next to die."""
         for ddp in _ddp.instances():
-            for buffer in _ddp.shared_buffers(ddp):
+            for buffer in _ddp.shared_buffers(ddp, _torch.tensors.ModuleTree()):
                 ddp.process_group.broadcast(buffer.detach(), 0).wait()
 
     def _gather(self, mine: T) -> list[T]:

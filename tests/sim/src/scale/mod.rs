@@ -18,10 +18,12 @@ const BITS_PER_SECOND: f64 = 10e9;
 const OVERHEAD: usize = 100;
 
 /// The processor time for one message, as `benches/many_nodes.py` measures it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Costs {
-    /// What the leader's agent takes to write one or to read one.
+    /// What the leader's agent takes for one that it sends or gets.
     pub at_the_leader: Duration,
+    /// What the thread of the link takes to write it or to read it.
+    pub on_a_link: Duration,
     /// What both workers and both agents take for one of a vote.
     pub of_a_vote: Duration,
 }

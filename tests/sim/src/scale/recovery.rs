@@ -1,11 +1,14 @@
 //! The loss of a node and its replacement by a spare, under one real agent that leads.
 
 use std::collections::BTreeMap;
+use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reknit_policies::PolicyPlanner;
-use reknit_protocol::agent::{Agent, FIRST_GUEST, IfFinished, Input, LARGE_JOB, Output, Settings};
+use reknit_protocol::agent::{
+    Agent, FIRST_GUEST, IfFinished, Input, LARGE_JOB, LINK_THREADS, Output, Settings,
+};
 use reknit_protocol::{
     Action, Address, Commit, Contact, FromAgent, Hello, Holder, JobConfig, Ledger, LinkId, News,
     NodeId, Notice, Order, PeerMessage, Plan, PlanChange, Profile, Revision, Round, RunId, Tally,
@@ -43,8 +46,9 @@ struct Cluster {
     unanswered: Option<(Ledger, Time)>,
     joiners: Vec<Holder>,
     change: Option<Arc<PlanChange>>,
-    /// When the leader's thread is free, and its network card.
+    /// When the leader's thread is free, those of its links, and its network card.
     now: Time,
+    threads: [Time; LINK_THREADS],
     card: Time,
     /// When each link's newest message arrives.
     arrivals: BTreeMap<LinkId, Time>,
@@ -98,6 +102,7 @@ pub fn lose_a_node(nodes: u32, seats: u32, costs: Costs) -> Recovery {
         joiners: Vec::new(),
         change: None,
         now: Time::ZERO,
+        threads: Default::default(),
         card: Time::ZERO,
         arrivals: BTreeMap::new(),
         cost: Recovery::default(),
@@ -121,7 +126,7 @@ pub fn lose_a_node(nodes: u32, seats: u32, costs: Costs) -> Recovery {
     cluster.all_say(&Notice::Entered(cluster.plan.epoch));
 
     let (victim, before) = (nodes / 2, Arc::clone(&cluster.plan));
-    (cluster.cost, cluster.now, cluster.card) = Default::default();
+    (cluster.cost, cluster.now, cluster.threads, cluster.card) = Default::default();
     cluster.arrivals.clear();
     cluster.give(Input::Closed { link: link(victim), refused: false });
     Arc::make_mut(&mut cluster.plan).members.retain(|holder| index_of(holder) != victim);
@@ -154,8 +159,9 @@ fn hand_on(change: &PlanChange, before: &Plan, seats: u32) -> Duration {
     let Ok(FromAgent::Plan(plan)) = wire::decode(&wire::encode(&plan).expect("it fits")) else {
         unreachable!("it is a plan")
     };
-    let each = (0..seats).map(|_| wire::encode(&ToWorker::Plan(Box::new(Plan::clone(&plan)))));
-    let last = each.reduce(|_, next| next).expect("a node has a seat").expect("it fits");
+    let frame = wire::encode(&ToWorker::Plan(plan)).expect("it fits");
+    // The copies into each worker's socket.
+    let last = (0..seats).map(|_| black_box(frame.clone())).reduce(|_, it| it).unwrap_or_default();
     wire::decode::<ToWorker>(&last).expect("it is a plan");
     began.elapsed()
 }
@@ -202,22 +208,29 @@ impl Cluster {
         // What an input brings about for one link goes out in one write.
         writes.sort_by_key(|(link, _)| *link);
         for together in writes.chunk_by(|a, b| a.0 == b.0) {
-            let arrival = self.write(together.iter().map(|(_, bytes)| bytes).sum());
+            let arrival = self.write(together[0].0, together.iter().map(|(_, bytes)| bytes).sum());
             self.arrivals.insert(together[0].0, arrival);
         }
         if let Some((bytes, ledger)) = to_store {
             self.cost.largest_write = self.cost.largest_write.max(bytes);
-            self.unanswered = Some((ledger, self.write(bytes) + TO_STORE + ONE_WAY));
+            self.unanswered = Some((ledger, self.write(LinkId(0), bytes) + TO_STORE + ONE_WAY));
         }
     }
 
     /// Gives the time at which it arrives.
-    fn write(&mut self, bytes: usize) -> Time {
+    fn write(&mut self, link: LinkId, bytes: usize) -> Time {
         self.cost.messages += 1;
         self.cost.bytes += bytes + OVERHEAD;
         self.now += self.costs.at_the_leader;
-        self.card = self.card.max(self.now) + on_the_wire(bytes);
+        self.card = self.card.max(self.pass(link, self.now)) + on_the_wire(bytes);
         self.card + ONE_WAY
+    }
+
+    /// Gives the time at which the link's thread is done with a message that it has got then.
+    fn pass(&mut self, link: LinkId, time: Time) -> Time {
+        let thread = &mut self.threads[link.0 as usize % LINK_THREADS];
+        *thread = time.max(*thread) + self.costs.on_a_link;
+        *thread
     }
 
     fn answer_the_write(&mut self) {
@@ -236,7 +249,8 @@ impl Cluster {
         }
         let message = PeerMessage::Notices(vec![(notice.clone(), workers.collect())]);
         let asked = self.arrivals.get(&link(index)).copied().unwrap_or_default();
-        self.now = self.now.max(asked + TO_HALT + ONE_WAY) + self.costs.at_the_leader;
+        let read = self.pass(link(index), asked + TO_HALT + ONE_WAY);
+        self.now = self.now.max(read) + self.costs.at_the_leader;
         self.cost.messages += 1;
         self.give(Input::Message(link(index), message));
     }

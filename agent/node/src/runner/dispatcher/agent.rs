@@ -129,7 +129,7 @@ impl Dispatcher {
             );
         }
         self.log.tell(&Event::Plan(Arc::clone(&plan)));
-        self.handle(Input::Plan(Arc::unwrap_or_clone(plan)));
+        self.handle(Input::Plan(plan));
     }
 
     /// What an agent misses before its introduction, it learns from the snapshot.

@@ -56,6 +56,7 @@ pub struct Dispatcher {
     snapshots: Snapshots,
     /// The workers that were started and have not ended, each with its shim's outbox.
     live: HashMap<WorkerId, Option<shims::Outbox>>,
+    framer: shims::Framer,
     attempt: Option<Start>,
     tunnels: agent_link::Tunnels,
     agent: Option<mpsc::UnboundedSender<ToAgent>>,
@@ -110,6 +111,7 @@ impl Dispatcher {
             memories: Memories::default(),
             snapshots: Snapshots::default(),
             live: HashMap::new(),
+            framer: shims::Framer::default(),
             attempt: None,
             tunnels,
             agent: None,
@@ -215,7 +217,7 @@ impl Dispatcher {
                     .workers
                     .get_mut(&worker)
                     .and_then(|watched| watched.open_progress_page(pid, tripped).ok());
-                let _ = outbox.send((ToWorker::Memory(Ok(())), memory));
+                let _ = outbox.send((self.framer.frame(&ToWorker::Memory(Ok(()))), memory));
             }
             Wake::Stack { worker, hang_verdict, frames } => {
                 self.on_stack(worker, hang_verdict, frames)
@@ -249,13 +251,18 @@ impl Dispatcher {
         self.handle(Input::Tick);
     }
 
-    fn tell_worker(&self, worker: WorkerId, message: ToWorker, fd: Option<std::os::fd::OwnedFd>) {
+    fn tell_worker(
+        &mut self,
+        worker: WorkerId,
+        message: ToWorker,
+        fd: Option<std::os::fd::OwnedFd>,
+    ) {
         if let Some(Some(outbox)) = self.live.get(&worker) {
-            let _ = outbox.send((message, fd));
+            let _ = outbox.send((self.framer.frame(&message), fd));
         }
     }
 
-    fn hand_over(&self, worker: WorkerId, fd: Result<std::os::fd::OwnedFd, String>) {
+    fn hand_over(&mut self, worker: WorkerId, fd: Result<std::os::fd::OwnedFd, String>) {
         match fd {
             Ok(fd) => self.tell_worker(worker, ToWorker::Memory(Ok(())), Some(fd)),
             Err(reason) => self.tell_worker(worker, ToWorker::Memory(Err(reason)), None),
