@@ -37,7 +37,7 @@ PARTS = {
     "many_nodes": many_nodes.measure,
 }
 # The parts that end within 15 minutes, with their rounds.
-QUICK = {"collectives": 3, "overhead": 3, "recovery": 1, "transfer": 5, "many_nodes": 1}
+QUICK = {"collectives": 3, "recovery": 3, "transfer": 5}
 
 
 def main() -> None:

@@ -46,6 +46,9 @@ def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, ku
     stores = [{"etcdEndpoints": ["a:2379"]}, {"statefulSet": True}]
     for values in [{}, {"nodes": 1}, *({"spares": 1, "store": store} for store in stores)]:
         kubectl("apply", "--dry-run=server", "-f", "-", text=render("other", **values))
+    values = {"labels": {"a": "b"}, "runtimeClassName": "nvidia", "hostNetwork": True}
+    unrestricted = render("other", trainer={"capabilities": ["IPC_LOCK"]}, **values)
+    kubectl("apply", "--dry-run=server", "-n", "default", "-f", "-", text=unrestricted)
     for wrong in [
         {"saveSeconds": "2m"},
         {"node": 4},

@@ -13,7 +13,15 @@ from torch import Tensor, strided
 from reknit import _torch
 from reknit._basics import _devices, _memory, _progress, _writes
 from reknit._basics._call import DTYPE_NAMES, Call, Members
-from reknit._native import SOCKET_VARIABLE, WORKER_VARIABLE, Link, Plan, Ticket, UsageError
+from reknit._native import (
+    SOCKET_VARIABLE,
+    WORKER_VARIABLE,
+    Interrupted,
+    Link,
+    Plan,
+    Ticket,
+    UsageError,
+)
 from reknit._transport._delegated_call import Terms
 from reknit._transport._delegated_plane import DelegatedPlane
 from reknit._transport._native_plane import NativePlane
@@ -257,6 +265,10 @@ class Session:
         return _progress.current().call(call.kind, name, peer, timeout, is_delegated)
 
     def _submit(self, members: Members, call: Call, background: bool) -> Work:
+        is_a_bucket = background and call.kind == "all_reduce" and _torch.tensors.in_backward()
+        if is_a_bucket and self.is_halted:
+            # DDP would hear of it only at the end of the pass.
+            raise Interrupted("a worker was lost, so this backward pass cannot complete")
         present = self.present(members)
         is_delegated = self.delegated.takes(present, call)
         if call.kind == "barrier":
@@ -277,7 +289,7 @@ class Session:
             with _progress.Waiting(ticket):
                 work = self.native.submit(members, call, background)
         work.ticket = ticket
-        if background and call.kind == "all_reduce" and _torch.tensors.in_backward():
+        if is_a_bucket:
             # DDP never waits for its delayed one, and counts on the order of a device's stream.
             _torch.tensors.after_backward(work.wait)
         if background:

@@ -87,6 +87,7 @@ def _before_backward(roots: Any) -> None:
     if given:
         given._rounds.look_at_gradients(is_before_backward=True)
     if _active and not _active.committed:
+        _active._rounds.check()
         _active._losses.note(_active._shard._index if _active._shard else None, roots)
 
 

@@ -128,7 +128,9 @@ class ModuleTree:
     def _walk(self, root: nn.Module) -> None:
         found, level = {id(root): root}, [root]
         while level:
-            level = [it for it in _held(level, "_modules") if it is not None and id(it) not in found]
+            level = [
+                it for it in _held(level, "_modules") if it is not None and id(it) not in found
+            ]
             found.update(zip(map(id, level), level, strict=True))
         self._modules = list(found.values())
         # A list of modules replaces its dict as it loses one.
