@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::WorkerId;
 
 /// The versions of the messages that this build speaks.
-pub const VERSIONS: Versions = Versions { oldest: 8, newest: 8 };
+pub const VERSIONS: Versions = Versions { oldest: 9, newest: 9 };
 
 /// The largest message, in bytes. A record of set-up is the only one that comes near it.
 pub const MAX_FRAME: usize = 32 << 20;

@@ -111,7 +111,7 @@ def test_a_shim_of_another_protocol_is_one_error(launch):
             pass
         """)
     assert (
-        "one speaks protocol versions 98 to 99 and the other version 8; install the same"
+        "one speaks protocol versions 98 to 99 and the other version 9; install the same"
         in the_one_error(run)
     )
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from reknit._basics._small_tensors import Packer
 from reknit._state._state import State
 from reknit._state._undo import UndoPoint
 
@@ -78,3 +79,11 @@ def test_what_changes_its_shape_in_place_or_lies_deep_in_a_group_is_taken_back(p
     optimizer.param_groups[0]["counts"]["updates"] += 1
     kept.restore()
     assert optimizer.param_groups[0]["counts"] == {"updates": 0}
+
+
+def test_a_view_of_memory_that_was_freed_is_not_read():
+    flat, packer = torch.ones(8), Packer(on_devices=False)
+    tensors = [flat[:4], flat[4:], torch.ones(2)]
+    assert packer.pack(tensors).others == []
+    flat.untyped_storage().resize_(0)
+    assert packer.pack(tensors).others == [0, 1]

@@ -103,7 +103,11 @@ impl<P: Policy> Leader<P> {
 
     fn go_on_to(&mut self, sequel: Sequel) {
         match sequel {
-            Sequel::Restart(wait) => (self.state, self.changed) = (State::Rendezvous(wait), true),
+            Sequel::Restart(wait) => {
+                // A node that comes now would take them for the next attempt's.
+                self.attempt.departures = Default::default();
+                (self.state, self.changed) = (State::Rendezvous(wait), true);
+            }
             Sequel::End(mut outcome) => {
                 if let Some(mut progress) = self.progress.clone() {
                     // A framework's script has saved what it wanted of its last steps.

@@ -126,5 +126,11 @@ class Packer:
             and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
             and 0 < tensor.nbytes <= _MOST_BYTES
             and tensor.is_contiguous()
-            and tensor.data_ptr() != 0
+            and _has_its_memory(tensor)
         )
+
+
+def _has_its_memory(tensor: Tensor) -> bool:
+    """A script that offloads may have freed it."""
+    end = int(tensor.storage_offset()) * tensor.itemsize + tensor.nbytes
+    return tensor.data_ptr() != 0 and end <= tensor.untyped_storage().nbytes()

@@ -52,9 +52,10 @@ class SharedBuffers:
         if len(buffers) < _MANY:
             return buffers
         if not (pack := packer.pack(buffers)).others:
-            [(_, packed)] = pack.parts
-            _broadcast(ddp.process_group, [packed])
-            packer.unpack(packed)
+            [(_, own)] = pack.parts
+            _broadcast(ddp.process_group, [theirs := own.clone()])
+            if not torch.equal(own, theirs):
+                packer.unpack(theirs)
             return []
         on_host = list(filter(operator.attrgetter("is_cpu"), buffers))
         if not _are_many_and_small(on_host):
