@@ -20,6 +20,7 @@ from reknit._native import UsageError, checksum
 
 from . import _codec, _fingerprint, _forgotten, _gradients, _names, _per_rank, _unrecoverable
 from ._module_settings import ModuleSettings
+from ._replaced_modules import ReplacedModules
 from ._values import Values
 
 T = TypeVar("T")
@@ -104,7 +105,7 @@ class State:
                 )
             _codec.Encoder().encode(state_of(value), f"{name}.state_dict()")
         self.modules: list[nn.Module] = []
-        self.module_settings = ModuleSettings([])
+        self.module_settings, self.replaced_modules = ModuleSettings([]), ReplacedModules({})
         # As they were last found, and the same without repeats.
         self._listed: list[Tensor | None] = []
         self._parameters: list[Tensor] = []
@@ -148,6 +149,9 @@ class State:
         )
         self.sharded = _torch.fsdp.among(self.modules)
         self.module_settings = ModuleSettings(self.modules)
+        named = {str(name): it for name, it in self.objects.items() if isinstance(it, nn.Module)}
+        others = {type(it).__name__: it for it in self.unregistered}
+        self.replaced_modules = ReplacedModules(others | named)
         made = _forgotten.alive()
         self._made_in_set_up, self._last_of_set_up = weakref.WeakSet(made), _forgotten.newest()
         for name, value in _forgotten.among(made, self.given, self.parameters()).items():

@@ -31,7 +31,7 @@ def around_ddp_state_sync(
 
 
 def note_trained_parameters(ddp: DistributedDataParallel) -> None:
-    vars(ddp)["_reknit_trained"] = [parameter.requires_grad for parameter in ddp.parameters()]
+    vars(ddp)["_reknit_trained"] = [it for it in ddp.parameters() if it.requires_grad]
 
 
 def rebuild_reducer(ddp: DistributedDataParallel, fix_buckets: bool = False) -> None:
@@ -45,10 +45,11 @@ def rebuild_reducer(ddp: DistributedDataParallel, fix_buckets: bool = False) -> 
         return
     private._remove_autograd_hooks()
     private.reducer = private.logger = None  # Its buckets are as large as the gradients.
-    # The script may have frozen or thawed parameters since, which changes nothing for a reducer.
+    # The script may have frozen, thawed or made parameters since, which a reducer takes no note of.
     flags = [(parameter, parameter.requires_grad) for parameter in ddp.parameters()]
-    for (parameter, _), trained in zip(flags, private._reknit_trained, strict=True):
-        parameter.requires_grad_(trained)
+    trained = set(map(id, private._reknit_trained))
+    for parameter, _ in flags:
+        parameter.requires_grad_(id(parameter) in trained)
     with torch.enable_grad():
         parameters, sparse = private._build_params_for_reducer()
         # One that looks for unused parameters has such buckets, and never changes them.
