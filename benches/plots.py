@@ -48,7 +48,7 @@ def all_reduce(tables: dict[str, Table]) -> Figure:
 def stalls(table: Table) -> Figure:
     figure = Figure(figsize=(8, 3), layout="constrained")
     axes = figure.subplots()
-    for name, row in reversed(table.items()):
+    for name, row in sorted(table.items(), key=lambda it: statistics.median(it[1]["stall"])):
         samples, label = row["stall"], name.replace("`", "reknit ", 1).replace("`", "")
         median, colour = statistics.median(samples), OURS if "`" in name else "#999999"
         axes.barh(
