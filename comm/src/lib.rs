@@ -37,7 +37,7 @@ pub use post::{Message, Post};
 pub use progress_page::{
     ProgressPageReader, ProgressPageWriter, StepTime, create_progress_page_memory,
 };
-pub use span::Span;
+pub use span::{Span, Tape};
 pub use topology::Topology;
 pub use tripwire::Tripwire;
 pub use wires::Dial;

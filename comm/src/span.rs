@@ -48,7 +48,7 @@ impl Span {
     }
 
     /// Copies as many bytes as both spans have.
-    pub fn copy_from(self, source: Self) {
+    pub(crate) fn copy_from(self, source: Self) {
         let len = self.len.min(source.len);
         if len > 0 && self.start != source.start {
             // SAFETY: both spans are valid for `len` bytes, and `copy` allows them to overlap.
@@ -148,10 +148,10 @@ impl Row {
 
 /// Spans that are read or written piece by piece, as if they lay end to end.
 #[derive(Debug)]
-pub(crate) struct Tape(Spans);
+pub struct Tape(Spans);
 
 impl Tape {
-    pub(crate) fn new(spans: impl IntoIterator<Item = Span>) -> Self {
+    pub fn new(spans: impl IntoIterator<Item = Span>) -> Self {
         let mut spans: Spans = spans.into_iter().filter(|span| !span.is_empty()).collect();
         spans.reverse();
         Self(spans)
@@ -174,12 +174,12 @@ impl Tape {
     }
 
     /// Fills `slot` with the next bytes.
-    pub(crate) fn play(&mut self, slot: Span) {
+    pub fn play(&mut self, slot: Span) {
         self.wind(slot, |piece, slot| slot.copy_from(piece));
     }
 
     /// Takes the next bytes from `slot`.
-    pub(crate) fn record(&mut self, slot: Span) {
+    pub fn record(&mut self, slot: Span) {
         self.wind(slot, Span::copy_from);
     }
 

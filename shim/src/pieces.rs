@@ -1,7 +1,7 @@
 //! Many small stretches of memory, which one call copies into one and back.
 
 use pyo3::prelude::*;
-use reknit_comm::Span;
+use reknit_comm::Tape;
 
 use crate::communicator::{Raw, span};
 
@@ -16,18 +16,16 @@ impl Pieces {
     }
 
     fn gather(&self, whole: Raw) {
-        self.places_in(whole).for_each(|(piece, place)| place.copy_from(piece));
+        self.tape().play(span(whole));
     }
 
     fn scatter(&self, whole: Raw) {
-        self.places_in(whole).for_each(|(piece, place)| piece.copy_from(place));
+        self.tape().record(span(whole));
     }
 }
 
 impl Pieces {
-    fn places_in(&self, whole: Raw) -> impl Iterator<Item = (Span, Span)> {
-        self.0.iter().map(|&raw| span(raw)).scan(span(whole), |rest, piece| {
-            Some((piece, std::mem::replace(rest, rest.part(piece.len(), usize::MAX))))
-        })
+    fn tape(&self) -> Tape {
+        Tape::new(self.0.iter().copied().map(span))
     }
 }

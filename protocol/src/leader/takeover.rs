@@ -246,8 +246,8 @@ impl<P: Policy> Leader<P> {
                 .members
                 .needed()
                 .filter(|h| self.attempt.members.has_finished(h.worker));
-            for seat in gone.map(|holder| holder.seat).collect::<Vec<_>>() {
-                self.attempt.departures.add(seat);
+            for holder in gone {
+                self.attempt.departures.add(holder.seat);
             }
         }
         let (successes, failures): (Vec<_>, Vec<_>) =

@@ -70,6 +70,11 @@ def on_host(tensor: Tensor) -> Tensor:
     return dense(tensor).cpu()
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view of a dense tensor, whose writes change no version."""
+    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def spans(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
     return [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
 

@@ -63,8 +63,7 @@ class _Small:
         if self._tensors[0].is_cpu:
             self._on_host = Pieces(_memory.spans(self._views))
         else:
-            flat = (it.as_strided((it.numel(),), (1,)) for it in self._views)
-            self._views = [it.view(torch.uint8) for it in flat]
+            self._views = list(map(_memory.as_bytes, self._views))
 
     def have_moved(self) -> bool:
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:

@@ -80,8 +80,7 @@ def _are_many_and_small(buffers: list[Tensor]) -> bool:
 def _broadcast_as_one(group: ProcessGroup, buffers: list[Tensor]) -> None:
     """It matches the broadcast of a rank that has all of them in one pack."""
     hosts = list(map(_memory.on_host, buffers))
-    flat = (it.data.as_strided((it.numel(),), (1,)) for it in hosts if it.numel())
-    _broadcast(group, [it.view(torch.uint8) for it in flat])
+    _broadcast(group, [_memory.as_bytes(it) for it in hosts if it.numel()])
     _memory.copy_back(zip(buffers, hosts, strict=True))
 
 
