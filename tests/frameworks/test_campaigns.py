@@ -41,3 +41,21 @@ def test_campaign_of_repairs_keeps_every_bit_and_every_metric(launch, framework)
 def test_campaign_under_auto_counts_each_sample_once(launch, framework):
     fitted, reference = campaign(launch, framework, "auto")
     fitted.assert_close_to(reference, GLOBAL[framework])
+
+
+@pytest.mark.soak
+def test_a_joiner_fits_in_with_workers_that_have_undone_no_round(launch, framework, operator):
+    def steps_logged():
+        return len((run.folder / "logged").read_text().split())
+
+    settings = {"arguments": ENDLESS[framework]}
+    run = fit(launch, framework, flags=f"--rdzv-id {operator.job}", **settings)
+    run.until(lambda: (run.folder / "logged").exists() and run.events("forecast"), "a step")
+    operator("scale", RANKS - 1)
+    operator("scale", RANKS)
+    at_entry = steps_logged()
+    run.until(lambda: steps_logged() > at_entry + 6, "an evaluation and a checkpoint")
+    (run.folder / "stop").touch()
+    assert not run.finish().events("fault")
+    whole = fit(launch, framework, stop_at=len(Fitted(run).samples), **settings).finish()
+    Fitted(run).assert_close_to(Fitted(whole), GLOBAL[framework])

@@ -120,6 +120,34 @@ def test_a_counter_of_micro_batches_keeps_the_job_from_scaling_in(launch):
     assert "module.seen changes with each micro-batch" in run.stderr
 
 
+def test_a_founder_that_has_undone_no_round_and_a_joiner_take_the_same_exact_mean(launch, operator):
+    script = """
+        import json, os, lightning
+        from lightning.pytorch.demos.boring_classes import BoringModel
+
+        class Validating(BoringModel):
+            def validation_step(self, batch, number):
+                rank = self.global_rank
+                self.log("rank", float(rank), batch_size=1 + rank, sync_dist=True)
+
+            def on_validation_end(self):
+                if self.global_rank == 1 and not self.trainer.sanity_checking:
+                    mean = self.trainer.callback_metrics["rank"].item()
+                    print(json.dumps({"pid": os.getpid(), "mean": mean}), flush=True)
+
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False}
+        limits = {"max_epochs": -1, "limit_train_batches": 2, "limit_val_batches": 1}
+        lightning.Trainer(enable_progress_bar=False, **options, **limits).fit(Validating())
+    """
+    run = launch(script, ranks=2, flags=f"--adapter lightning --rdzv-id {operator.job}")
+    run.until(run.printed, "a validation")
+    operator("scale", 1)
+    operator("scale", 2)
+    run.until(lambda: len({it["pid"] for it in run.printed()}) == 2, "the joiner's validation")
+    assert {round(it["mean"], 4) for it in run.printed()} == {0.6667}
+    assert not run.events("fault")
+
+
 def test_a_lone_worker_of_lightning_goes_on_from_a_checkpoint_in_mid_epoch(launch):
     settings = {"ranks": 1, "arguments": {"val_check_interval": 6, "max_epochs": 2}}
     flags = "--snapshot-memory off"

@@ -71,16 +71,17 @@ class Metrics:
     def join(self, loop: FrameworkLoop) -> None:
         self._loop, self._first = loop, self._capture()
         loop.add_part("metrics", self, before_vote=self._exchange)
-        usual = self._kinds._ResultMetric.compute
+        # Not `compute` itself, which the results of the sanity check have bound already.
+        usual = self._kinds._ResultCollection._get_cache
 
         @functools.wraps(usual)
-        def compute(result: Any) -> Any:
+        def value_of(result: Any, on_step: bool) -> Any:
             """The ranks' mean count would be rounded down, where their shares have differed."""
-            if result.is_tensor and result.meta.is_mean_reduction:
+            if not on_step and result.is_tensor and result.meta.is_mean_reduction:
                 result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
-            return usual(result)
+            return usual(result, on_step)
 
-        self._kinds._ResultMetric.compute = compute
+        self._kinds._ResultCollection._get_cache = staticmethod(value_of)
 
     def _capture(self) -> dict[str, Any]:
         """In the order of the results, which is that of their collectives."""
