@@ -47,35 +47,6 @@ def test_a_drill_flips_a_bit_and_a_rule_can_answer_that(launch, operator):
     assert [(fault["seat"], fault["cause"]) for fault in run.events("fault")] == [(2, "corrupt")]
 
 
-def with_another_module(launch, when, action):
-    script = job(f"""
-        layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.PReLU())
-        model = DDP(layers, find_unused_parameters=True)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for step in reknit.Job(dict(model=model, optimizer=optimizer)).steps(6):
-            if step.index {when}:
-                layers[1] = torch.nn.Tanh()
-            with step:
-                work(step)
-                if step.index == 3:
-                    die_once(0)
-                optimizer.step()
-        """)
-    if action == "repair":
-        script = script.replace("PReLU", "ReLU")
-    return launch(script, ranks=2, flags=f"--on-failure {action}")
-
-
-def test_a_joiner_that_lacks_a_module_which_the_loop_has_replaced_stops_the_job(launch):
-    error = the_one_error(with_another_module(launch, "== 1", "repair"))
-    assert "the replacement of model.module.1 is Tanh() on rank 1, but None on rank 0" in error
-    assert with_another_module(launch, ">= 1", "repair").finish().events("joined")
-
-
-def test_survivors_go_on_with_a_model_that_has_lost_a_parameter(launch):
-    assert len(with_another_module(launch, "== 1", "scale-in").finish().events("fault")) == 1
-
-
 @pytest.mark.parametrize("folder", [None, pytest.param("saved", marks=full)])
 def test_a_joiner_that_drifts_stops_the_job_with_the_others_state_saved(launch, folder):
     run = launch(

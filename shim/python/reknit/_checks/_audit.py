@@ -142,7 +142,7 @@ class Audit:
             }
         # Fewer bits would do, and the digests of a large model must fit one message.
         short = {n: {k: int(v) % 1_000_000_007 for k, v in it.items()} for n, it in tensors.items()}
-        settings = state.replaced_modules.describe() | _fingerprint.settings(state.named_optimizers)
+        settings = state.replaced_modules.changes() | _fingerprint.settings(state.named_optimizers)
         return Variant(settings, short)
 
     def _findings(self, mine: Variant, digest: int, step: int) -> list[Finding]:

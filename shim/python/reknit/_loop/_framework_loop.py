@@ -181,6 +181,7 @@ class FrameworkLoop:
             if has_resumed and (changes := _framework_saves.state_of_this_run()):
                 self._attributes.load_state_dict(changes)
                 self._modules.load_changes(changes["modules"])
+                self._state.replaced_modules.load_state_dict(changes["replaced modules"])
 
     def begin(self, is_over: Callable[[], bool]) -> bool:
         """Call it before each round. Here workers join, and take the state that says what is next.
@@ -259,7 +260,10 @@ class FrameworkLoop:
             callback()
 
     def _changes(self) -> Any:
-        return self._attributes.changes() | {"modules": self._modules.changes()}
+        return self._attributes.changes() | {
+            "modules": self._modules.changes(),
+            "replaced modules": self._state.replaced_modules.state_dict(),
+        }
 
     def _save_alone(self) -> str | os.PathLike[str]:
         assert self._session

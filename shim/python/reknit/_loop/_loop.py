@@ -327,9 +327,8 @@ class Loop:
         rounds.stop(
             f"a joiner has drifted from the others by step {step}: {difference}. The script keeps "
             "state that reknit was not given, "
-            "such as a counter or a best loss in a plain variable, or a module that the loop has "
-            "replaced. Put it in the Job's dict, plain values as a reknit.Values, and make every "
-            "module before the loop; `reknit rehearse` tests "
+            "such as a counter or a best loss in a plain variable. "
+            "Put it in the Job's dict, plain values as a reknit.Values; `reknit rehearse` tests "
             f"that. The state of the others {kept}"
         )
 

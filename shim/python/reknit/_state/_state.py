@@ -105,7 +105,7 @@ class State:
                 )
             _codec.Encoder().encode(state_of(value), f"{name}.state_dict()")
         self.modules: list[nn.Module] = []
-        self.module_settings, self.replaced_modules = ModuleSettings([]), ReplacedModules({})
+        self.module_settings, self.replaced_modules = ModuleSettings([]), ReplacedModules([], [])
         # As they were last found, and the same without repeats.
         self._listed: list[Tensor | None] = []
         self._parameters: list[Tensor] = []
@@ -149,9 +149,10 @@ class State:
         )
         self.sharded = _torch.fsdp.among(self.modules)
         self.module_settings = ModuleSettings(self.modules)
-        named = {str(name): it for name, it in self.objects.items() if isinstance(it, nn.Module)}
-        others = {type(it).__name__: it for it in self.unregistered}
-        self.replaced_modules = ReplacedModules(others | named)
+        named = [(str(name), it) for name, it in self.objects.items() if isinstance(it, nn.Module)]
+        named += [(f"{type(it).__name__} {at}", it) for at, it in enumerate(self.unregistered)]
+        variables = ((f"`{name}`", it) for name, it in _forgotten.modules_of_the_script())
+        self.replaced_modules = ReplacedModules(named, variables)
         made = _forgotten.alive()
         self._made_in_set_up, self._last_of_set_up = weakref.WeakSet(made), _forgotten.newest()
         for name, value in _forgotten.among(made, self.given, self.parameters()).items():
@@ -281,6 +282,7 @@ class State:
             "buffers": [dict(_torch.tensors.own_buffers(module)) for module in self.modules],
             "training": [module.training for module in self.modules],
             "module settings": self.module_settings.state_dict(),
+            "replaced modules": self.replaced_modules.state_dict(),
             # An optimizer may hold parameters that are in no module, such as master weights.
             "loose": self._loose_parameters(),
             "grads": [None if id(p) in dropped else p.grad for p in parameters],
@@ -309,6 +311,7 @@ class State:
             for name, buffer in buffers.items():
                 put_buffer(module, name, _torch.tensors.own_buffers(module).get(name), buffer)
         self.module_settings.load_state_dict(state.get("module settings", {}))
+        self.replaced_modules.load_state_dict(state.get("replaced modules", {}))
         self._load_objects(state["objects"], state.get("found", {}))
         for module, saved in zip(self.unregistered, state["unregistered"], strict=True):
             module.load_state_dict(saved)

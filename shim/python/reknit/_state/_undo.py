@@ -16,6 +16,7 @@ from reknit._basics._small_tensors import Packer
 from reknit._distributed import _ddp
 
 from . import _codec, _gradients
+from ._module_settings import ModuleSettings
 from ._state import State, Stateful, load_exactly, put_buffer, state_of
 
 # A registered object with more tensor bytes than this is not copied outright at each step.
@@ -100,13 +101,13 @@ class _Values:
 
 
 class _Buffers:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, modules: list[nn.Module]) -> None:
         # Flat lists, since a tuple for each would have Python's collector run in every step.
-        self._modules = state.modules
-        holders = list(map(_torch.tensors.own_buffers, state.modules))
+        self._modules = modules
+        holders = list(map(_torch.tensors.own_buffers, modules))
         self._counts = list(map(len, holders))
         self._names = [name for holder in holders if holder for name in holder.keys()]  # noqa: SIM118
-        self._held = _torch.tensors.buffers_in(state.modules)
+        self._held = _torch.tensors.buffers_in(modules)
         self._tensors = [buffer for buffer in self._held if buffer is not None]
         self._small = state.packers.setdefault("buffers", Packer(True)).pack(self._tensors)
         self._others = {at: self._tensors[at].detach().clone() for at in self._small.others}
@@ -222,9 +223,13 @@ class UndoPoint:
     def __init__(self, state: State, whole: bool) -> None:
         self._state = state
         state.reshard()
-        self._training = list(map(operator.attrgetter("training"), state.modules))
-        self._module_settings = state.module_settings.read()
-        self._buffers = _Buffers(state)
+        self._structure = state.replaced_modules.read()
+        newcomers = state.replaced_modules.newcomers
+        self._modules = state.modules + newcomers
+        self._training = list(map(operator.attrgetter("training"), self._modules))
+        settings = state.module_settings, ModuleSettings(newcomers)
+        self._module_settings = [(it, it.read()) for it in settings]
+        self._buffers = _Buffers(state, self._modules)
         self._parameters = parameters = state.parameters()
         self._requires_grad = list(map(operator.attrgetter("requires_grad"), parameters))
         self._values = _Values(state, "a parameter", parameters, must_copy=whole)
@@ -270,7 +275,7 @@ class UndoPoint:
         return not self._values.has_changed() and all(kept.is_unwritten() for kept in self._kept)
 
     def changed_settings(self) -> set[str]:
-        changed = set()
+        changed = set(self._state.replaced_modules.changes(since=self._structure))
         for name, groups in self._groups.items():
             present = self._state.named_optimizers[name].param_groups
             if len(present) != len(groups):
@@ -290,9 +295,11 @@ class UndoPoint:
         _torch.fsdp.forget_pass(self._state.sharded)
         if not self._has_same_samples():
             raise Stranded(f"a parameter was changed {_WAY_OUT}")
-        for module, training in zip(self._state.modules, self._training, strict=True):
+        self._state.replaced_modules.write(self._structure)
+        for module, training in zip(self._modules, self._training, strict=True):
             module.training = training
-        self._state.module_settings.write(self._module_settings)
+        for module_settings, values in self._module_settings:
+            module_settings.write(values)
         self._buffers.put_back()
         self._values.put_back()
         ddps = _ddp.instances()

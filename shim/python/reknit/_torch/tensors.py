@@ -90,6 +90,22 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """A scripted module has something else, which can only be read."""
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """All but its children and parameters."""
+    return {
+        name: it for name, it in vars(module).items() if name not in ("_modules", "_parameters")
+    }
+
+
 def _held(modules: Iterable[nn.Module], kind: str) -> list[Any]:
     """With no Python code for each, since a model may have thousands and this runs in each step.
     A scripted module has something else in the place of each dict."""

@@ -1,0 +1,201 @@
+"""Modules that the loop puts into a model or takes out."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import reknit
+from reknit._state._state import State
+from reknit._state._undo import UndoPoint
+from small_jobs import alerts, job, the_one_error, weights
+
+full = pytest.mark.full
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs):
+        return self.function(inputs)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.PReLU(), Apply(torch.sin), nn.Linear(4, 4))
+        self.target, self.last = copy.deepcopy(self.layers), None
+
+    def forward(self, inputs):
+        outputs = self.layers(inputs) + self.target(inputs)
+        return outputs if self.last is None else self.last(outputs)
+
+
+class Worker:
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        self.model, spare = Net(), nn.Sequential(nn.Linear(4, 4), Apply(torch.cos), nn.Dropout(0.1))
+        self.spare, self.state = spare, State({"model": self.model})
+        self.state.survey()
+
+    def load(self, exported):
+        description, tensors = exported
+        self.state.load(json.loads(json.dumps(description)), [it.clone() for it in tensors])
+
+    def export(self):
+        description, tensors = self.state.export()
+        return description, [it.clone() for it in tensors]
+
+    def behaviour(self):
+        torch.manual_seed(0)
+        own = [it.tolist() for it in self.state.parameters()]
+        trained = [it.requires_grad for it in self.model.parameters()]
+        return self.model(torch.linspace(-1, 1, 32).view(8, 4)).tolist(), own, trained
+
+
+CHANGES = [
+    "layers[1] = nn.LeakyReLU(0.3)",
+    "layers[1] = nn.Sequential(layers[1], nn.Softmax(dim=0))",
+    "layers[1] = nn.BatchNorm1d(4).eval(); layers[1].running_mean += 1",
+    "layers[1] = spare; spare[2].p = 0.7",
+    "layers[1], layers[2] = layers[2], layers[1]",
+    "layers.insert(1, nn.Tanh())",
+    "del layers[1]",
+    "model.last = nn.Dropout(0.5)",
+    "model.target = copy.deepcopy(layers).requires_grad_(False); model.target[0].bias += 1",
+]
+
+
+def change(worker, code):
+    model = worker.model
+    exec(code, globals(), {"model": model, "layers": model.layers, "spare": worker.spare})
+
+
+@pytest.mark.parametrize("code", CHANGES)
+def test_a_change_reaches_a_new_worker_and_can_be_taken_back(code):
+    donor, joiner = Worker(0), Worker(1)
+    before, first, edge = donor.behaviour(), donor.export(), UndoPoint(donor.state, whole=False)
+    change(donor, code)
+    after, changed = donor.behaviour(), donor.export()
+    assert after != before
+    present = UndoPoint(donor.state, whole=False)
+    edge.restore()
+    assert donor.behaviour() == before
+    present.restore()
+    assert donor.behaviour() == after
+    for exported, expected in (changed, after), (changed, after), (first, before):
+        joiner.load(exported)
+        assert joiner.behaviour() == expected
+
+
+def test_a_new_module_is_undone_like_any_other():
+    worker = Worker(0)
+    worker.model.last = norm = nn.BatchNorm1d(4)
+    edge = UndoPoint(worker.state, whole=False)
+    worker.behaviour()
+    norm.eval().momentum = 0.5
+    edge.restore()
+    assert (norm.training, norm.momentum, norm.num_batches_tracked) == (True, 0.1, 0)
+    worker.load(worker.export())
+    assert worker.model.last is norm
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "layers[2] = Apply(torch.tanh)",
+        "layers[2] = nn.Sequential(Apply(torch.tanh))",
+        "layers[2] = nn.Tanh(); layers[2].register_forward_hook(lambda *_: None)",
+        "layers[2] = nn.Linear(4, 4); layers[2].weight = layers[0].weight",
+    ],
+)
+def test_one_that_a_new_worker_cannot_make_is_an_error(code):
+    change(donor := Worker(0), code)
+    with pytest.raises(reknit.UsageError, match=r"at model\.layers\.2.* before the loop"):
+        Worker(1).load(donor.export())
+    after = donor.behaviour()
+    donor.load(donor.export())
+    assert donor.behaviour() == after
+
+
+def replacing(change="layers[1] = torch.nn.Tanh()", kills=(), steps=8, folder=None):
+    """The module changes after it was used in step 2, which a fault may bring again."""
+    return job(f"""
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.PReLU())
+        model = DDP(layers, find_unused_parameters=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        state = dict(model=model, optimizer=optimizer)
+        job = reknit.Job(state, shards=2, checkpoint_dir={folder!r})
+        for step in job.steps({steps}):
+            with step:
+                work(step)
+                if step.index in {list(kills)}:
+                    die_once(0, f"died-{{step.index}}")
+                optimizer.step()
+            if step.index == 2:
+                {change}
+        print(json.dumps({{"weights": layers[0].weight[0].tolist()}}), flush=True)
+        """)
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=full)])
+def test_redone_steps_joiners_and_resumes_keep_every_bit(launch, tmp_path, ranks):
+    def run(flags="--on-failure repair", **options):
+        return launch(replacing(**options), ranks=ranks, flags=flags).finish()
+
+    calm, folder = weights(run()), str(tmp_path / "saved")
+    assert weights(faulty := run(kills=[2, 5])) == calm and len(faulty.events("fault")) == 2
+    run(steps=5, folder=folder)
+    assert weights(resumed := run(folder=folder)) == calm and resumed.event("resumed")["step"] == 5
+
+
+@full
+def test_survivors_go_on_with_a_model_that_has_lost_a_parameter(launch):
+    run = launch(replacing(kills=[5]), ranks=2, flags="--on-failure scale-in").finish()
+    assert len(run.events("fault")) == 1
+
+
+@full
+def test_one_that_cannot_be_made_refuses_joiners_and_resumes(launch, tmp_path):
+    change = "layers[1] = torch.nn.Tanh(); layers[1].register_forward_hook(lambda *_: None)"
+    script = replacing(change, kills=[5], folder=str(tmp_path / "saved"))
+    run = launch(script, ranks=2, flags="--on-failure repair").finish()
+    assert "the loop has put Tanh() at model.module.1" in run.events("fault")[1]["message"]
+    assert "make that module before the loop" in the_one_error(launch(script, ranks=1))
+
+
+@full
+def test_a_change_on_one_rank_is_a_difference_of_the_replicas(launch):
+    script = replacing("layers[1] = torch.nn.Tanh() if job.seat else torch.nn.Sigmoid()")
+    (alert,) = alerts(launch(script, ranks=2).finish(), "replicas_differ")
+    assert "the module model.module.1 is Sigmoid() on rank 0, but Tanh() on rank 1" in alert
+
+
+@full
+def test_a_framework_that_restarts_has_the_module_again(launch):
+    script = """
+        import json, os, pathlib, sys, lightning, torch
+        from lightning.pytorch.demos.boring_classes import BoringModel
+
+        class Changing(BoringModel):
+            def on_train_batch_start(self, batch, number):
+                if self.global_step == 2:
+                    self.layer[1] = torch.nn.Tanh()
+                if (self.global_step, self.global_rank) == (4, 1) and not mark.exists():
+                    mark.touch()
+                    os.kill(os.getpid(), 9)
+
+        lightning.seed_everything(0)
+        model, mark = Changing(), pathlib.Path(sys.argv[1])
+        model.layer = torch.nn.Sequential(model.layer, torch.nn.Identity())
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False}
+        lightning.Trainer(max_steps=8, enable_progress_bar=False, **options).fit(model)
+        print(json.dumps({"weights": model.layer[0].bias.tolist()}), flush=True)
+    """
+    flags = "--adapter lightning --on-failure restart"
+    calm, faulty = (launch(script, it, ranks=2, flags=flags).finish() for it in (".", "died"))
+    assert weights(faulty) == weights(calm) and faulty.actions() == ["restart"]
