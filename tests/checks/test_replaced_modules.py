@@ -54,7 +54,8 @@ class Worker:
         torch.manual_seed(0)
         own = [it.tolist() for it in self.state.parameters()]
         trained = [it.requires_grad for it in self.model.parameters()]
-        return self.model(torch.linspace(-1, 1, 32).view(8, 4)).tolist(), own, trained
+        outputs = self.model(torch.linspace(-1, 1, 32).view(8, 4))
+        return outputs.tolist(), own, trained, len(list(self.model.modules()))
 
 
 CHANGES = [
@@ -67,6 +68,8 @@ CHANGES = [
     "del layers[1]",
     "model.last = nn.Dropout(0.5)",
     "model.target = copy.deepcopy(layers).requires_grad_(False); model.target[0].bias += 1",
+    "layers[0] = nn.Linear(4, 4); layers[3] = nn.Linear(4, 4); layers[3].weight = layers[0].weight",
+    "layers[1] = model.last = nn.Dropout(0.5)",
 ]
 
 
@@ -98,10 +101,56 @@ def test_a_new_module_is_undone_like_any_other():
     edge = UndoPoint(worker.state, whole=False)
     worker.behaviour()
     norm.eval().momentum = 0.5
+    norm.bias.data += 1
     edge.restore()
     assert (norm.training, norm.momentum, norm.num_batches_tracked) == (True, 0.1, 0)
+    assert not norm.bias.any()
     worker.load(worker.export())
     assert worker.model.last is norm
+
+
+class Configured(nn.Linear):
+    class Config:
+        scale = 1
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.config = self.Config()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        "nn.LSTM(4, 4)",
+        "nn.TransformerEncoderLayer(4, 2, 8)",
+        "nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))",
+        "nn.utils.spectral_norm(nn.Linear(4, 4))",
+        "Configured(4, 4)",
+        pytest.param("torch.compile(nn.Linear(4, 4), backend='eager')", marks=full),
+    ],
+)
+def test_a_deep_copy_of_a_part_of_the_model_reaches_a_new_worker(make):
+    models = [nn.ModuleDict({"online": eval(make), "target": eval(make)}).eval() for _ in range(2)]
+    donor, joiner = states = [State({"model": model}) for model in models]
+    for state in states:
+        state.survey()
+    models[0]["target"] = copy.deepcopy(models[0]["online"])
+    next(models[0]["target"].parameters()).data += 1
+    description, tensors = donor.export()
+    joiner.load(description, [it.clone() for it in tensors])
+    for name in models[0]:
+        outputs = [model[name](torch.ones(2, 4)) for model in models]
+        torch.testing.assert_close(*outputs, rtol=0, atol=0)
+
+
+def test_a_parametrization_is_undone_but_reaches_no_new_worker():
+    donor = Worker(0)
+    before, edge = donor.behaviour(), UndoPoint(donor.state, whole=False)
+    change(donor, "nn.utils.parametrize.register_parametrization(layers[0], 'weight', nn.ReLU())")
+    with pytest.raises(reknit.UsageError, match=r"into a ParametrizedLinear.* before the loop"):
+        Worker(1).load(donor.export())
+    edge.restore()
+    assert donor.behaviour() == before
 
 
 @pytest.mark.parametrize(
@@ -109,14 +158,17 @@ def test_a_new_module_is_undone_like_any_other():
     [
         "layers[2] = Apply(torch.tanh)",
         "layers[2] = nn.Sequential(Apply(torch.tanh))",
+        "model.last = Apply(torch.tanh)",
         "layers[2] = nn.Tanh(); layers[2].register_forward_hook(lambda *_: None)",
         "layers[2] = nn.Linear(4, 4); layers[2].weight = layers[0].weight",
     ],
 )
 def test_one_that_a_new_worker_cannot_make_is_an_error(code):
-    change(donor := Worker(0), code)
-    with pytest.raises(reknit.UsageError, match=r"at model\.layers\.2.* before the loop"):
-        Worker(1).load(donor.export())
+    donor, joiner = Worker(0), Worker(1)
+    change(donor, code)
+    with pytest.raises(reknit.UsageError, match=r"at model\.la.* before the loop") as error:
+        joiner.load(donor.export())
+    assert donor.state.replaced_modules.obstacle() == str(error.value)
     after = donor.behaviour()
     donor.load(donor.export())
     assert donor.behaviour() == after
@@ -165,7 +217,11 @@ def test_one_that_cannot_be_made_refuses_joiners_and_resumes(launch, tmp_path):
     script = replacing(change, kills=[5], folder=str(tmp_path / "saved"))
     run = launch(script, ranks=2, flags="--on-failure repair").finish()
     assert "the loop has put Tanh() at model.module.1" in run.events("fault")[1]["message"]
+    (alert,) = alerts(run, "state_missing")
+    assert alert.startswith("joiners and resumes will be refused, since the loop has put Tanh()")
     assert "make that module before the loop" in the_one_error(launch(script, ranks=1))
+    mended = script.replace("job = reknit", "tanh = torch.nn.Tanh(); job = reknit")
+    assert launch(mended, ranks=1).finish().event("resumed")["step"] == 8
 
 
 @full
@@ -199,3 +255,32 @@ def test_a_framework_that_restarts_has_the_module_again(launch):
     flags = "--adapter lightning --on-failure restart"
     calm, faulty = (launch(script, it, ranks=2, flags=flags).finish() for it in (".", "died"))
     assert weights(faulty) == weights(calm) and faulty.actions() == ["restart"]
+
+
+@full
+def test_a_metric_that_lightning_makes_for_each_epoch_counts_each_step_once(launch):
+    script = """
+        import json, os, pathlib, lightning, torchmetrics
+        from lightning.pytorch.demos.boring_classes import BoringModel
+
+        class Counting(BoringModel):
+            def on_train_epoch_start(self):
+                self.steps = torchmetrics.SumMetric()
+
+            def training_step(self, batch, number):
+                self.steps.update(1 + self.global_rank)
+                if (self.global_step, self.global_rank) == (6, 1) and not os.path.exists("died"):
+                    pathlib.Path("died").touch()
+                    os.kill(os.getpid(), 9)
+                return super().training_step(batch, number)
+
+            def on_train_epoch_end(self):
+                print(json.dumps({"sum": self.steps.compute().item()}), flush=True)
+
+        (model := Counting()).steps = torchmetrics.SumMetric()
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False}
+        limits = {"max_epochs": 2, "limit_train_batches": 4, "limit_val_batches": 0}
+        lightning.Trainer(enable_progress_bar=False, **options, **limits).fit(model)
+    """
+    run = launch(script, ranks=2, flags="--adapter lightning --on-failure repair").finish()
+    assert run.printed() == [{"sum": 12}] * 4 and run.actions() == ["repair"]

@@ -257,6 +257,8 @@ class Contents(NamedTuple):
     def load_into(self, state: State, with_own: bool = True) -> None:
         try:
             state.load(self.description["state"], self.tensors, with_own)
+        except UsageError as error:
+            raise UsageError(f"{self.folder} cannot be resumed, since {error}") from error
         except (KeyError, ValueError, RuntimeError) as error:
             raise UsageError(
                 f"{self.folder} does not fit this script's state ({_gist(error)}); "

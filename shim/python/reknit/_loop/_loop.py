@@ -75,7 +75,7 @@ class Loop:
         self.has_closed = False
         # Its iterator was dropped in a way that an exception might have.
         self._is_left_open = False
-        self._committed = 0
+        self._committed, self._has_warned = 0, False
         # Optimizers and schedulers that the loop has made, as the last edge found them.
         self._late: weakref.WeakSet[object] = weakref.WeakSet()
         self._audit: Audit | None = None
@@ -223,6 +223,7 @@ class Loop:
         state, self._committed = self._rounds.state, self._committed + 1
         if self._committed <= _FIRST_STEPS or self._committed % _LOOK_EVERY == 0:
             state.notice_changed_modules()
+            self._warn_of_new_modules()
         # One that is made anew in each step holds no state.
         late = {made: name for name, made in state.made_in_the_loop().items()}
         for made in filter(self._late.__contains__, late):
@@ -230,6 +231,13 @@ class Loop:
         if late or self._late:
             self._late = weakref.WeakSet(late)
         self._record(step)
+
+    def _warn_of_new_modules(self) -> None:
+        if not self._has_warned and (text := self._rounds.state.replaced_modules.obstacle()):
+            self._has_warned = True
+            self._rounds.alert(
+                "state_missing", f"joiners and resumes will be refused, since {text}"
+            )
 
     def _record(self, step: Step) -> None:
         if self._rehearsal and step.committed:

@@ -1,44 +1,59 @@
-"""A module without its children, as its class, attributes and parameters. No constructor is run."""
+"""A module as its class, attributes and parameters, from which another worker makes it again.
+
+No constructor is run. What cannot be sent, such as a hook or a function, is copied from a *known*
+module that has the same: one that set-up has made, and that every worker has under one name.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from reknit._torch.tensors import own_attributes, own_children, own_parameters, parameters_in
+from reknit._torch.graphs import is_compilers_own
+from reknit._torch.tensors import own_attributes, own_parameters, parameters_in
 
 from . import _codec
 
+# Of objects inside objects. Further down, two are taken to differ.
+_DEEPEST = 16
+
 
 class Recipes:
-    """What cannot be sent, such as a hook or a function, is copied from one of the `known` modules
-    that has the same. Those are the ones that every worker has, by their names."""
+    """For one state, since it remembers which parameters are tied."""
 
     def __init__(self, known: Mapping[str, nn.Module]) -> None:
         self._known = dict(known)
         self._their_parameters = set(map(id, parameters_in(self._known.values()))) - {id(None)}
+        # By the ids of the tensors that were sent.
+        self._made: dict[int, nn.Parameter] = {}
 
     def knows(self, module: nn.Module | None) -> bool:
         return any(module is it for it in self._known.values())
 
     def of(self, module: nn.Module) -> dict[str, Any] | None:
-        """None if no known module has what it takes, or if it shares a parameter with one."""
+        """Without its children. None if it needs a known module and none fits, or if it shares a
+        parameter with one."""
         attributes, parameters = own_attributes(module), dict(own_parameters(module).items())
-        sent = {name: it for name, it in attributes.items() if _codec.can_encode(it)}
+        sent = {name: it for name, it in attributes.items() if _can_send(it)}
         rest = {name: it for name, it in attributes.items() if name not in sent}
-        of_its_class = (it for it in self._known.items() if type(it[1]) is type(module))
-        like = next((name for name, it in of_its_class if rest and _has_all(it, rest)), None)
+        kind, like = type(module), None
+        if rest or _class_named(_name(kind)) is None:
+            alike = (it for it in self._known.items() if type(it[1]) is kind)
+            needed = {name: rest[name] for name in rest.keys() - _made_by_each_copy(module)}
+            like = next((name for name, it in alike if _has_all(it, needed)), None)
+            if like is None:
+                return None
         is_apart = self._their_parameters.isdisjoint(map(id, parameters.values()))
-        if (rest and not like) or not is_apart or not _codec.can_encode(parameters):
+        if not (is_apart and _codec.can_encode(parameters)):
             return None
         return {
-            "class": _name(type(module)),
+            "class": _name(kind),
             "like": like,
+            "copied": sorted(rest),
             "attributes": sent,
             "parameters": {
                 name: None if it is None else [it, it.requires_grad]
@@ -49,51 +64,90 @@ class Recipes:
     def make(self, recipe: dict[str, Any], spare: nn.Module | None) -> nn.Module | None:
         """Out of `spare` if that fits, since the script may hold it. None if this worker cannot."""
         present = None if spare is None or self.knows(spare) else self.of(spare)
-        fits = present and all(present[key] == recipe[key] for key in ("class", "like"))
-        module = spare if fits else _blank(recipe, self._known)
-        if module is not None:
-            vars(module).update(recipe["attributes"])
-            own = own_parameters(module)
-            for name, it in recipe["parameters"].items():
-                own[name] = it and _parameter(own.get(name), *it)
+        fits = present and all(present[key] == recipe[key] for key in ("class", "like", "copied"))
+        if (module := spare if fits else self._blank(recipe)) is None:
+            return None
+        for name in own_attributes(module).keys() - recipe["copied"]:
+            del vars(module)[name]
+        vars(module).update(recipe["attributes"])
+        own = own_parameters(module)
+        made = {
+            n: it and self._parameter(own.get(n), *it) for n, it in recipe["parameters"].items()
+        }
+        own.clear()
+        own.update(made)
         return module
 
+    def _blank(self, recipe: dict[str, Any]) -> nn.Module | None:
+        if (like := self._known.get(recipe["like"])) is not None:
+            # PyTorch copies no tensor that has a graph, as `weight_norm` leaves one.
+            values = (it for part in like.modules() for it in vars(part).values())
+            results = (it for it in values if isinstance(it, Tensor) and not it.is_leaf)
+            return copy.deepcopy(like, {id(it): it.detach().clone() for it in results})
+        if recipe["like"] or (kind := _class_named(recipe["class"])) is None:
+            return None
+        module = object.__new__(kind)
+        nn.Module.__init__(module)
+        return module
 
-def _blank(recipe: dict[str, Any], known: Mapping[str, nn.Module]) -> nn.Module | None:
-    if recipe["like"]:
-        like = known.get(recipe["like"])
-        left_out = () if like is None else (own_children(like), own_parameters(like))
-        return copy.deepcopy(like, {id(it): {} for it in left_out})
-    kinds = {kind for kind in _subclasses(nn.Module) if _name(kind) == recipe["class"]}
-    if len(kinds) != 1:
-        return None
-    module = object.__new__(kinds.pop())
-    nn.Module.__init__(module)
-    return module
+    def _parameter(self, own: nn.Parameter | None, value: Tensor, is_trained: bool) -> nn.Parameter:
+        if id(value) not in self._made:
+            is_taken = any(own is it for it in self._made.values())
+            if own is None or is_taken or (own.shape, own.dtype) != (value.shape, value.dtype):
+                own = nn.Parameter(value, is_trained)
+            else:
+                own.detach().copy_(value)
+                own.requires_grad = is_trained
+            self._made[id(value)] = own
+        return self._made[id(value)]
 
 
-def _parameter(present: nn.Parameter | None, value: Tensor, requires_grad: bool) -> nn.Parameter:
-    if present is None or (present.shape, present.dtype) != (value.shape, value.dtype):
-        return nn.Parameter(value, requires_grad)
-    present.detach().copy_(value)
-    present.requires_grad = requires_grad
-    return present
+def _can_send(value: object) -> bool:
+    """A list of a module's own parameters, as an LSTM keeps, must go on holding those."""
+    has_parameters = type(value) is list and any(isinstance(it, nn.Parameter) for it in value)
+    return not has_parameters and _codec.can_encode(value)
 
 
 def _has_all(module: nn.Module, attributes: dict[str, Any]) -> bool:
-    with contextlib.suppress(Exception):  # Some have no answer to ==, as a list of tensors.
-        own = vars(module)
-        return all(_unbound(own[name]) == _unbound(it) for name, it in attributes.items())
+    own = vars(module)
+    return all(name in own and _are_alike(own[name], it) for name, it in attributes.items())
+
+
+def _made_by_each_copy(module: nn.Module) -> set[str]:
+    """The attributes that its class leaves out of a copy, and then makes again."""
+    with contextlib.suppress(RuntimeError):  # One with a parametrization does not say.
+        return set(vars(module)) - set(cast(Any, module).__getstate__())
+    return set()
+
+
+def _are_alike(one: Any, other: Any, depth: int = 0) -> bool:
+    """Whether one could be a deep copy of the other."""
+    if one is other or type(one) is not type(other) or depth > _DEEPEST:
+        return one is other
+    if isinstance(one, (nn.Module, nn.Parameter)) or is_compilers_own(one):
+        return True  # A part of the module that holds it.
+    if isinstance(one, Tensor):
+        return one.device == other.device and one.equal(other)
+    if isinstance(one, Mapping):
+        one, other = list(one.items()), list(other.items())
+    if isinstance(one, (list, tuple)):
+        pairs = zip(one, other, strict=False)
+        return len(one) == len(other) and all(_are_alike(a, b, depth + 1) for a, b in pairs)
+    with contextlib.suppress(Exception):  # It cannot be copied, or is a function.
+        return (one == other) is True or _are_alike(
+            one.__reduce_ex__(4), other.__reduce_ex__(4), depth + 1
+        )
     return False
-
-
-def _unbound(value: Any) -> Any:
-    """A module may keep its own method, wrapped, as a metric of torchmetrics does."""
-    return getattr(inspect.unwrap(value), "__func__", value) if callable(value) else value
 
 
 def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _class_named(name: str) -> type[nn.Module] | None:
+    """Among those that are there already, if just one has that name."""
+    kinds = {kind for kind in _subclasses(nn.Module) if _name(kind) == name}
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 def _subclasses(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:

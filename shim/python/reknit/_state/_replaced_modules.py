@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import textwrap
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from torch import nn
 
 from reknit._native import UsageError
-from reknit._torch.tensors import ModuleTree, are_same, own_children
+from reknit._torch.tensors import own_children
 
 from ._module_recipes import Recipes
+from ._structure import Children, Models, Structure, put_children
 
-Children: TypeAlias = dict[str, nn.Module | None]
 Named: TypeAlias = Iterable[tuple[str, nn.Module]]
-# Each module of the models with its children, by its id.
-Structure: TypeAlias = dict[int, tuple[nn.Module, Children]]
-# A module in a new place of one of these is called. Elsewhere it may be a cache.
+# A module in a new place of one of these is called. Elsewhere it may be one rank's cache.
 _LISTS = nn.Sequential, nn.ModuleList
 
 
@@ -29,139 +27,161 @@ class ReplacedModules:
     def __init__(self, models: Named, others: Named) -> None:
         """`others` are the rest of the script's modules, which the loop may put into a model."""
         models = list(models)
-        self._trees = [(ModuleTree(), model) for _, model in models]
-        self._named = weakref.WeakValueDictionary(_by_path([*others, *models]))
-        inside = _by_path(models)
-        self._paths = {id(it): path for path, it in reversed(inside.items())}
-        self._walked: list[list[nn.Module]] = []
-        self._first = self._structure = _structure_of(inside.values())
-        # A module takes the place of such an attribute, and gives it back.
-        self._blanks = {
-            key: [name for name, value in vars(module).items() if value is None]
-            for key, (module, _) in self._first.items()
-        }
-        # As of the last `read`: the modules that have come into the models.
-        self.newcomers: list[nn.Module] = []
+        self.models = Models(model for _, model in models)
+        self._known = weakref.WeakValueDictionary(_by_path([*others, *models]))
+        self._paths = {id(it): path for path, it in reversed(_by_path(models).items())}
+        self._first = self.models.structure()
 
-    def read(self) -> Structure:
-        """While no module changes, it gives the same object, and runs no Python for each."""
-        walked = [tree.below(model) for tree, model in self._trees]
-        if not are_same(walked, self._walked):
-            self._walked = walked
-            self._structure = _structure_of(module for found in walked for module in found)
-            each = self._structure.items()
-            self.newcomers = [module for key, (module, _) in each if key not in self._first]
-        return self._structure
-
-    def write(self, structure: Structure) -> None:
-        for module, children in structure.values() if structure is not self.read() else ():
-            self._put(module, children)
-
-    def _put(self, parent: nn.Module, children: Children) -> None:
-        if _has(parent, children):
-            return
-        own, attributes = own_children(parent), vars(parent)
-        attributes |= {name: None for name in self._blanks.get(id(parent), ()) if name in own}
-        for name in children:
-            attributes.pop(name, None)
-        own.clear()
-        own.update(children)
+    def newcomers(self) -> list[nn.Module]:
+        """Those that have come into the models."""
+        if (present := self.models.structure()) is self._first:
+            return []
+        return [node.module for key, node in present.items() if key not in self._first]
 
     def changes(self, since: Structure | None = None) -> dict[str, str]:
         """For people, what is now in each place that had something else, by default in set-up."""
         found = {}
-        for key, (parent, before) in (since or self._first).items():
-            present = dict(own_children(parent).items())
-            for name in before | present if isinstance(parent, _LISTS) else before:
+        for key, node in (since or self._first).items():
+            before, present = node.children, dict(own_children(node.module).items())
+            for name in before | present if isinstance(node.module, _LISTS) else before:
                 old, new = before.get(name), present.get(name)
                 if old is not new and key in self._paths and _text(old) != _text(new):
                     found[f"the module {self._paths[key]}.{name}"] = _text(new)
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        changed = [it for it, children in self._first.values() if not _has(it, children)]
+        return self._describe()[0]
+
+    def obstacle(self) -> str | None:
+        """Why a new worker could not load this state, if it could not."""
+        return next(iter(self._describe()[1]), None) if self.newcomers() else None
+
+    def _describe(self) -> tuple[dict[str, Any], list[str]]:
+        changed = {key: node for key, node in self._first.items() if node.has_changed()}
         if not changed:
-            return {}
-        recipes = Recipes(self._named)
-        names = {id(module): name for name, module in self._named.items()} | self._paths
-
-        def describe(module: nn.Module | None) -> Any:
-            if module is None:
-                return None
-            name = names.get(id(module))
-            recipe = None if name else recipes.of(module)
-            children = recipe and inside(module)
-            return {"text": _text(module), "name": name, "recipe": recipe, "children": children}
-
-        def inside(parent: nn.Module) -> dict[str, Any]:
-            return {name: describe(child) for name, child in own_children(parent).items()}
-
-        keys = (self._first.keys() ^ self.read().keys()) & names.keys()
-        moved = {name: self._named[name] for name in sorted(names[key] for key in keys)}
+            return {}, []
+        names = {id(module): name for name, module in self._known.items()} | self._paths
+        keys = (self._first.keys() ^ self.models.structure().keys()) & names.keys()
+        moved = {name: self._known[name] for name in sorted(names[key] for key in keys)}
+        writer = _Writer(self._known, names)
+        parents = {}
+        for key, node in changed.items():
+            path, module = names[key], node.module
+            parents[path] = {
+                "class": type(module).__name__,
+                "children": writer.inside(module, path),
+            }
+            if type(module) is not node.kind:
+                writer.obstacles.append(_other_class(path, type(module).__name__))
         return {
-            "children": {names[id(parent)]: inside(parent) for parent in changed},
+            "parents": parents,
             # The modules of set-up's that have left the models, or have come in.
             "moved": {name: [it.state_dict(), _settings(it)] for name, it in moved.items()},
-        }
+        }, writer.obstacles
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        described, recipes = state.get("children", {}), Recipes(self._named)
-        for key, (parent, first) in self._first.items():
-            if (path := self._paths[key]) in described:
-                self._fill(parent, path, described[path], recipes)
+        parents = state.get("parents", {})
+        reader = _Reader(self._known)
+        for key, node in self._first.items():
+            if (path := self._paths[key]) not in parents:
+                node.put_back()
+            elif (kind := parents[path]["class"]) != type(node.module).__name__:
+                raise UsageError(_other_class(path, kind))
             else:
-                self._put(parent, first)
+                reader.fill(node.module, path, parents[path]["children"])
         for name, (tensors, settings) in state.get("moved", {}).items():
-            if name in self._named:
-                self._named[name].load_state_dict(tensors)
-                vars(self._named[name]).update(settings)
+            if name in self._known:
+                self._known[name].load_state_dict(tensors)
+                vars(self._known[name]).update(settings)
 
-    def _fill(
-        self, parent: nn.Module, path: str, described: dict[str, Any], recipes: Recipes
-    ) -> None:
-        first, children = self._first.get(id(parent)), {}
+
+class _Writer:
+    """A module is named if every worker has it, or if it has had a place already."""
+
+    def __init__(self, known: Mapping[str, nn.Module], names: dict[int, str]) -> None:
+        self._known, self._names, self._recipes = known, dict(names), Recipes(known)
+        self.obstacles: list[str] = []
+
+    def inside(self, parent: nn.Module, path: str) -> dict[str, Any]:
+        each = own_children(parent).items()
+        return {name: None if it is None else self._one(it, f"{path}.{name}") for name, it in each}
+
+    def _one(self, module: nn.Module, path: str) -> dict[str, Any]:
+        described: dict[str, Any] = {"text": _text(module)}
+        if name := self._names.get(id(module)):
+            return described | {"name": name}
+        if recipe := self._recipes.of(module):
+            self._names[id(module)] = _new_name(path)
+            return described | {"recipe": recipe, "children": self.inside(module, path)}
+        # No weight depends on it, and a script that makes it late makes it for each evaluation.
+        if any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__):
+            return described | {"is a metric": True}
+        self.obstacles.append(_cannot_make(path, described["text"]))
+        return described | {"is none of": _like(self._known, described["text"])}
+
+
+class _Reader:
+    def __init__(self, known: Mapping[str, nn.Module]) -> None:
+        self._known, self._named, self._recipes = known, dict(known), Recipes(known)
+        self._made: set[int] = set()
+
+    def fill(self, parent: nn.Module, path: str, described: dict[str, Any]) -> None:
+        children: Children = {}
         for name, it in described.items():
-            present = own_children(parent).get(name)
-            try:
-                children[name] = it and self._make(it, f"{path}.{name}", present, recipes)
-            except UsageError:
-                may_be_a_cache = first and name not in first[1] and not isinstance(parent, _LISTS)
-                if not may_be_a_cache:
-                    raise
-                children |= {} if present is None else {name: present}
-        self._put(parent, children)
+            present, place = own_children(parent).get(name), f"{path}.{name}"
+            module = it and self._one(it, place, None if id(present) in self._made else present)
+            if it is None or module is not None:
+                children[name] = module
+            elif "is a metric" not in it:
+                raise UsageError(_cannot_make(place, it["text"]))
+            elif present is not None:
+                children[name] = present
+        put_children(parent, children)
 
-    def _make(
-        self, described: dict[str, Any], path: str, spare: nn.Module | None, recipes: Recipes
-    ) -> nn.Module:
-        if described["name"]:
-            module = self._named.get(described["name"])
-        elif described["recipe"]:
-            if (module := recipes.make(described["recipe"], spare)) is not None:
-                self._fill(module, path, described["children"], recipes)
-        else:
-            is_made_here_too = not recipes.knows(spare) and _text(spare) == described["text"]
-            module = spare if is_made_here_too else None
-        if module is None:
-            raise UsageError(
-                f"the loop has put {described['text']} at {path}, which a new worker cannot make; "
-                "make that module before the loop, and keep it in a variable"
-            )
-        return module
+    def _one(
+        self, described: dict[str, Any], path: str, spare: nn.Module | None
+    ) -> nn.Module | None:
+        module = self._named.get(described.get("name", ""))
+        if recipe := described.get("recipe"):
+            module = self._recipes.make(recipe, spare)
+            if module is not None:
+                self._named[_new_name(path)] = module
+                self._made.add(id(module))
+                self.fill(module, path, described["children"])
+        if module is not None or "is none of" not in described:
+            return module
+        # This worker's own loop may have made it too, or the script may now make it in set-up.
+        if not self._recipes.knows(spare) and _text(spare) == described["text"]:
+            return spare
+        added = set(_like(self._known, described["text"])) - set(described["is none of"])
+        return self._known[added.pop()] if len(added) == 1 else None
+
+
+def _like(known: Mapping[str, nn.Module], text: str) -> list[str]:
+    return [name for name, module in known.items() if _text(module) == text]
+
+
+def _new_name(path: str) -> str:
+    return f"the new {path}"
+
+
+def _cannot_make(path: str, text: str) -> str:
+    return (
+        f"the loop has put {text} at {path}, which a new worker cannot make; "
+        "make that module before the loop, and keep it in a variable"
+    )
+
+
+def _other_class(path: str, kind: str) -> str:
+    return (
+        f"the loop has turned {path} into a {kind}, which a new worker cannot do; "
+        "do that before the loop"
+    )
 
 
 def _by_path(roots: Named) -> dict[str, nn.Module]:
     each = (root.named_modules(prefix=name, remove_duplicate=False) for name, root in roots)
     return {path: module for named in each for path, module in named}
-
-
-def _structure_of(modules: Iterable[nn.Module]) -> Structure:
-    return {id(module): (module, dict(own_children(module).items())) for module in modules}
-
-
-def _has(parent: nn.Module, children: Children) -> bool:
-    own = own_children(parent)
-    return list(own.keys()) == list(children) and are_same([*own.values()], [*children.values()])
 
 
 def _floats(module: nn.Module) -> Iterator[tuple[str, float]]:

@@ -223,8 +223,8 @@ class UndoPoint:
     def __init__(self, state: State, whole: bool) -> None:
         self._state = state
         state.reshard()
-        self._structure = state.replaced_modules.read()
-        newcomers = state.replaced_modules.newcomers
+        self._structure = state.replaced_modules.models.structure()
+        newcomers = state.replaced_modules.newcomers()
         self._modules = state.modules + newcomers
         self._training = list(map(operator.attrgetter("training"), self._modules))
         settings = state.module_settings, ModuleSettings(newcomers)
@@ -232,7 +232,8 @@ class UndoPoint:
         self._buffers = _Buffers(state, self._modules)
         self._parameters = parameters = state.parameters()
         self._requires_grad = list(map(operator.attrgetter("requires_grad"), parameters))
-        self._values = _Values(state, "a parameter", parameters, must_copy=whole)
+        new: list[Any] = list(filter(_codec.is_tensor, _torch.tensors.parameters_in(newcomers)))
+        self._values = _Values(state, "a parameter", parameters + new, must_copy=whole)
         self._samples = None if whole else state.samples.take(self._values.unpacked())
         dropped = state.gradients.droppable()
         doubtful = set() if whole else state.gradients.doubtful()
@@ -295,7 +296,7 @@ class UndoPoint:
         _torch.fsdp.forget_pass(self._state.sharded)
         if not self._has_same_samples():
             raise Stranded(f"a parameter was changed {_WAY_OUT}")
-        self._state.replaced_modules.write(self._structure)
+        self._state.replaced_modules.models.put_back(self._structure)
         for module, training in zip(self._modules, self._training, strict=True):
             module.training = training
         for module_settings, values in self._module_settings:

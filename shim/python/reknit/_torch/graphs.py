@@ -74,3 +74,8 @@ def before_calls(module: nn.Module, note: Callable[..., None]) -> Callable[[], N
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def is_compilers_own(value: object) -> bool:
+    """Such as what a compiled module keeps of its settings and counters."""
+    return type(value).__module__.startswith("torch._dynamo.")

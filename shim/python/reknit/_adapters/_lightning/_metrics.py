@@ -19,6 +19,7 @@ from reknit._distributed import _session
 from reknit._loop._framework_loop import FrameworkLoop
 from reknit._native import UsageError
 from reknit._state import _codec
+from reknit._torch.tensors import ModuleTree
 
 from ._names import Names
 
@@ -60,13 +61,21 @@ class Metrics:
         self._kinds = names.module("trainer.connectors.logger_connector.result")
         self._trainer, own = trainer, trainer.fit_loop.epoch_loop
         self._results = {"train": own._results, "val": own.val_loop._results}
-        each = trainer.lightning_module.named_modules()
-        self._modules = {name: it for name, it in each if isinstance(it, self._kinds.Metric)}
+        self._model = trainer.lightning_module
+        self._tree, self._walked, self._found = ModuleTree(), list[Any](), dict[str, Any]()
         # What the rank's last training_step has given.
         self.outputs: Any = None
         # By seat: the epoch, whether it took part in the last round, and its record.
         self._seats: dict[int, tuple[int, bool, str]] = {}
         self._is_new, self._too_large = False, set[str]()
+
+    @property
+    def _modules(self) -> dict[str, Any]:
+        """The model's metrics, which a hook may make anew for each epoch."""
+        if (walked := self._tree.below(self._model)) is not self._walked:
+            self._walked, each = walked, self._model.named_modules()
+            self._found = {name: it for name, it in each if isinstance(it, self._kinds.Metric)}
+        return self._found
 
     def join(self, loop: FrameworkLoop) -> None:
         self._loop, self._first = loop, self._capture()
