@@ -67,6 +67,8 @@ CHANGES = [
     "layers.insert(1, nn.Tanh())",
     "del layers[1]",
     "model.last = nn.Dropout(0.5)",
+    "layers[2].function = nn.Tanh()",
+    "model.target.insert(0, layers.pop(3))",
     "model.target = copy.deepcopy(layers).requires_grad_(False); model.target[0].bias += 1",
     "layers[0] = nn.Linear(4, 4); layers[3] = nn.Linear(4, 4); layers[3].weight = layers[0].weight",
     "layers[1] = model.last = nn.Dropout(0.5)",
@@ -93,6 +95,21 @@ def test_a_change_reaches_a_new_worker_and_can_be_taken_back(code):
     for exported, expected in (changed, after), (changed, after), (first, before):
         joiner.load(exported)
         assert joiner.behaviour() == expected
+
+
+def test_a_module_that_has_come_in_brings_its_own_changes():
+    donor, joiner = Worker(0), Worker(1)
+    change(donor, "layers[1] = spare; spare[1] = nn.Tanh()")
+    joiner.load(donor.export())
+    assert joiner.behaviour() == donor.behaviour()
+
+
+def test_a_copy_must_not_stand_in_for_a_reference_to_another_module():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1), Apply(None))
+    model[2].function = model[0].forward
+    (state := State({"model": model})).survey()
+    model[2] = Apply(model[1].forward)
+    assert "at model.2" in state.replaced_modules.obstacle()
 
 
 def test_a_new_module_is_undone_like_any_other():
@@ -203,6 +220,27 @@ def test_redone_steps_joiners_and_resumes_keep_every_bit(launch, tmp_path, ranks
     assert weights(faulty := run(kills=[2, 5])) == calm and len(faulty.events("fault")) == 2
     run(steps=5, folder=folder)
     assert weights(resumed := run(folder=folder)) == calm and resumed.event("resumed")["step"] == 5
+
+
+@full
+def test_a_redone_step_must_make_its_change_again_but_may_take_it_back(launch):
+    script = job("""
+        layers, is_first = torch.nn.Sequential(torch.nn.Linear(4, 4)), True
+        model = DDP(layers)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in reknit.Job(dict(model=model, optimizer=optimizer)).steps(2):
+            with step:
+                if is_first or sys.argv[1] == "always":
+                    layers.append(torch.nn.Tanh())
+                is_first = False
+                die_once(1)
+                work(step)
+                del layers[1:]
+                optimizer.step()
+        """)
+    assert launch(script, "always", ranks=2, flags="--on-failure scale-in").finish().actions()
+    error = the_one_error(launch(script, "once", ranks=2, flags="--on-failure scale-in"))
+    assert "step 0 changed the modules in model.module before a fault, but not when" in error
 
 
 @full

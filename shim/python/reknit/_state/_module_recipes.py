@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -20,6 +21,8 @@ from . import _codec
 
 # Of objects inside objects. Further down, two are taken to differ.
 _DEEPEST = 16
+# The attributes of these classes are programs, which a checkpoint must not choose.
+_RUNS_GRAPHS = re.compile(r"torch\.(fx|export|jit|_)")
 
 
 class Recipes:
@@ -39,12 +42,12 @@ class Recipes:
         parameter with one."""
         attributes, parameters = own_attributes(module), dict(own_parameters(module).items())
         sent = {name: it for name, it in attributes.items() if _can_send(it)}
-        rest = {name: it for name, it in attributes.items() if name not in sent}
+        rest = attributes.keys() - sent
         kind, like = type(module), None
         if rest or _class_named(_name(kind)) is None:
             alike = (it for it in self._known.items() if type(it[1]) is kind)
-            needed = {name: rest[name] for name in rest.keys() - _made_by_each_copy(module)}
-            like = next((name for name, it in alike if _has_all(it, needed)), None)
+            needed = rest - _made_by_each_copy(module)
+            like = next((n for n, it in alike if _Likeness(module, it).holds_for(needed)), None)
             if like is None:
                 return None
         is_apart = self._their_parameters.isdisjoint(map(id, parameters.values()))
@@ -108,11 +111,6 @@ def _can_send(value: object) -> bool:
     return not has_parameters and _codec.can_encode(value)
 
 
-def _has_all(module: nn.Module, attributes: dict[str, Any]) -> bool:
-    own = vars(module)
-    return all(name in own and _are_alike(own[name], it) for name, it in attributes.items())
-
-
 def _made_by_each_copy(module: nn.Module) -> set[str]:
     """The attributes that its class leaves out of a copy, and then makes again."""
     with contextlib.suppress(RuntimeError):  # One with a parametrization does not say.
@@ -120,24 +118,38 @@ def _made_by_each_copy(module: nn.Module) -> set[str]:
     return set()
 
 
-def _are_alike(one: Any, other: Any, depth: int = 0) -> bool:
-    """Whether one could be a deep copy of the other."""
-    if one is other or type(one) is not type(other) or depth > _DEEPEST:
-        return one is other
-    if isinstance(one, (nn.Module, nn.Parameter)) or is_compilers_own(one):
-        return True  # A part of the module that holds it.
-    if isinstance(one, Tensor):
-        return one.device == other.device and one.equal(other)
-    if isinstance(one, Mapping):
-        one, other = list(one.items()), list(other.items())
-    if isinstance(one, (list, tuple)):
-        pairs = zip(one, other, strict=False)
-        return len(one) == len(other) and all(_are_alike(a, b, depth + 1) for a, b in pairs)
-    with contextlib.suppress(Exception):  # It cannot be copied, or is a function.
-        return (one == other) is True or _are_alike(
-            one.__reduce_ex__(4), other.__reduce_ex__(4), depth + 1
-        )
-    return False
+class _Likeness:
+    """Whether what one module holds could be a deep copy of what another holds."""
+
+    def __init__(self, one: nn.Module, other: nn.Module) -> None:
+        self._modules = one, other
+        self._places = [
+            {id(part): at for at, part in enumerate((*it.modules(), *it.parameters()))}
+            for it in self._modules
+        ]
+
+    def holds_for(self, names: set[str]) -> bool:
+        one, other = map(vars, self._modules)
+        return all(name in other and self._are_alike(one[name], other[name], 0) for name in names)
+
+    def _are_alike(self, one: Any, other: Any, depth: int) -> bool:
+        if isinstance(one, (nn.Module, nn.Parameter)):
+            return self._places[0].get(id(one), -1) == self._places[1].get(id(other))
+        if type(one) is not type(other) or depth > _DEEPEST:
+            return False
+        if isinstance(one, Tensor):
+            return one.device == other.device and one.equal(other)
+        if isinstance(one, Mapping):
+            one, other = list(one.items()), list(other.items())
+        if isinstance(one, (list, tuple)):
+            each = (self._are_alike(a, b, depth + 1) for a, b in zip(one, other, strict=False))
+            return len(one) == len(other) and all(each)
+        if one is other or is_compilers_own(one):
+            return True
+        with contextlib.suppress(Exception):  # It cannot be copied, or is a function.
+            parts = (it.__reduce_ex__(4) for it in (one, other))
+            return (one == other) is True or self._are_alike(next(parts), next(parts), depth + 1)
+        return False
 
 
 def _name(kind: type) -> str:
@@ -147,7 +159,7 @@ def _name(kind: type) -> str:
 def _class_named(name: str) -> type[nn.Module] | None:
     """Among those that are there already, if just one has that name."""
     kinds = {kind for kind in _subclasses(nn.Module) if _name(kind) == name}
-    return kinds.pop() if len(kinds) == 1 else None
+    return kinds.pop() if len(kinds) == 1 and not _RUNS_GRAPHS.match(name) else None
 
 
 def _subclasses(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:

@@ -38,16 +38,22 @@ class ReplacedModules:
             return []
         return [node.module for key, node in present.items() if key not in self._first]
 
-    def changes(self, since: Structure | None = None) -> dict[str, str]:
-        """For people, what is now in each place that had something else, by default in set-up."""
+    def changes(self) -> dict[str, str]:
+        """For people, what is now in each place in which set-up had something else."""
         found = {}
-        for key, node in (since or self._first).items():
+        for key, node in self._first.items():
             before, present = node.children, dict(own_children(node.module).items())
             for name in before | present if isinstance(node.module, _LISTS) else before:
                 old, new = before.get(name), present.get(name)
-                if old is not new and key in self._paths and _text(old) != _text(new):
+                if old is not new and _text(old) != _text(new):
                     found[f"the module {self._paths[key]}.{name}"] = _text(new)
         return found
+
+    def changed_since(self, structure: Structure) -> set[str]:
+        """For people, the modules that have other children."""
+        nodes = structure.items() if structure is not self.models.structure() else ()
+        paths = (self._paths.get(key, "a new one") for key, node in nodes if node.has_changed())
+        return {f"the modules in {path}" for path in paths}
 
     def state_dict(self) -> dict[str, Any]:
         return self._describe()[0]
@@ -64,31 +70,32 @@ class ReplacedModules:
         keys = (self._first.keys() ^ self.models.structure().keys()) & names.keys()
         moved = {name: self._known[name] for name in sorted(names[key] for key in keys)}
         writer = _Writer(self._known, names)
-        parents = {}
+        parents = {names[key]: node.module for key, node in changed.items()}
+        parents |= {name: it for name, it in moved.items() if id(it) not in self._first}
         for key, node in changed.items():
-            path, module = names[key], node.module
-            parents[path] = {
-                "class": type(module).__name__,
-                "children": writer.inside(module, path),
-            }
-            if type(module) is not node.kind:
-                writer.obstacles.append(_other_class(path, type(module).__name__))
+            if type(node.module) is not node.kind:
+                writer.obstacles.append(_other_class(names[key], type(node.module).__name__))
         return {
-            "parents": parents,
+            "parents": {
+                name: {"class": type(it).__name__, "children": writer.inside(it, name)}
+                for name, it in parents.items()
+            },
             # The modules of set-up's that have left the models, or have come in.
             "moved": {name: [it.state_dict(), _settings(it)] for name, it in moved.items()},
         }, writer.obstacles
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         parents = state.get("parents", {})
-        reader = _Reader(self._known)
         for key, node in self._first.items():
-            if (path := self._paths[key]) not in parents:
+            if self._paths[key] not in parents:
                 node.put_back()
-            elif (kind := parents[path]["class"]) != type(node.module).__name__:
-                raise UsageError(_other_class(path, kind))
-            else:
-                reader.fill(node.module, path, parents[path]["children"])
+        reader = _Reader(self._known)
+        for name, described in parents.items():
+            if (parent := self._known.get(name)) is None:
+                raise UsageError(f"the loop has changed {name}, which set-up does not make here")
+            if described["class"] != type(parent).__name__:
+                raise UsageError(_other_class(name, described["class"]))
+            reader.fill(parent, name, described["children"])
         for name, (tensors, settings) in state.get("moved", {}).items():
             if name in self._known:
                 self._known[name].load_state_dict(tensors)

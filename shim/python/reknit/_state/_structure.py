@@ -20,7 +20,7 @@ class Node:
         # A parametrization changes the class, and moves a parameter into a new child.
         self.kind, self._parameters = type(module), dict(own_parameters(module).items())
         # A child takes the place of such an attribute, and must give it back.
-        self._blanks = [name for name, value in vars(module).items() if value is None]
+        self._stand_ins = {n: it for n, it in vars(module).items() if it is None or callable(it)}
 
     def has_changed(self) -> bool:
         return not _has(self.module, self.children)
@@ -29,7 +29,9 @@ class Node:
         module = self.module
         if not self.has_changed():
             return
-        vars(module).update({name: None for name in self._blanks if name in own_children(module)})
+        vars(module).update(
+            {n: it for n, it in self._stand_ins.items() if n in own_children(module)}
+        )
         put_children(module, self.children)
         if type(module) is not self.kind:
             object.__setattr__(module, "__class__", self.kind)

@@ -276,7 +276,7 @@ class UndoPoint:
         return not self._values.has_changed() and all(kept.is_unwritten() for kept in self._kept)
 
     def changed_settings(self) -> set[str]:
-        changed = set(self._state.replaced_modules.changes(since=self._structure))
+        changed = self._state.replaced_modules.changed_since(self._structure)
         for name, groups in self._groups.items():
             present = self._state.named_optimizers[name].param_groups
             if len(present) != len(groups):

@@ -106,11 +106,11 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _held(modules: Iterable[nn.Module], kind: str) -> list[Any]:
+def _held(modules: Iterable[nn.Module], kind: str, view: str = "values") -> list[Any]:
     """With no Python code for each, since a model may have thousands and this runs in each step.
     A scripted module has something else in the place of each dict."""
     holders = filter(None, map(operator.attrgetter(kind), modules))
-    return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), holders)))
+    return list(itertools.chain.from_iterable(map(operator.methodcaller(view), holders)))
 
 
 def parameters_in(modules: Iterable[nn.Module]) -> list[nn.Parameter | None]:
@@ -132,11 +132,13 @@ class ModuleTree:
         self._modules: list[nn.Module] = []
         self._parents: list[nn.Module] = []
         self._children: list[Any] = []
+        self._names: list[str] = []
         self._empty_dicts: list[Any] = []
 
     def below(self, root: nn.Module) -> list[nn.Module]:
         """Those of ``root.modules()``, level by level."""
         is_same = are_same([root, *_held(self._parents, "_modules")], self._children)
+        is_same = is_same and _held(self._parents, "_modules", "keys") == self._names
         if not is_same or any(self._empty_dicts):
             self._walk(root)
         return self._modules
@@ -153,6 +155,7 @@ class ModuleTree:
         lists = nn.ModuleList, nn.Sequential
         self._parents = [it for it in self._modules if it._modules or isinstance(it, lists)]
         self._children = [root, *_held(self._parents, "_modules")]
+        self._names = _held(self._parents, "_modules", "keys")
         self._empty_dicts = [it._modules for it in self._modules if not it._modules]
 
 

@@ -221,6 +221,9 @@ class ResilientRounds(Rounds):
     def look_at_gradients(self, is_before_backward: bool) -> None:
         for kept in filter(None, (self._at_edge, self._at_run)):
             kept.look_at_gradients(is_before_backward)
+        if self._undone and self._at_edge:
+            # A step may change something only for its passes, and put it back before the vote.
+            self._undone -= self._at_edge.changed_settings()
 
     @property
     def may_have_garbage(self) -> bool:
