@@ -5,9 +5,8 @@ No ``state_dict`` has them, and since gradients are averaged, no weight would sh
 
 from __future__ import annotations
 
-import textwrap
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from torch import nn
@@ -15,8 +14,8 @@ from torch import nn
 from reknit._native import UsageError
 from reknit._torch.tensors import own_children
 
-from ._module_recipes import Recipes
-from ._structure import Children, Models, Structure, put_children
+from ._module_descriptions import Reader, Writer, settings_of, text_of
+from ._structure import Models, Structure
 
 Named: TypeAlias = Iterable[tuple[str, nn.Module]]
 # A module in a new place of one of these is called. Elsewhere it may be one rank's cache.
@@ -45,8 +44,8 @@ class ReplacedModules:
             before, present = node.children, dict(own_children(node.module).items())
             for name in before | present if isinstance(node.module, _LISTS) else before:
                 old, new = before.get(name), present.get(name)
-                if old is not new and _text(old) != _text(new):
-                    found[f"the module {self._paths[key]}.{name}"] = _text(new)
+                if old is not new and text_of(old) != text_of(new):
+                    found[f"the module {self._paths[key]}.{name}"] = text_of(new)
         return found
 
     def changed_since(self, structure: Structure) -> set[str]:
@@ -69,7 +68,7 @@ class ReplacedModules:
         names = {id(module): name for name, module in self._known.items()} | self._paths
         keys = (self._first.keys() ^ self.models.structure().keys()) & names.keys()
         moved = {name: self._known[name] for name in sorted(names[key] for key in keys)}
-        writer = _Writer(self._known, names)
+        writer = Writer(self._known, names)
         parents = {names[key]: node.module for key, node in changed.items()}
         parents |= {name: it for name, it in moved.items() if id(it) not in self._first}
         for key, node in changed.items():
@@ -81,7 +80,7 @@ class ReplacedModules:
                 for name, it in parents.items()
             },
             # The modules of set-up's that have left the models, or have come in.
-            "moved": {name: [it.state_dict(), _settings(it)] for name, it in moved.items()},
+            "moved": {name: [it.state_dict(), settings_of(it)] for name, it in moved.items()},
         }, writer.obstacles
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -89,7 +88,7 @@ class ReplacedModules:
         for key, node in self._first.items():
             if self._paths[key] not in parents:
                 node.put_back()
-        reader = _Reader(self._known)
+        reader = Reader(self._known)
         for name, described in parents.items():
             if (parent := self._known.get(name)) is None:
                 raise UsageError(f"the loop has changed {name}, which set-up does not make here")
@@ -102,83 +101,6 @@ class ReplacedModules:
                 vars(self._known[name]).update(settings)
 
 
-class _Writer:
-    """A module is named if every worker has it, or if it has had a place already."""
-
-    def __init__(self, known: Mapping[str, nn.Module], names: dict[int, str]) -> None:
-        self._known, self._names, self._recipes = known, dict(names), Recipes(known)
-        self.obstacles: list[str] = []
-
-    def inside(self, parent: nn.Module, path: str) -> dict[str, Any]:
-        each = own_children(parent).items()
-        return {name: None if it is None else self._one(it, f"{path}.{name}") for name, it in each}
-
-    def _one(self, module: nn.Module, path: str) -> dict[str, Any]:
-        described: dict[str, Any] = {"text": _text(module)}
-        if name := self._names.get(id(module)):
-            return described | {"name": name}
-        if recipe := self._recipes.of(module):
-            self._names[id(module)] = _new_name(path)
-            return described | {"recipe": recipe, "children": self.inside(module, path)}
-        # No weight depends on it, and a script that makes it late makes it for each evaluation.
-        if any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__):
-            return described | {"is a metric": True}
-        self.obstacles.append(_cannot_make(path, described["text"]))
-        return described | {"is none of": _like(self._known, described["text"])}
-
-
-class _Reader:
-    def __init__(self, known: Mapping[str, nn.Module]) -> None:
-        self._known, self._named, self._recipes = known, dict(known), Recipes(known)
-        self._made: set[int] = set()
-
-    def fill(self, parent: nn.Module, path: str, described: dict[str, Any]) -> None:
-        children: Children = {}
-        for name, it in described.items():
-            present, place = own_children(parent).get(name), f"{path}.{name}"
-            module = it and self._one(it, place, None if id(present) in self._made else present)
-            if it is None or module is not None:
-                children[name] = module
-            elif "is a metric" not in it:
-                raise UsageError(_cannot_make(place, it["text"]))
-            elif present is not None:
-                children[name] = present
-        put_children(parent, children)
-
-    def _one(
-        self, described: dict[str, Any], path: str, spare: nn.Module | None
-    ) -> nn.Module | None:
-        module = self._named.get(described.get("name", ""))
-        if recipe := described.get("recipe"):
-            module = self._recipes.make(recipe, spare)
-            if module is not None:
-                self._named[_new_name(path)] = module
-                self._made.add(id(module))
-                self.fill(module, path, described["children"])
-        if module is not None or "is none of" not in described:
-            return module
-        # This worker's own loop may have made it too, or the script may now make it in set-up.
-        if not self._recipes.knows(spare) and _text(spare) == described["text"]:
-            return spare
-        added = set(_like(self._known, described["text"])) - set(described["is none of"])
-        return self._known[added.pop()] if len(added) == 1 else None
-
-
-def _like(known: Mapping[str, nn.Module], text: str) -> list[str]:
-    return [name for name, module in known.items() if _text(module) == text]
-
-
-def _new_name(path: str) -> str:
-    return f"the new {path}"
-
-
-def _cannot_make(path: str, text: str) -> str:
-    return (
-        f"the loop has put {text} at {path}, which a new worker cannot make; "
-        "make that module before the loop, and keep it in a variable"
-    )
-
-
 def _other_class(path: str, kind: str) -> str:
     return (
         f"the loop has turned {path} into a {kind}, which a new worker cannot do; "
@@ -189,21 +111,3 @@ def _other_class(path: str, kind: str) -> str:
 def _by_path(roots: Named) -> dict[str, nn.Module]:
     each = (root.named_modules(prefix=name, remove_duplicate=False) for name, root in roots)
     return {path: module for named in each for path, module in named}
-
-
-def _floats(module: nn.Module) -> Iterator[tuple[str, float]]:
-    each = sorted(vars(module).items())
-    return ((name, it) for name, it in each if isinstance(it, float) and not name.startswith("_"))
-
-
-def _settings(module: nn.Module) -> dict[str, Any]:
-    return {"training": module.training, **dict(_floats(module))}
-
-
-def _text(module: nn.Module | None) -> str:
-    """With those inside it, as far as a line of a message goes."""
-    parts = (
-        f"{type(part).__name__}({', '.join(f'{name}={it}' for name, it in _floats(part))})"
-        for part in (() if module is None else module.modules())
-    )
-    return textwrap.shorten(", ".join(parts) or "nothing", 200)
