@@ -122,6 +122,8 @@ def test_under_systemd_the_agent_comes_and_goes_and_the_workers_stay(launch, con
         launch.folder / "units",
         ("User=reknit", f"StandardOutput=append:{log}"),
         ("/etc/reknit/", "/run/user/"),
+        # The checkout may be in /tmp.
+        ("PrivateTmp=yes", f"PrivateTmp=yes\nBindReadOnlyPaths={DEPLOY.parent}"),
         ("WatchdogSec=30s", "WatchdogSec=5s\nWatchdogSignal=SIGKILL"),
     )
     (units[0].parent / "default.target").write_text("[Unit]\nWants=reknit-runner.service\n")

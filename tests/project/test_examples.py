@@ -31,6 +31,7 @@ def test_the_gan_repeats_bit_for_bit_and_learns_the_ring(launch):
     assert float(run.stdout.split()[-3]) == pytest.approx(2.0, abs=0.5)
 
 
+@pytest.mark.soak
 def test_distilgpt2_repeats_bit_for_bit(launch):
     args = (EXAMPLES / "finetune_distilgpt2.py", "--samples=4", "--shards=2", "--save=tuned")
     calm = launch(*args, ranks=2).finish()
