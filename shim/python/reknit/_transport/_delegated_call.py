@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
 from collections.abc import Callable
+from datetime import timedelta
 from typing import NamedTuple, NoReturn, Protocol
 
 import torch
+import torch.distributed as dist
 
 from reknit._basics import _devices
 from reknit._basics._call import Call, Members
@@ -15,6 +18,9 @@ from reknit._native import Ticket
 
 from ._issue import Issued, issue
 from ._libraries import Library
+
+# How often a wait looks for a halt, and how long a call may take to end once its sockets are closed.
+_LOOK_EVERY, _GRACE = timedelta(milliseconds=500), timedelta(seconds=2)
 
 
 class Terms(NamedTuple):
@@ -33,6 +39,8 @@ class Communicator(Protocol):
     def note_end(self, pending: DelegatedCall) -> None: ...
 
     def check_later(self, ticket: Ticket | None) -> None: ...
+
+    def stop(self) -> None: ...
 
     def stop_for(self, error: BaseException) -> None: ...
 
@@ -121,6 +129,25 @@ class DelegatedCall:
         elif self._call.is_message:  # A collective has its time-out among its options.
             issued.work.wait(self._communicator.members.timeout)
         else:
-            issued.work.wait()
+            self._await_collective(library, issued.work)
         if issued.hand_over() and self._device:
             _devices.finish_stream(self._device)
+
+    def _await_collective(self, library: Library, work: dist.Work) -> None:
+        """Gloo may miss that its sockets were closed. Such a call sleeps until its time-out, and
+        gets nothing more to write."""
+        while not _ends_within(work, _LOOK_EVERY):
+            if self._communicator.is_over():
+                self._communicator.stop()
+                if not _ends_within(work, _GRACE):
+                    # It is never freed, since that would wait for the call too.
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+                    raise ConnectionError("the communicator was aborted")
+        work.wait()
+
+
+def _ends_within(work: dist.Work, time: timedelta) -> bool:
+    """With success or with an error."""
+    with contextlib.suppress(RuntimeError):
+        work.wait(time)
+    return work.is_completed()
