@@ -19,7 +19,7 @@ from reknit._native import Ticket
 from ._issue import Issued, issue
 from ._libraries import Library
 
-# How often a wait looks for a halt, and how long a call may take to end once its sockets are closed.
+# How often a wait looks for a halt, and how long a call may take once its sockets are closed.
 _LOOK_EVERY, _GRACE = timedelta(milliseconds=500), timedelta(seconds=2)
 
 
@@ -136,18 +136,22 @@ class DelegatedCall:
     def _await_collective(self, library: Library, work: dist.Work) -> None:
         """Gloo may miss that its sockets were closed. Such a call sleeps until its time-out, and
         gets nothing more to write."""
-        while not _ends_within(work, _LOOK_EVERY):
-            if self._communicator.is_over():
+        is_stopped = False
+        while not _ends_within(work, _GRACE if is_stopped else _LOOK_EVERY):
+            if is_stopped:
+                # It is never freed, since that would wait for the call too.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+                raise ConnectionError("the communicator was aborted")
+            if is_stopped := self._communicator.is_over():
                 self._communicator.stop()
-                if not _ends_within(work, _GRACE):
-                    # It is never freed, since that would wait for the call too.
-                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-                    raise ConnectionError("the communicator was aborted")
-        work.wait()
 
 
 def _ends_within(work: dist.Work, time: timedelta) -> bool:
-    """With success or with an error."""
-    with contextlib.suppress(RuntimeError):
+    """Not every work of Gloo's knows whether it has completed, so only the error's text tells."""
+    try:
         work.wait(time)
-    return work.is_completed()
+    except RuntimeError as error:
+        if not str(error).startswith("Operation timed out!"):
+            raise
+        return False
+    return True
