@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import threading
 from collections.abc import Callable
-from datetime import timedelta
 from typing import NamedTuple, NoReturn, Protocol
 
 import torch
-import torch.distributed as dist
 
 from reknit._basics import _devices
 from reknit._basics._call import Call, Members
@@ -18,9 +15,6 @@ from reknit._native import Ticket
 
 from ._issue import Issued, issue
 from ._libraries import Library
-
-# How often a wait looks for a halt, and how long a call may take once its sockets are closed.
-_LOOK_EVERY, _GRACE = timedelta(milliseconds=500), timedelta(seconds=2)
 
 
 class Terms(NamedTuple):
@@ -96,62 +90,44 @@ class DelegatedCall:
         return self._call.root or 0
 
     def _end(self, is_checked_later: bool) -> bool:
+        """Waits without the lock: a last save may hold the script here, and then end the call."""
         self._issued.wait()
-        with self._lock:
-            if self._running:
-                library, issued = self._running
-                try:
-                    if is_checked_later and library.is_on_stream and library.can_abort:
-                        self._hold_stream(issued)
-                    else:
-                        self._hold_host(library, issued)
-                except Exception as error:
+        if running := self._running:
+            library, issued = running
+            holds_stream = is_checked_later and library.is_on_stream and library.can_abort
+            try:
+                if not library.is_on_stream:
+                    issued.work.await_end(self._stop_if_over)
+                elif not holds_stream:
+                    self._communicator.poll(issued.work.is_completed)
+                self._succeed(holds_stream)
+            except Exception as error:
+                if library.is_on_stream:  # Until then its kernel may write to the tensors.
+                    self._communicator.stop_for(error)
+                with self._lock:
                     # Its frames would keep the tensors and the library until a garbage collection.
-                    self._error = error.with_traceback(None)
-                    if library.is_on_stream:  # Until then its kernel may write to the tensors.
-                        self._communicator.stop_for(error)
-                else:
-                    self._communicator.note_end(self)
-                self._running = None
+                    error.with_traceback(None)
+                    if self._running:
+                        self._error, self._running = error, None
         return self._error is None
 
-    def _hold_stream(self, issued: Issued) -> None:
+    def _stop_if_over(self) -> None:
         if self._communicator.is_over():
-            raise ConnectionError("the communicator was aborted")
-        issued.work.wait()
-        issued.hand_over()
-        self._communicator.check_later(self._terms.ticket)
+            self._communicator.stop()
 
-    def _hold_host(self, library: Library, issued: Issued) -> None:
-        if library.is_on_stream:
-            self._communicator.poll(issued.work.is_completed)
-            issued.work.wait()
-        elif self._call.is_message:  # A collective has its time-out among its options.
-            issued.work.wait(self._communicator.members.timeout)
-        else:
-            self._await_collective(library, issued.work)
-        if issued.hand_over() and self._device:
-            _devices.finish_stream(self._device)
-
-    def _await_collective(self, library: Library, work: dist.Work) -> None:
-        """Gloo may miss that its sockets were closed. Such a call sleeps until its time-out, and
-        gets nothing more to write."""
-        is_stopped = False
-        while not _ends_within(work, _GRACE if is_stopped else _LOOK_EVERY):
-            if is_stopped:
-                # It is never freed, since that would wait for the call too.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    def _succeed(self, holds_stream: bool) -> None:
+        with self._lock:
+            if not self._running:
+                return
+            library, issued = self._running
+            if holds_stream and self._communicator.is_over():
                 raise ConnectionError("the communicator was aborted")
-            if is_stopped := self._communicator.is_over():
-                self._communicator.stop()
-
-
-def _ends_within(work: dist.Work, time: timedelta) -> bool:
-    """Not every work of Gloo's knows whether it has completed, so only the error's text tells."""
-    try:
-        work.wait(time)
-    except RuntimeError as error:
-        if not str(error).startswith("Operation timed out!"):
-            raise
-        return False
-    return True
+            if library.is_on_stream:
+                issued.work.wait()
+            has_copied = issued.hand_over()
+            if holds_stream:
+                self._communicator.check_later(self._terms.ticket)
+            elif has_copied and self._device:
+                _devices.finish_stream(self._device)
+            self._communicator.note_end(self)
+            self._running = None

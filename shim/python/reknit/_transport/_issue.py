@@ -14,7 +14,8 @@ from reknit import _torch
 from reknit._basics import _memory
 from reknit._basics._call import Call
 
-from ._libraries import Library
+from ._gloo_work import GlooWork
+from ._libraries import Gloo, Library
 
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 
@@ -23,11 +24,16 @@ class _Flat:
     """Tensors end to end. Where they lie so already, and on the device, nothing is copied."""
 
     def __init__(
-        self, tensors: list[Tensor], device: torch.device, dtype: torch.dtype, load: bool
+        self,
+        tensors: list[Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        load: bool,
+        must_copy: bool = False,
     ) -> None:
         self._tensors = [tensor.detach() for tensor in tensors]
         self.sizes = [tensor.nbytes // dtype.itemsize for tensor in tensors]
-        in_place = _memory.joined(self._tensors)
+        in_place = None if must_copy else _memory.joined(self._tensors)
         self.is_copy = in_place is None or in_place.device != device
         if in_place is None or self.is_copy:
             self.whole = torch.empty(sum(self.sizes), dtype=dtype, device=device)
@@ -58,7 +64,9 @@ def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
     backend, kind, is_gloo = library.backend, call.kind, not library.is_on_stream
     dtype = call.outputs[0].dtype if kind in _REDUCTIONS else torch.uint8
     source = _Flat(call.inputs, library.device, dtype, load=True)
-    target = _Flat(call.outputs, library.device, dtype, load=not call.inputs)
+    # A call that was left behind may start much later, and first copy its own input to its output.
+    must_copy = is_gloo and bool(call.inputs)
+    target = _Flat(call.outputs, library.device, dtype, load=not call.inputs, must_copy=must_copy)
     # Not every release of Gloo takes a mean, or adds truth values as `or` does.
     is_mean = is_gloo and call.op == "AVG"
     op = "SUM" if is_mean else "MAX" if (dtype, call.op) == (torch.bool, "SUM") else call.op
@@ -109,4 +117,6 @@ def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
         target.unload()
         return target.is_copy
 
+    if isinstance(library, Gloo):
+        work = GlooWork(library, work, call, timeout)
     return Issued(work, hand_over)

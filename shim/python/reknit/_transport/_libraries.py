@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 import time
@@ -78,6 +79,7 @@ class Gloo(Library):
         device = dist.ProcessGroupGloo.create_device("" if interface else place.host, interface)
         options = _torch.groups.gloo_options(device, CONNECT_TIMEOUT)
         self.backend = dist.ProcessGroupGloo(place.store, self.rank, self.size, options)
+        self.closed_at = math.inf
 
     @staticmethod
     def device_key(device: torch.device) -> None:
@@ -95,6 +97,7 @@ class Gloo(Library):
                         [torch.empty(1, device="cpu")], peer, _UNUSED_TAG
                     )
                     never_sent.wait(timedelta(milliseconds=1))
+        self.closed_at = min(self.closed_at, time.monotonic())
 
 
 class Nccl(Library):
