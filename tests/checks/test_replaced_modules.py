@@ -191,6 +191,17 @@ def test_one_that_a_new_worker_cannot_make_is_an_error(code):
     assert donor.behaviour() == after
 
 
+def test_large_modules_that_differ_only_at_their_ends_are_told_apart():
+    workers = Worker(0), Worker(1)
+    for worker, last in zip(workers, ("nn.Tanh()", "nn.Sigmoid()"), strict=True):
+        change(worker, f"layers[1] = nn.Sequential(*[nn.ReLU() for _ in range(40)], {last})")
+        worker.model.layers[1].register_forward_hook(lambda *_: None)
+    one, other = (worker.state.replaced_modules.changes() for worker in workers)
+    assert one != other and len(one["the module model.layers.1"]) <= 200
+    with pytest.raises(reknit.UsageError, match="a new worker cannot make"):
+        workers[1].load(workers[0].export())
+
+
 def replacing(change="layers[1] = torch.nn.Tanh()", kills=(), steps=8, folder=None):
     """The module changes after it was used in step 2, which a fault may bring again."""
     return job(f"""

@@ -85,7 +85,7 @@ def _note_no_job() -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_backward(roots: Any) -> None:
     if given:
-        given._rounds.look_at_gradients(is_before_backward=True)
+        given._rounds.before_pass(is_backward=True)
     if _active and not _active.committed:
         _active._rounds.check()
         _active._losses.note(_active._shard._index if _active._shard else None, roots)
@@ -244,7 +244,7 @@ class Step:
             self._drop_if_stale()
             self._rounds.constraints.hold_back_if_too_few()
             self._rounds.state.gradients.look(is_before_backward=use == 0)
-            self._rounds.look_at_gradients(is_before_backward=False)
+            self._rounds.before_pass(is_backward=False)
             self._rounds.share_buffers(is_before_forward=True)
         self._rounds.enter_shards(self._even)
         with (

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from reknit._native import UsageError
+from reknit._native import UsageError, checksum
 from reknit._torch.tensors import own_children
 
 from ._module_recipes import Recipes
@@ -102,9 +102,10 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
 
 
 def text_of(module: nn.Module | None) -> str:
-    """With those inside it, as far as a line of a message goes."""
+    """With those inside it. A checksum stands for what is too long for a message."""
     parts = (
         f"{type(part).__name__}({', '.join(f'{name}={it}' for name, it in _floats(part))})"
         for part in (() if module is None else module.modules())
     )
-    return textwrap.shorten(", ".join(parts) or "nothing", 200)
+    text = ", ".join(parts) or "nothing"
+    return textwrap.shorten(text, 200, placeholder=f" ... (#{checksum(text.encode(), []):x})")

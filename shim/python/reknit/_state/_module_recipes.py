@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -33,6 +34,7 @@ class Recipes:
         self._their_parameters = set(map(id, parameters_in(self._known.values()))) - {id(None)}
         # By the ids of the tensors that were sent.
         self._made: dict[int, nn.Parameter] = {}
+        self._class_named = functools.cache(_class_named)
 
     def knows(self, module: nn.Module | None) -> bool:
         return any(module is it for it in self._known.values())
@@ -44,7 +46,7 @@ class Recipes:
         sent = {name: it for name, it in attributes.items() if _can_send(it)}
         rest = attributes.keys() - sent
         kind, like = type(module), None
-        if rest or _class_named(_name(kind)) is None:
+        if rest or self._class_named(_name(kind)) is None:
             alike = (it for it in self._known.items() if type(it[1]) is kind)
             needed = rest - _made_by_each_copy(module)
             like = next((n for n, it in alike if _Likeness(module, it).holds_for(needed)), None)
@@ -87,7 +89,7 @@ class Recipes:
             values = (it for part in like.modules() for it in vars(part).values())
             results = (it for it in values if isinstance(it, Tensor) and not it.is_leaf)
             return copy.deepcopy(like, {id(it): it.detach().clone() for it in results})
-        if recipe["like"] or (kind := _class_named(recipe["class"])) is None:
+        if recipe["like"] or (kind := self._class_named(recipe["class"])) is None:
             return None
         module = object.__new__(kind)
         nn.Module.__init__(module)

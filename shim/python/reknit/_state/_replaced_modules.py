@@ -31,9 +31,9 @@ class ReplacedModules:
         self._paths = {id(it): path for path, it in reversed(_by_path(models).items())}
         self._first = self.models.structure()
 
-    def newcomers(self) -> list[nn.Module]:
-        """Those that have come into the models."""
-        if (present := self.models.structure()) is self._first:
+    def newcomers(self, present: Structure) -> list[nn.Module]:
+        """Those that have come into the models since set-up."""
+        if present is self._first:
             return []
         return [node.module for key, node in present.items() if key not in self._first]
 
@@ -59,14 +59,17 @@ class ReplacedModules:
 
     def obstacle(self) -> str | None:
         """Why a new worker could not load this state, if it could not."""
-        return next(iter(self._describe()[1]), None) if self.newcomers() else None
+        has_newcomers = self.newcomers(self.models.structure())
+        return next(iter(self._describe()[1]), None) if has_newcomers else None
 
     def _describe(self) -> tuple[dict[str, Any], list[str]]:
-        changed = {key: node for key, node in self._first.items() if node.has_changed()}
+        present = self.models.structure()
+        nodes = self._first.items() if present is not self._first else ()
+        changed = {key: node for key, node in nodes if node.has_changed()}
         if not changed:
             return {}, []
         names = {id(module): name for name, module in self._known.items()} | self._paths
-        keys = (self._first.keys() ^ self.models.structure().keys()) & names.keys()
+        keys = (self._first.keys() ^ present.keys()) & names.keys()
         moved = {name: self._known[name] for name in sorted(names[key] for key in keys)}
         writer = Writer(self._known, names)
         parents = {names[key]: node.module for key, node in changed.items()}
@@ -88,6 +91,8 @@ class ReplacedModules:
         for key, node in self._first.items():
             if self._paths[key] not in parents:
                 node.put_back()
+        if not parents:
+            return
         reader = Reader(self._known)
         for name, described in parents.items():
             if (parent := self._known.get(name)) is None:

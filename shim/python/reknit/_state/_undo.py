@@ -224,7 +224,7 @@ class UndoPoint:
         self._state = state
         state.reshard()
         self._structure = state.replaced_modules.models.structure()
-        newcomers = state.replaced_modules.newcomers()
+        newcomers = state.replaced_modules.newcomers(self._structure)
         self._modules = state.modules + newcomers
         self._training = list(map(operator.attrgetter("training"), self._modules))
         settings = state.module_settings, ModuleSettings(newcomers)

@@ -218,9 +218,9 @@ class ResilientRounds(Rounds):
     def leave_block(self) -> None:
         self._session.rules.check_later("none")
 
-    def look_at_gradients(self, is_before_backward: bool) -> None:
+    def before_pass(self, is_backward: bool) -> None:
         for kept in filter(None, (self._at_edge, self._at_run)):
-            kept.look_at_gradients(is_before_backward)
+            kept.look_at_gradients(is_backward)
         if self._undone and self._at_edge:
             # A step may change something only for its passes, and put it back before the vote.
             self._undone -= self._at_edge.changed_settings()

@@ -124,8 +124,8 @@ class Rounds:
     def leave_block(self) -> None:
         """At the end of that block, or of the function of a ``job.run``, however it has ended."""
 
-    def look_at_gradients(self, is_before_backward: bool) -> None:
-        """The script may have cleared those of the last step by now."""
+    def before_pass(self, is_backward: bool) -> None:
+        """By now the script may have cleared the last step's gradients, or changed a setting."""
 
     @property
     def may_have_garbage(self) -> bool:
