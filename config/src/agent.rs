@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command};
 use reknit_protocol::{Overrides, Rendezvous};
 
 use crate::layers::Layers;
@@ -46,6 +46,12 @@ pub fn agent_command() -> Command {
         )
         .args_override_self(true)
         .arg(config_flag())
+        .arg(
+            Arg::new("validate")
+                .long("validate")
+                .action(ArgAction::SetTrue)
+                .help("Only say what is wrong with these settings, and start nothing"),
+        )
         .args(settings.map(|setting| setting.flag()))
 }
 

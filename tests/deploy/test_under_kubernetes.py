@@ -178,7 +178,7 @@ def test_the_job_trains_through_each_fault_saves_when_suspended_and_completes(ma
     follower, leader = sorted(
         statuses, key=lambda pod: statuses[pod]["node"] == statuses[pod]["leader"]
     )
-    agent = cluster.get(f"pod {leader}")["status"]["initContainerStatuses"][0]["containerID"]
+    agent = cluster.get(f"pod {leader}")["status"]["initContainerStatuses"][-1]["containerID"]
     crash = f"ctr --namespace k8s.io tasks kill --signal SIGKILL {agent.split('//')[1]}"
     assert recovers(follower, lambda: node(crash)) == pids_after
     assert cluster.status(leader)["leader"] == statuses[follower]["node"]
@@ -249,6 +249,26 @@ def test_a_job_that_cannot_succeed_fails(machines, cluster, script, codes):
     cluster.helm("install", "bad", on_the_volume(script) | {"retriesPerIndex": 1})
     cluster.ends_as("bad", "Failed")
     assert set(cluster.exit_codes("bad")) == codes
+
+
+def test_a_wrong_value_fails_a_new_job_but_not_one_that_is_running(machines, cluster):
+    (machines.shared / "waits.py").write_text("import signal\nsignal.pause()")
+    right, wrong = (on_the_volume("waits.py", node_timeout=it) for it in ("10s", "soon"))
+    cluster.helm("install", "new", wrong)
+    cluster.ends_as("new", "Failed")
+    assert "node_timeout" in cluster.kubectl("logs job/new -c settings")
+
+    cluster.helm("install", "old", right | {"spares": 1})
+    all_ready = "kubectl wait job/old --for jsonpath={.status.ready}=3"
+    cluster.machine.until(all_ready)
+    cluster.helm("upgrade", "old", wrong | {"spares": 1})
+    leaver, *stayers = cluster.names("old")
+    cluster.kubectl(f"delete pod {leaver}")
+    newest = "-l job-name=old,batch.kubernetes.io/job-completion-index=3"
+    cluster.machine.until(f"kubectl logs {newest} -c agent | grep -q node_timeout")
+    cluster.helm("upgrade", "old", right | {"spares": 1})
+    cluster.machine.until(all_ready)
+    assert set(stayers) < set(cluster.names("old"))
 
 
 def test_the_image_can_compile(machines, cluster):

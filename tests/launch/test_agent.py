@@ -49,6 +49,9 @@ def test_a_runner_waits_for_its_agent_and_takes_its_policy(launch, agent):
         "another agent listens there"
         in launch.command(REKNIT, "agent", "--config", agent.config).finish(2).stderr
     )
+    validate = [REKNIT, "agent", "--config", agent.config, "--validate"]
+    launch.command(*validate).finish()
+    assert "--node-timeout" in launch.command(*validate, "--node-timeout=soon").finish(2).stderr
     kill(run.pid(0))
     run.said("up 1", 2)
     run.process.send_signal(signal.SIGINT)

@@ -73,6 +73,7 @@ def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, ku
         assert kubectl("auth", "can-i", *beyond.split(), account, check=False) == "no"
 
     first, second = (kubernetes.schedule(at, f"n{at}").start(work) for at in (0, 1))
+    assert not first.containers["settings"].finish().stderr
     for pod in (first, second):
         agent = pod.containers["agent"]
         agent.until(lambda agent=agent: "cannot be watched" in agent.stderr, "a refused token")
@@ -80,7 +81,7 @@ def test_the_charts_pods_train_through_a_kill_a_deletion_and_a_reboot(launch, ku
     trainer = first.containers["trainer"]
     trainer.until(trainer.printed, "a step")
     for kind in ("startupProbe", "livenessProbe", "readinessProbe"):
-        sidecar = first.pod["spec"]["initContainers"][0]
+        sidecar = first.pod["spec"]["initContainers"][-1]
         address = f"{first.address}:{sidecar['ports'][0]['containerPort']}"
         code = f"import http.client as h; c = h.HTTPConnection('{address}'); "
         code += (

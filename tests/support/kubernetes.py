@@ -122,9 +122,8 @@ class Pod:
         api = {"KUBERNETES_SERVICE_HOST": kubernetes.address, "KUBERNETES_SERVICE_PORT": str(PORT)}
         for container in spec.get("initContainers", []) + spec["containers"]:
             env = api | {it["name"]: self.value(it) for it in container.get("env", [])}
-            command = re.sub(
-                r"\$\((\w+)\)", lambda it, env=env: env[it[1]], "\0".join(container["command"])
-            )
+            words = "\0".join(container["command"] + container.get("args", []))
+            command = re.sub(r"\$\((\w+)\)", lambda it, env=env: env[it[1]], words)
             # What it writes to these two stays in its own mount namespace.
             lines = ["mount -t tmpfs none /run"]
             for top in ("/etc", "/var/lib"):
@@ -139,7 +138,7 @@ class Pod:
                     f"mkdir -p {mount['mountPath']}",
                     f"mount --bind {folder} {mount['mountPath']}",
                 ]
-            script = "\n".join([*lines, f'exec {BIN}/"$@"'])
+            script = "\n".join([*lines, f'PATH={BIN}:$PATH exec "$@"'])
             self.containers[container["name"]] = kubernetes.launch.command(
                 *kubernetes.network.inside(self.place),
                 *(

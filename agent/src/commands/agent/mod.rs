@@ -16,8 +16,8 @@ use reknit_events::EventLog;
 use reknit_network::link;
 use reknit_node::agent::{self, Defaults, Host};
 use reknit_node::exporters::Exporters;
-use reknit_node::health::Health;
 use reknit_node::health::cgroup::OomWatcher;
+use reknit_node::health::{self, Health};
 use reknit_node::systemd::Manager;
 use reknit_protocol::{Event, FromAgent, Outcome, Overrides, Register, ToAgent, Tunnel};
 use tokio::net::UnixStream;
@@ -30,6 +30,9 @@ use self::socket::Socket;
 
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let config = AgentConfig::load(flags, &super::variable)?;
+    if flags.get_flag("validate") {
+        return health::check_probes(&config.node.health.probes).map(|()| 0);
+    }
     super::block_on(serve(config, flags))
 }
 

@@ -46,3 +46,8 @@ securityContext:
 {{- end }}
 {{- toJson $resources }}
 {{- end }}
+
+{{- define "reknit.retries" -}}
+- name: POD_RETRIES
+  valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"}}
+{{- end }}

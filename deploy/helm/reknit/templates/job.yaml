@@ -30,6 +30,8 @@ spec:
       # Bad input, or a failure of the whole job with no retry left. See --pod-retries.
       - action: FailJob
         onExitCodes: {containerName: trainer, operator: In, values: [2]}
+      - action: FailJob
+        onExitCodes: {containerName: settings, operator: In, values: [2]}
   template:
     metadata:
       labels:
@@ -61,53 +63,25 @@ spec:
             nodeSelectorTerms:
               - matchExpressions: [{key: reknit/needs-reboot, operator: DoesNotExist}]
       initContainers:
+        # A sidecar with bad settings would only be started again and again. A pod that replaces
+        # another is left to that, since the job trains on and an upgrade can mend them.
+        - name: settings
+          command:
+            - sh
+            - -c
+            - '[ "$JOB_COMPLETION_INDEX" -ge {{ $pods }} ] || [ "$POD_RETRIES" -gt 0 ] || exec reknit "$@" --validate'
+            - sh
+          {{- include "reknit.agent" . | nindent 10 }}
         - name: agent
           restartPolicy: Always
-          {{- include "reknit.container" (list . list) | nindent 10 }}
-          command:
-            - reknit
-            - agent
-            - --config=/etc/reknit/job.yaml
-            - --socket=/run/reknit/agent.sock
-            - --state-dir=/run/reknit/state
-            - "--http=[$(POD_IP)]:{{ .Values.agent.port }}"
-            - --kubernetes
-            - --no-runner
-            - --once
-            {{- if not .Values.existingSecret }}
-            - --kubernetes-secret={{ .Release.Name }}
-            {{- end }}
-            {{- if .Values.reboot }}
-            - --reboot-kubernetes
-            {{- end }}
-          env:
-            {{- range $name, $field := dict "POD_NAME" "metadata.name" "POD_NAMESPACE" "metadata.namespace" "POD_UID" "metadata.uid" "POD_IP" "status.podIP" "NODE_NAME" "spec.nodeName" }}
-            - {name: {{ $name }}, valueFrom: {fieldRef: {fieldPath: {{ $field }}}}}
-            {{- end }}
-            {{- with .Values.existingSecret }}
-            - {name: REKNIT_SECRET, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: secret}}}
-            {{- end }}
-            # An image for CUDA may ask for every GPU of the machine, also those of other tenants.
-            {{- if not (contains "NVIDIA_VISIBLE_DEVICES" (toJson .Values.agent.env)) }}
-            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-            {{- end }}
-            {{- range .Values.agent.env }}
-            - {{ toJson . }}
-            {{- end }}
+          command: [reknit]
+          {{- include "reknit.agent" . | nindent 10 }}
           ports:
             - {name: http, containerPort: {{ .Values.agent.port }}}
           # The trainer starts once this has passed, so it must not ask for a job.
           startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 1, failureThreshold: 120}
           livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5}
-          resources: {{ toJson .Values.agent.resources }}
-          volumeMounts:
-            - {name: shared, mountPath: /run/reknit}
-            - {name: config, mountPath: /etc/reknit, readOnly: true}
-            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
-            {{- range .Values.agent.volumeMounts }}
-            - {{ toJson . }}
-            {{- end }}
       containers:
         - name: trainer
           {{- include "reknit.container" (list . .Values.trainer.capabilities) | nindent 10 }}
@@ -118,8 +92,7 @@ spec:
             - --agent=/run/reknit/agent.sock
             - --pod-retries=$(POD_RETRIES)/{{ .Values.retriesPerIndex }}
           env:
-            - name: POD_RETRIES
-              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"}}
+            {{- include "reknit.retries" . | nindent 12 }}
             {{- range .Values.trainer.env }}
             - {{ toJson . }}
             {{- end }}
