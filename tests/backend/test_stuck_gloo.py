@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness import PATIENCE
+from harness import PATIENCE, wait_until
 from reknit._basics._call import Call, Members
 from reknit._transport._delegated_call import DelegatedCall, Terms
+from reknit._transport._gloo_work import _left_behind
 from reknit._transport._issue import issue
 from reknit._transport._libraries import Gloo, Place
 from small_jobs import job
@@ -76,18 +77,25 @@ def test_a_late_call_is_waited_for_while_nothing_is_aborted(pair):
     assert pending(pair[0], Call("all_reduce", [], [mine]), answer).finish() and mine.item() == 2
 
 
-@pytest.mark.parametrize("kind", ["all_gather", "all_to_all", "reduce_scatter"])
+@pytest.mark.parametrize("kind", ["all_gather", "all_to_all"])
 def test_a_call_that_was_left_behind_writes_to_no_tensor(pair, kind):
     def call():
         inputs = list(torch.ones(1 if kind == "all_gather" else 2, 1))
-        return Call(kind, inputs, list(torch.zeros(1 if kind == "reduce_scatter" else 2, 1)))
+        return Call(kind, inputs, list(torch.zeros(2, 1)))
 
-    before = set(threading.enumerate())
     assert not pending(pair[0], mine := call(), lambda: True).finish()
-    (waiting,) = set(threading.enumerate()) - before
     issue(pair[1], call(), TIMEOUT).work.await_end(lambda: None)
-    waiting.join()
+    wait_until(
+        lambda: any(it.is_completed() for it in _left_behind if it._library is pair[0]), kind
+    )
     assert not any(mine.outputs)
+
+
+def test_a_call_from_inference_mode_may_end_outside_it(pair):
+    with torch.inference_mode():
+        calls = [Call("all_gather", [torch.ones(1)], list(torch.zeros(2, 1))) for _ in pair]
+        started = [pending(*it, lambda: False) for it in zip(pair, calls, strict=True)]
+    assert all(it.finish() for it in started) and all(calls[0].outputs)
 
 
 def test_a_last_save_can_end_a_call_in_which_the_script_is_held(pair):

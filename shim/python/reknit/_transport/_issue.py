@@ -14,7 +14,7 @@ from reknit import _torch
 from reknit._basics import _memory
 from reknit._basics._call import Call
 
-from ._gloo_work import GlooWork
+from ._gloo_work import gloo_work
 from ._libraries import Gloo, Library
 
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
@@ -65,7 +65,7 @@ def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
     dtype = call.outputs[0].dtype if kind in _REDUCTIONS else torch.uint8
     source = _Flat(call.inputs, library.device, dtype, load=True)
     # A call that was left behind may start much later, and first copy its own input to its output.
-    must_copy = is_gloo and bool(call.inputs)
+    must_copy = is_gloo and bool(call.inputs) and kind not in _REDUCTIONS
     target = _Flat(call.outputs, library.device, dtype, load=not call.inputs, must_copy=must_copy)
     # Not every release of Gloo takes a mean, or adds truth values as `or` does.
     is_mean = is_gloo and call.op == "AVG"
@@ -109,6 +109,8 @@ def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
     else:
         work = backend.recv([result], 0, call.tag)
 
+    # The call may have begun in that mode, and its tensors can then be written in no other.
+    @torch.inference_mode()
     def hand_over(_held: _Flat = source) -> bool:
         if is_mean:
             result.div_(library.size, rounding_mode=None if dtype.is_floating_point else "trunc")
@@ -118,5 +120,5 @@ def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
         return target.is_copy
 
     if isinstance(library, Gloo):
-        work = GlooWork(library, work, call, timeout)
+        work = gloo_work(library, work, call, timeout)
     return Issued(work, hand_over)
