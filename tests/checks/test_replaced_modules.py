@@ -104,6 +104,22 @@ def test_a_module_that_has_come_in_brings_its_own_changes():
     assert joiner.behaviour() == donor.behaviour()
 
 
+def test_a_move_to_the_next_parent_is_undone_and_sent():
+    parts = ({"frozen": "a", "active": "bc"}.items() for _ in range(2))
+    donor, joiner = models = [
+        nn.ModuleDict({key: nn.ModuleDict({n: nn.Tanh() for n in it}) for key, it in each})
+        for each in parts
+    ]
+    states = [State({"model": model}) for model in models]
+    for state in states:
+        state.survey()
+    edge = UndoPoint(states[0], whole=False)
+    donor.frozen["b"] = donor.active.pop("b")
+    states[1].load(*states[0].export())
+    edge.restore()
+    assert (list(donor.frozen), list(joiner.frozen)) == (["a"], ["a", "b"])
+
+
 def test_a_copy_must_not_stand_in_for_a_reference_to_another_module():
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1), Apply(None))
     model[2].function = model[0].forward

@@ -132,16 +132,20 @@ class ModuleTree:
         self._modules: list[nn.Module] = []
         self._parents: list[nn.Module] = []
         self._children: list[Any] = []
-        self._names: list[str] = []
+        self._places: tuple[list[str], list[int]] = [], []
         self._empty_dicts: list[Any] = []
 
     def below(self, root: nn.Module) -> list[nn.Module]:
         """Those of ``root.modules()``, level by level."""
         is_same = are_same([root, *_held(self._parents, "_modules")], self._children)
-        is_same = is_same and _held(self._parents, "_modules", "keys") == self._names
-        if not is_same or any(self._empty_dicts):
+        if not is_same or self._places != self._present_places() or any(self._empty_dicts):
             self._walk(root)
         return self._modules
+
+    def _present_places(self) -> tuple[list[str], list[int]]:
+        """The children's names, and how many each parent has."""
+        counts = map(len, map(operator.attrgetter("_modules"), self._parents))
+        return _held(self._parents, "_modules", "keys"), list(counts)
 
     def _walk(self, root: nn.Module) -> None:
         found, level = {id(root): root}, [root]
@@ -155,7 +159,7 @@ class ModuleTree:
         lists = nn.ModuleList, nn.Sequential
         self._parents = [it for it in self._modules if it._modules or isinstance(it, lists)]
         self._children = [root, *_held(self._parents, "_modules")]
-        self._names = _held(self._parents, "_modules", "keys")
+        self._places = self._present_places()
         self._empty_dicts = [it._modules for it in self._modules if not it._modules]
 
 
