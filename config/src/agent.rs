@@ -50,7 +50,7 @@ pub fn agent_command() -> Command {
             Arg::new("validate")
                 .long("validate")
                 .action(ArgAction::SetTrue)
-                .help("Only say what is wrong with these settings, and start nothing"),
+                .help("Say what is wrong with these settings, and exit"),
         )
         .args(settings.map(|setting| setting.flag()))
 }

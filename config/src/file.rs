@@ -117,7 +117,8 @@ fn settings(tree: &Tree, top: &Spot<'_>) -> Result<File, Error> {
             ("rules", _) => file.rules = rules::read(value, &spot)?,
             ("probes", _) => file.probes = probes::read(value, &spot)?,
             ("args", _) => {
-                let problem = "`args` is a list with an item for each word, as in [--steps, 100]";
+                let problem =
+                    r#"`args` is a list with an item for each word, as in [--steps, "100"]"#;
                 file.args = arguments(value).ok_or_else(|| spot.refuse(problem))?;
             }
             (_, Some(setting)) => {

@@ -256,7 +256,7 @@ def test_a_wrong_value_fails_a_new_job_but_not_one_that_is_running(machines, clu
     right, wrong = (on_the_volume("waits.py", node_timeout=it) for it in ("10s", "soon"))
     cluster.helm("install", "new", wrong)
     cluster.ends_as("new", "Failed")
-    assert "node_timeout" in cluster.kubectl("logs job/new -c settings")
+    assert "node_timeout" in cluster.kubectl("logs job/new --all-containers --ignore-errors")
 
     cluster.helm("install", "old", right | {"spares": 1})
     all_ready = "kubectl wait job/old --for jsonpath={.status.ready}=3"

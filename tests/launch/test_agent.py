@@ -51,7 +51,8 @@ def test_a_runner_waits_for_its_agent_and_takes_its_policy(launch, agent):
     )
     validate = [REKNIT, "agent", "--config", agent.config, "--validate"]
     launch.command(*validate).finish()
-    assert "--node-timeout" in launch.command(*validate, "--node-timeout=soon").finish(2).stderr
+    for flag, wrong in ("--node-timeout", "soon"), ("--kernel-log", "/missing"):
+        assert flag in launch.command(*validate, flag, wrong).finish(2).stderr
     kill(run.pid(0))
     run.said("up 1", 2)
     run.process.send_signal(signal.SIGINT)

@@ -135,6 +135,13 @@ def test_the_chart_passes_its_values_on_and_keeps_a_webhooks_url_in_a_secret():
     own = {"resources": {"limits": {"memory": "9Gi"}}, "capabilities": ["IPC_LOCK"]}
     assert trainer(trainer=own)["resources"] == own["resources"]
     assert trainer(trainer=own)["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    shm = {"volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}]}
+    own = objects(trainer=shm, volumes=[{"name": "shm", "emptyDir": {"sizeLimit": "1Gi"}}])
+    assert json.dumps(own["Job"]).count('"name": "shm"') == 2 and "/dev/shm" in str(trainer())
+    render("gpt", podSecurityContext={"runAsUser": 0, "runAsNonRoot": False})
+    for wrong in {"podSecurityContext": {"runAsUser": 0}}, {"trainer": {"resources": {"cpu": 1}}}:
+        with pytest.raises(subprocess.CalledProcessError):
+            render("gpt", **wrong)
     marks = {"labels": {"a": "1"}, "annotations": {"b": "2"}, "podAnnotations": {"c": "3"}}
     job = objects(runtimeClassName="nvidia", hostNetwork=True, **marks)["Job"]
     pod = job["spec"]["template"]

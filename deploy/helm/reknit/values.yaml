@@ -48,6 +48,7 @@ trainer:
   # As in [IPC_LOCK], for InfiniBand. Kubernetes grants them only to a container that runs as root.
   capabilities: []
   env: []
+  # /dev/shm is in memory, unless you mount something there.
   volumeMounts: []
 
 agent:

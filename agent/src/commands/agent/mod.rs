@@ -11,7 +11,7 @@ use std::rc::Rc;
 use clap::ArgMatches;
 use reknit_base::console::Console;
 use reknit_base::error::{Doing, Error, exit_code};
-use reknit_config::AgentConfig;
+use reknit_config::{AgentConfig, Http};
 use reknit_events::EventLog;
 use reknit_network::link;
 use reknit_node::agent::{self, Defaults, Host};
@@ -31,9 +31,21 @@ use self::socket::Socket;
 pub fn run(flags: &ArgMatches) -> Result<u8, Error> {
     let config = AgentConfig::load(flags, &super::variable)?;
     if flags.get_flag("validate") {
-        return health::check_probes(&config.node.health.probes).map(|()| 0);
+        return super::block_on(validate(config));
     }
     super::block_on(serve(config, flags))
+}
+
+/// The steps of `serve` that can refuse a setting, but for those that take an address.
+async fn validate(AgentConfig { mut node, events, .. }: AgentConfig) -> Result<u8, Error> {
+    let console = Console::start().doing("start a thread")?;
+    EventLog::open(events.as_ref(), "", &console)?;
+    health::check_probes(&std::mem::take(&mut node.health.probes))?;
+    Health::start(&node.health).await?;
+    (node.exporters.http, node.exporters.pod) = (Http::Off, None);
+    Exporters::start(&node.exporters, true, &console)?;
+    super::print("the agent's settings can be used\n");
+    Ok(0)
 }
 
 struct Daemon {

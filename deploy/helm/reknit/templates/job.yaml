@@ -1,6 +1,12 @@
 {{- $pods := add .Values.nodes .Values.spares }}
 {{- /* Kubernetes takes no more indexes than this. */}}
 {{- $replacements := min (mul 100 $pods) (sub 100000 $pods) }}
+{{- $addsShm := not (contains `"mountPath":"/dev/shm"` (toJson .Values.trainer.volumeMounts)) }}
+{{- with .Values.podSecurityContext }}
+{{- if and .runAsNonRoot (eq (toString .runAsUser) "0") }}
+{{- fail "with podSecurityContext.runAsUser 0, also set runAsNonRoot to false" }}
+{{- end }}
+{{- end }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -64,7 +70,7 @@ spec:
               - matchExpressions: [{key: reknit/needs-reboot, operator: DoesNotExist}]
       initContainers:
         # A sidecar with bad settings would only be started again and again. A pod that replaces
-        # another is left to that, since the job trains on and an upgrade can mend them.
+        # another is left to that, since the job may train on and an upgrade can mend them.
         - name: settings
           command:
             - sh
@@ -100,14 +106,18 @@ spec:
           volumeMounts:
             - {name: shared, mountPath: /run/reknit}
             - {name: config, mountPath: /etc/reknit, readOnly: true}
+            {{- if $addsShm }}
             # For NCCL and for loader processes. reknit's own memory is not there.
             - {name: shm, mountPath: /dev/shm}
+            {{- end }}
             {{- range .Values.trainer.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
       volumes:
         - {name: shared, emptyDir: {}}
+        {{- if $addsShm }}
         - {name: shm, emptyDir: {medium: Memory}}
+        {{- end }}
         - {name: config, secret: {secretName: {{ .Release.Name }}-config}}
         - name: token
           projected:
