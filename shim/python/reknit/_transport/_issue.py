@@ -109,8 +109,6 @@ def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
     else:
         work = backend.recv([result], 0, call.tag)
 
-    # The call may have begun in that mode, and its tensors can then be written in no other.
-    @torch.inference_mode()
     def hand_over(_held: _Flat = source) -> bool:
         if is_mean:
             result.div_(library.size, rounding_mode=None if dtype.is_floating_point else "trunc")
@@ -121,4 +119,7 @@ def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
 
     if isinstance(library, Gloo):
         work = gloo_work(library, work, call, timeout)
+    # The call may end outside that mode, where such a tensor cannot be written.
+    if any(tensor.is_inference() for tensor in (result, *call.outputs)):
+        return Issued(work, torch.inference_mode()(hand_over))
     return Issued(work, hand_over)
