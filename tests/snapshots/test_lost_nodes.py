@@ -93,7 +93,8 @@ def test_the_loss_of_a_node_and_of_its_copies_holder_falls_back_to_the_disk(laun
 
 def test_if_no_node_comes_the_copies_become_a_checkpoint_for_a_smaller_job(launch):
     job = sharded(launch, "2:3", "--join-timeout 5s", folder="saved", shards=6, dropout=0)
-    for name in "abc":
+    job.start_in_order("c")
+    for name in "ab":
         job.start(name)
     wait_until(lambda: len(commits(job)) > 3 * 70, "a second copy", every=0.1)
     power_off(job["c"])

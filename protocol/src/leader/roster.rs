@@ -207,9 +207,9 @@ impl Roster {
     }
 
     /// Takes the blocks of an earlier leader. Each is kept until its node is seated.
-    pub(super) fn inherit(&mut self, blocks: Vec<Block>, deadline: Time) {
-        let held = blocks.iter().enumerate().filter(|(_, block)| block.node.is_some());
-        self.kept = held.map(|(at, _)| (at, deadline)).collect();
+    pub(super) fn inherit(&mut self, blocks: Vec<Block>, deadline: impl Fn(&NodeId) -> Time) {
+        let keep = |(at, block): (usize, &Block)| Some((at, deadline(&block.node.as_ref()?.node)));
+        self.kept = blocks.iter().enumerate().filter_map(keep).collect();
         self.blocks = blocks;
     }
 

@@ -9,7 +9,7 @@ use super::rendezvous::Wait;
 use super::{Leader, LeaderConfig, LoopPhase, State};
 use crate::{
     Begin, Block, Cause, Event, Exit, FromAgent, Hello, Holder, Loss, News, NodeChange, NodeId,
-    NodeSnapshot, Notice, Order, Plan, Policy, RunId, Seat, Time, WorkerId,
+    NodeSnapshot, Notice, Order, Plan, Policy, RunId, Seat, Time, Timeouts, WorkerId,
 };
 
 /// The wait for the nodes that the newest plan names.
@@ -163,8 +163,13 @@ impl<P: Policy> Leader<P> {
         if entered || plan.begin != Begin::Afresh {
             self.attempt.loop_state.reach(LoopPhase::Open);
         }
-        let wait = self.config.timeouts.join.max(self.config.timeouts.reboot);
-        self.roster.inherit(plan.blocks.clone(), self.now + wait);
+        // A node is told to reboot only once a plan does without it.
+        let can_reboot = self.arrivals.values().any(|arrival| arrival.profile.can_reboot);
+        let needed: BTreeSet<_> = self.attempt.members.needed().map(|it| &it.node).collect();
+        let Timeouts { join, reboot, .. } = self.config.timeouts;
+        self.roster.inherit(plan.blocks.clone(), |node| {
+            self.now + if can_reboot && !needed.contains(node) { join.max(reboot) } else { join }
+        });
         for holder in self.attempt.members.needed().cloned().collect::<Vec<_>>() {
             let is_joiner = self.attempt.members.is_entering(holder.seat);
             // The release has cancelled the joiners.

@@ -18,8 +18,8 @@ use crate::world::World;
 
 /// The job trains for this long before each action, and after the last event.
 const QUIET: Duration = Duration::from_secs(3);
-/// The longest that an event may take.
-const PATIENCE: Duration = Duration::from_secs(900);
+/// The longest that an event may take: more than the wait for a lost node, and less than a reboot.
+const PATIENCE: Duration = Duration::from_secs(700);
 
 /// Gives the text back, with the events that did follow each action under this seed.
 pub fn play(text: &str, seed: u64) -> String {
