@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from reknit._native import UsageError, checksum
+from reknit._native import UsageError
 from reknit._torch.tensors import own_children
 
+from . import _fingerprint
 from ._module_recipes import Recipes
 from ._structure import Children, put_children
 
@@ -108,4 +109,4 @@ def text_of(module: nn.Module | None) -> str:
         for part in (() if module is None else module.modules())
     )
     text = ", ".join(parts) or "nothing"
-    return textwrap.shorten(text, 200, placeholder=f" ... (#{checksum(text.encode(), []):x})")
+    return textwrap.shorten(text, 200, placeholder=f" ... (#{_fingerprint.of_values(text):x})")

@@ -50,8 +50,7 @@ class ReplacedModules:
 
     def changed_since(self, structure: Structure) -> set[str]:
         """For people, the modules that have other children."""
-        nodes = structure.items() if structure is not self.models.structure() else ()
-        paths = (self._paths.get(key, "a new one") for key, node in nodes if node.has_changed())
+        paths = (self._paths.get(key, "a new one") for key in self.models.changed(structure))
         return {f"the modules in {path}" for path in paths}
 
     def state_dict(self) -> dict[str, Any]:
@@ -63,13 +62,10 @@ class ReplacedModules:
         return next(iter(self._describe()[1]), None) if has_newcomers else None
 
     def _describe(self) -> tuple[dict[str, Any], list[str]]:
-        present = self.models.structure()
-        nodes = self._first.items() if present is not self._first else ()
-        changed = {key: node for key, node in nodes if node.has_changed()}
-        if not changed:
+        if not (changed := self.models.changed(self._first)):
             return {}, []
         names = {id(module): name for name, module in self._known.items()} | self._paths
-        keys = (self._first.keys() ^ present.keys()) & names.keys()
+        keys = (self._first.keys() ^ self.models.structure().keys()) & names.keys()
         moved = {name: self._known[name] for name in sorted(names[key] for key in keys)}
         writer = Writer(self._known, names)
         parents = {names[key]: node.module for key, node in changed.items()}

@@ -57,10 +57,15 @@ class Models:
             self._structure = {id(module): Node(module) for found in walked for module in found}
         return self._structure
 
+    def changed(self, structure: Structure) -> Structure:
+        """The nodes of an earlier structure whose modules now have other children."""
+        if structure is self.structure():
+            return {}
+        return {key: node for key, node in structure.items() if node.has_changed()}
+
     def put_back(self, structure: Structure) -> None:
-        if structure is not self.structure():
-            for node in structure.values():
-                node.put_back()
+        for node in self.changed(structure).values():
+            node.put_back()
 
 
 def _has(parent: nn.Module, children: Children) -> bool:

@@ -21,7 +21,7 @@ _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 
 
 class _Flat:
-    """Tensors end to end. Where they lie so already, and on the device, nothing is copied."""
+    """Tensors end to end. Where they lie so on the device already, only `must_copy` copies."""
 
     def __init__(
         self,
