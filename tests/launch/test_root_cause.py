@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -134,3 +135,26 @@ def test_stacks_are_merged_and_come_from_native_code_too(launch, flags):
     ]
     assert [stack["seats"] for stack in found["stacks"]] == [[2], [0, 1, 3]]
     assert "no job named other" in launch.command(REKNIT, "stacks", "--job=other").finish(1).stderr
+
+
+@pytest.mark.parametrize("end", ["os.kill(os.getpid(), signal.SIGKILL)", "os._exit(0)"])
+def test_what_a_worker_has_sent_is_not_overtaken_by_its_end(launch, end):
+    script = f"""
+        import os, signal, torch.distributed as dist, reknit
+        dist.init_process_group("reknit")
+        shelf = reknit._distributed._session.current().link.shelf()
+        os.kill(os.getppid(), signal.SIGSTOP)
+        for step in range(150):
+            shelf.report_going_back(step, step, False)
+        print(os.getpid(), file=open("ending", "w"), flush=True)
+        {end}
+    """
+    run = launch(script, ranks=1)
+    ending = run.folder / "ending"
+    pid = run.until(
+        lambda: ending.exists() and ending.read_text().strip(), "the worker's last line"
+    )
+    run.until(lambda: ") Z " in Path(f"/proc/{pid}/stat").read_text(), "the worker's end")
+    kill(run.event("started")["pid"], signal.SIGCONT)
+    run.finish(int("SIGKILL" in end))
+    assert [it["step"] for it in run.events("went_back")] == list(range(150))

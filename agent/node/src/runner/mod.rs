@@ -56,9 +56,9 @@ enum Wake {
     Tripped(WorkerId),
     /// A worker's pidfd says that it has ended.
     Exited(WorkerId),
-    /// The output of a worker that has ended is all in.
+    /// The messages and the last words of a worker that has ended are all in.
     Drained(workers::WorkerExit),
-    Connected(WorkerId, shims::Outbox),
+    Connected(WorkerId, shims::Connection),
     Message(WorkerId, ToRunner),
     Agent(agent_link::AgentMessage),
     Template(template::TemplateMessage),

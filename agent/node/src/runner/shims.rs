@@ -9,7 +9,7 @@ use reknit_protocol::{Cause, Notice, Plan, Query, ToRunner, ToWorker, WorkerId, 
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{Wake, Waker};
 
@@ -19,6 +19,24 @@ pub const SOCKET_PREFIX: &str = "reknit-runner-";
 /// Messages on their way to one worker.
 pub type Outbox = mpsc::UnboundedSender<(Frame, Option<OwnedFd>)>;
 type Frame = Arc<Result<Vec<u8>, wire::Error>>;
+
+/// The runner's end of one worker's socket. Dropping it hangs up.
+pub struct Connection {
+    pub outbox: Outbox,
+    socket: OwnedFd,
+    /// Closed once no more messages will come.
+    reading: watch::Receiver<()>,
+}
+
+impl Connection {
+    /// For a worker that has ended: waits until all that it had sent has gone to the dispatcher.
+    pub fn drained(&self) -> impl Future<Output = ()> + use<> {
+        // A killed process closes its socket only after its memory is freed, and a child may hold it too.
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Read);
+        let mut reading = self.reading.clone();
+        async move { while reading.changed().await.is_ok() {} }
+    }
+}
 
 /// Encodes a plan once for all workers, since that of a large job has megabytes.
 #[derive(Default)]
@@ -58,10 +76,11 @@ async fn attend(mut stream: UnixStream, waker: Waker) -> Result<(), link::Error>
     if worker == WorkerId(0) {
         return answer_query(stream, waker).await;
     }
+    let socket = stream.as_fd().try_clone_to_owned()?;
     let (mut reader, writer) = stream.into_split();
-    let (outbox, queue) = mpsc::unbounded_channel();
+    let ((outbox, queue), (_held, reading)) = (mpsc::unbounded_channel(), watch::channel(()));
     tokio::spawn(deliver(queue, writer));
-    waker.wake(Wake::Connected(worker, outbox)).await;
+    waker.wake(Wake::Connected(worker, Connection { outbox, socket, reading })).await;
     loop {
         waker.wake(Wake::Message(worker, link::read(&mut reader).await?)).await;
     }

@@ -38,8 +38,8 @@ use super::watch::Watched;
 use super::workers::{Change, WorkerExit, Workers};
 use super::{Job, Wake, Waker, agent_link, shims};
 
-/// How long the traceback of a worker that has exited may take to come through its pipe.
-const TRACEBACK_WAIT: Duration = Duration::from_millis(500);
+/// How long the last messages of a worker that has exited may take to come in, and then its traceback.
+const DRAIN_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Dispatcher {
     job: Rc<Job>,
@@ -54,8 +54,8 @@ pub struct Dispatcher {
     exit_classifier: ExitClassifier,
     memories: Memories,
     snapshots: Snapshots,
-    /// The workers that were started and have not ended, each with its shim's outbox.
-    live: HashMap<WorkerId, Option<shims::Outbox>>,
+    /// The workers that were started and have not ended, each with its shim's connection.
+    live: HashMap<WorkerId, Option<shims::Connection>>,
     framer: shims::Framer,
     attempt: Option<Start>,
     tunnels: agent_link::Tunnels,
@@ -188,10 +188,10 @@ impl Dispatcher {
             Wake::Tripped(worker) => self.workers.on_tripped(worker),
             Wake::Exited(worker) => self.workers.on_exited(worker),
             Wake::Drained(worker_exit) => self.examine(worker_exit),
-            // Dropping the outbox hangs up on a second client that claims to be the same worker.
-            Wake::Connected(worker, outbox) => {
+            // A second client that claims to be the same worker is hung up on.
+            Wake::Connected(worker, connection) => {
                 if let Some(slot @ None) = self.live.get_mut(&worker) {
-                    *slot = Some(outbox);
+                    *slot = Some(connection);
                     self.handle(Input::Connected(worker));
                 }
             }
@@ -257,8 +257,8 @@ impl Dispatcher {
         message: ToWorker,
         fd: Option<std::os::fd::OwnedFd>,
     ) {
-        if let Some(Some(outbox)) = self.live.get(&worker) {
-            let _ = outbox.send((self.framer.frame(&message), fd));
+        if let Some(Some(connection)) = self.live.get(&worker) {
+            let _ = connection.outbox.send((self.framer.frame(&message), fd));
         }
     }
 
@@ -382,24 +382,27 @@ impl Dispatcher {
                 ));
             }
             Change::Refused(message) => self.end(Outcome::BadInput(message)),
-            // Only an exit code or a crash has last words, so a kill is never kept waiting.
-            Change::Ended(
-                worker_exit @ WorkerExit {
-                    status: Status::Code(1..) | Status::Signal(Signal(4..=8 | 11)),
-                    signalled: false,
-                    ..
-                },
-            ) => {
-                let waker = self.waker.clone();
-                tokio::spawn(async move {
-                    if let Some([_, stderr]) = worker_exit.tails.clone() {
-                        let _ = tokio::time::timeout(TRACEBACK_WAIT, stderr.ended()).await;
-                    }
-                    waker.wake(Wake::Drained(worker_exit)).await;
-                });
-            }
-            Change::Ended(worker_exit) => self.examine(worker_exit),
+            Change::Ended(worker_exit) if worker_exit.signalled => self.examine(worker_exit),
+            Change::Ended(worker_exit) => self.drain_worker(worker_exit),
         }
+    }
+
+    /// An exit may overtake what the worker has sent and written before it.
+    fn drain_worker(&self, worker_exit: WorkerExit) {
+        let connection = self.live.get(&worker_exit.holder.worker).and_then(Option::as_ref);
+        let (messages, waker) = (connection.map(shims::Connection::drained), self.waker.clone());
+        // Only an exit code or a crash has last words, so a kill never waits for its output.
+        let has_last_words =
+            matches!(worker_exit.status, Status::Code(1..) | Status::Signal(Signal(4..=8 | 11)));
+        tokio::spawn(async move {
+            if let Some(messages) = messages {
+                let _ = tokio::time::timeout(DRAIN_WAIT, messages).await;
+            }
+            if let Some([_, stderr]) = worker_exit.tails.clone().filter(|_| has_last_words) {
+                let _ = tokio::time::timeout(DRAIN_WAIT, stderr.ended()).await;
+            }
+            waker.wake(Wake::Drained(worker_exit)).await;
+        });
     }
 
     fn examine(&mut self, worker_exit: WorkerExit) {
