@@ -394,6 +394,7 @@ impl<P: Policy> Leader<P> {
 
     fn adopt(&mut self, plan: Plan, is_changing: bool) {
         self.plan = Arc::new(plan);
+        self.attempt.watch.on_plan(self.now);
         self.attempt.members.adopt(Arc::clone(&self.plan), is_changing);
     }
 

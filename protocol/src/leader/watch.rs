@@ -22,6 +22,8 @@ pub(super) struct Watch {
     /// The newest of each seat's present or last holder.
     paces: BTreeMap<Seat, (WorkerId, Pace)>,
     due: Option<Time>,
+    /// When the present plan was made.
+    planned: Time,
     /// The call, by key and number, for which the nodes were last tested.
     unexplained: Option<(u64, u64)>,
 }
@@ -29,6 +31,10 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn deadline(&self) -> Option<Time> {
         self.due
+    }
+
+    pub(super) fn on_plan(&mut self, now: Time) {
+        self.planned = now;
     }
 
     /// Zero until a worker has told of its pace.
@@ -82,7 +88,12 @@ impl<P: Policy> Leader<P> {
             is_member: self.attempt.members.contains(holder.worker),
         });
         let seen: Vec<Seen<'_>> = seen.collect();
-        let findings = self.policy.blame(&seen, self.attempt.members.count(), self.now);
+        let mut findings = self.policy.blame(&seen, self.attempt.members.count(), self.now);
+        // A library may take seconds to leave a call that a plan has given up, which is no new fault.
+        let age = self.now.saturating_sub(self.attempt.watch.planned);
+        if seen.iter().any(|it| it.is_member && age < it.stall_report.limits.idle) {
+            findings.retain(|finding| !matches!(finding, Finding::Unexplained(_)));
+        }
         self.attempt.watch.stall_reports = stall_reports;
         for finding in findings {
             self.on_finding(finding);

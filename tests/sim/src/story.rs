@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use reknit_protocol::snapshots::Level;
 use reknit_protocol::{
-    Action, Cause, Event, Exit, HealthIssue, Holder, Ledger, Need, News, Notice, Request, Seat,
-    Signal, Source, ToRunner, agent, runner,
+    Action, Call, Cause, Doing, Epoch, Event, Exit, HealthIssue, Holder, Ledger, Limits, Need,
+    News, Notice, ProgressPage, Request, Seat, Signal, Source, StallReport, ToRunner, agent,
+    runner,
 };
 
 use crate::Scenario;
@@ -20,6 +21,7 @@ use crate::world::World;
 const QUIET: Duration = Duration::from_secs(3);
 /// The longest that an event may take: more than the wait for a lost node, and less than a reboot.
 const PATIENCE: Duration = Duration::from_secs(700);
+const HANG_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives the text back, with the events that did follow each action under this seed.
 pub fn play(text: &str, seed: u64) -> String {
@@ -140,6 +142,8 @@ impl World {
                 "misuse" => self.fail(Seat(number()), Cause::BadInput { message: "no".into() }),
                 "power-off" => self.power_off(host(), true),
                 "break" => self.break_a_communicator(host()),
+                "stall" => self.stall(Epoch(number().into())),
+                "wait" => self.run_until(Duration::from_secs(number().into()), |_| false),
                 "boot" => self.carry_out(Later::Boot(host())),
                 "sigterm" => self.signal(host()),
                 "ail" => {
@@ -158,6 +162,29 @@ impl World {
         let Holder { node, worker, .. } = self.holder(seat);
         let notice = ToRunner::Notice(Notice::Failed(cause));
         self.drive_runner(host_of(&node), runner::Input::Message(worker, notice));
+    }
+
+    /// Every runner says that its workers have waited in one call of this epoch until their time-out.
+    fn stall(&mut self, epoch: Epoch) {
+        let call = Call { number: 1, is_delegated: true, ..Call::default() };
+        let (doing, last_call, calls) = (Doing::Calling, Some(call), Some(vec![(0, 1)]));
+        let report = StallReport {
+            progress_page: ProgressPage {
+                epoch,
+                doing,
+                last_call,
+                calls,
+                ..ProgressPage::default()
+            },
+            still: HANG_TIMEOUT,
+            limits: Limits { idle: HANG_TIMEOUT, ..Limits::default() },
+            ..StallReport::default()
+        };
+        let plan = self.store.ledger().and_then(Ledger::plan).expect("a plan");
+        for Holder { node, worker, .. } in plan.members.clone() {
+            let notice = ToRunner::Notice(Notice::Sighted(Some(Box::new(report.clone()))));
+            self.drive_runner(host_of(&node), runner::Input::Message(worker, notice));
+        }
     }
 
     fn holder(&self, seat: Seat) -> Holder {
