@@ -61,7 +61,7 @@ class Issued(NamedTuple):
 
 
 def issue(library: Library, call: Call, timeout: timedelta) -> Issued:
-    backend, kind, is_gloo = library.backend, call.kind, not library.is_on_stream
+    backend, kind, is_gloo = library.backend, call.kind, isinstance(library, Gloo)
     dtype = call.outputs[0].dtype if kind in _REDUCTIONS else torch.uint8
     source = _Flat(call.inputs, library.device, dtype, load=True)
     # A call that was left behind may start much later, and first copy its own input to its output.
