@@ -322,30 +322,67 @@ def test_a_framework_that_restarts_has_the_module_again(launch):
     assert weights(faulty) == weights(calm) and faulty.actions() == ["restart"]
 
 
+COUNTING = """
+    import json, os, pathlib, lightning, torch, torchmetrics
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    def add(parts):
+        return parts.sum()
+
+    class Own(torchmetrics.SumMetric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("sum_value", torch.tensor(0.0), dist_reduce_fx=add)
+
+    class Counting(BoringModel):
+        def on_train_epoch_start(self):
+            self.steps = {each_epoch}
+            if not hasattr(self, "most"):
+                self.most = {once}
+
+        def training_step(self, batch, number):
+            self.steps.update(1 + self.global_rank)
+            self.most.update(10 * self.global_rank - self.global_step)
+            self.log("most", self.most, on_step=False, on_epoch=True)
+            if (self.global_step, self.global_rank) == (6, 1) and not os.path.exists("died"):
+                pathlib.Path("died").touch()
+                os.kill(os.getpid(), 9)
+            return super().training_step(batch, number)
+
+        def on_train_epoch_end(self):
+            sum, most = self.steps.compute(), self.trainer.callback_metrics["most"]
+            print(json.dumps(dict(sum=sum.item(), most=most.item())), flush=True)
+
+    model = Counting()
+    {set_up}
+    options = dict(accelerator="cpu", devices=2, strategy="ddp", logger=False)
+    limits = dict(max_epochs=2, limit_train_batches=4, limit_val_batches=0)
+    lightning.Trainer(enable_progress_bar=False, **options, **limits).fit(model)
+"""
+
+
+def count(launch, action, each_epoch, once="torchmetrics.MaxMetric()", set_up=""):
+    script = COUNTING.format(each_epoch=each_epoch, once=once, set_up=set_up)
+    return launch(script, ranks=2, flags=f"--adapter lightning --on-failure {action}")
+
+
 @full
-def test_a_metric_that_lightning_makes_for_each_epoch_counts_each_step_once(launch):
-    script = """
-        import json, os, pathlib, lightning, torchmetrics
-        from lightning.pytorch.demos.boring_classes import BoringModel
+@pytest.mark.parametrize(
+    ("action", "each_epoch", "set_up"),
+    [
+        ("repair", "torchmetrics.SumMetric()", ""),
+        ("restart", "torchmetrics.SumMetric()", ""),
+        ("repair", "Own()", "model.steps = Own()"),
+    ],
+)
+def test_a_metric_that_a_hook_makes_counts_each_step_once(launch, action, each_epoch, set_up):
+    run = count(launch, action, each_epoch, set_up=set_up).finish()
+    printed = sorted((it["most"], it["sum"]) for it in run.printed())
+    assert printed == [(6, 12)] * 2 + [(10, 12)] * 2
+    assert run.actions() == [action]
 
-        class Counting(BoringModel):
-            def on_train_epoch_start(self):
-                self.steps = torchmetrics.SumMetric()
 
-            def training_step(self, batch, number):
-                self.steps.update(1 + self.global_rank)
-                if (self.global_step, self.global_rank) == (6, 1) and not os.path.exists("died"):
-                    pathlib.Path("died").touch()
-                    os.kill(os.getpid(), 9)
-                return super().training_step(batch, number)
-
-            def on_train_epoch_end(self):
-                print(json.dumps({"sum": self.steps.compute().item()}), flush=True)
-
-        (model := Counting()).steps = torchmetrics.SumMetric()
-        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False}
-        limits = {"max_epochs": 2, "limit_train_batches": 4, "limit_val_batches": 0}
-        lightning.Trainer(enable_progress_bar=False, **options, **limits).fit(model)
-    """
-    run = launch(script, ranks=2, flags="--adapter lightning --on-failure repair").finish()
-    assert run.printed() == [{"sum": 12}] * 4 and run.actions() == ["repair"]
+@full
+def test_a_logged_metric_that_no_joiner_can_make_is_named(launch):
+    run = count(launch, "repair", "torchmetrics.SumMetric()", once="Own()").finish(2)
+    assert "a hook has made the metric most" in run.stderr and "make it in __init__" in run.stderr

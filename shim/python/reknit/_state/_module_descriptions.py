@@ -12,6 +12,7 @@ from reknit._native import UsageError
 from reknit._torch.tensors import own_children
 
 from . import _fingerprint
+from ._metric_recipes import is_a_metric
 from ._module_recipes import Recipes
 from ._structure import Children, put_children
 
@@ -35,7 +36,7 @@ class Writer:
             self._names[id(module)] = _new_name(path)
             return described | {"recipe": recipe, "children": self.inside(module, path)}
         # No weight depends on it, and a script that makes it late makes it for each evaluation.
-        if any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__):
+        if is_a_metric(module):
             return described | {"is a metric": True}
         self.obstacles.append(_cannot_make(path, described["text"]))
         return described | {"is none of": _like(self._known, described["text"])}

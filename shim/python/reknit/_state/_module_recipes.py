@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from reknit._torch.graphs import is_compilers_own
 from reknit._torch.tensors import own_attributes, own_parameters, parameters_in
 
-from . import _codec
+from . import _codec, _metric_recipes
 
 # Of objects inside objects. Further down, two are taken to differ.
 _DEEPEST = 16
+_WHAT_A_BLANK_HAS = ("class", "like", "reductions", "copied")
 # The attributes of these classes are programs, which a checkpoint must not choose.
 _RUNS_GRAPHS = re.compile(r"torch\.(fx|export|jit|_)")
 
@@ -46,7 +47,11 @@ class Recipes:
         sent = {name: it for name, it in attributes.items() if _can_send(it)}
         rest = attributes.keys() - sent
         kind, like = type(module), None
-        if rest or self._class_named(_name(kind)) is None:
+        is_named = self._class_named(_name(kind)) is not None
+        reductions = None
+        if is_named and _metric_recipes.is_a_metric(module) and rest <= _metric_recipes.FUNCTIONS:
+            reductions = _metric_recipes.reductions_of(module)
+        if reductions is None and (rest or not is_named):
             alike = (it for it in self._known.items() if type(it[1]) is kind)
             needed = rest - _made_by_each_copy(module)
             like = next((n for n, it in alike if _Likeness(module, it).holds_for(needed)), None)
@@ -58,6 +63,7 @@ class Recipes:
         return {
             "class": _name(kind),
             "like": like,
+            "reductions": reductions,
             "copied": sorted(rest),
             "attributes": sent,
             "parameters": {
@@ -69,7 +75,7 @@ class Recipes:
     def make(self, recipe: dict[str, Any], spare: nn.Module | None) -> nn.Module | None:
         """Out of `spare` if that fits, since the script may hold it. None if this worker cannot."""
         present = None if spare is None or self.knows(spare) else self.of(spare)
-        fits = present and all(present[key] == recipe[key] for key in ("class", "like", "copied"))
+        fits = present and all(present[key] == recipe[key] for key in _WHAT_A_BLANK_HAS)
         if (module := spare if fits else self._blank(recipe)) is None:
             return None
         for name in own_attributes(module).keys() - recipe["copied"]:
@@ -93,6 +99,8 @@ class Recipes:
             return None
         module = object.__new__(kind)
         nn.Module.__init__(module)
+        if recipe["reductions"] is not None:
+            _metric_recipes.give_functions(module, recipe["reductions"])
         return module
 
     def _parameter(self, own: nn.Parameter | None, value: Tensor, is_trained: bool) -> nn.Parameter:

@@ -128,6 +128,11 @@ class Metrics:
         result = made._ResultMetric(fields, is_tensor).to(self._trainer.strategy.root_device)
         vars(result).update({name: _copy(it) for name, it in sums.items()})
         if not is_tensor:
+            if fields.metric_attribute not in self._modules:
+                raise UsageError(
+                    f"a hook has made the metric {fields.metric_attribute}, which a new worker "
+                    "cannot make, since it holds a function of the script's; make it in __init__"
+                )
             result.value = self._modules[fields.metric_attribute]
         return result
 
