@@ -477,7 +477,7 @@ impl Link {
         Ok((rank, nodes.ok_or_else(interruption)?))
     }
 
-    /// An exit is seen on a pidfd, and would overtake a notice that is still in the socket.
+    /// The runner adds a worker's last words to such a notice only while that worker lives.
     fn tell_for_sure(&self, py: Python<'_>, notice: Notice) -> PyResult<()> {
         self.connection.tell(&ToRunner::Notice(notice));
         self.connection.ask(py, &ToRunner::Flush).map(drop)

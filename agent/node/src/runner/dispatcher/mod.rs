@@ -38,8 +38,8 @@ use super::watch::Watched;
 use super::workers::{Change, WorkerExit, Workers};
 use super::{Job, Wake, Waker, agent_link, shims};
 
-/// How long the last messages of a worker that has exited may take to come in, and then its traceback.
-const DRAIN_WAIT: Duration = Duration::from_millis(500);
+/// How long the traceback of a worker that has exited may take to come through its pipe.
+const TRACEBACK_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Dispatcher {
     job: Rc<Job>,
@@ -382,7 +382,6 @@ impl Dispatcher {
                 ));
             }
             Change::Refused(message) => self.end(Outcome::BadInput(message)),
-            Change::Ended(worker_exit) if worker_exit.signalled => self.examine(worker_exit),
             Change::Ended(worker_exit) => self.drain_worker(worker_exit),
         }
     }
@@ -392,14 +391,14 @@ impl Dispatcher {
         let connection = self.live.get(&worker_exit.holder.worker).and_then(Option::as_ref);
         let (messages, waker) = (connection.map(shims::Connection::drained), self.waker.clone());
         // Only an exit code or a crash has last words, so a kill never waits for its output.
-        let has_last_words =
-            matches!(worker_exit.status, Status::Code(1..) | Status::Signal(Signal(4..=8 | 11)));
+        let has_last_words = !worker_exit.signalled
+            && matches!(worker_exit.status, Status::Code(1..) | Status::Signal(Signal(4..=8 | 11)));
         tokio::spawn(async move {
             if let Some(messages) = messages {
-                let _ = tokio::time::timeout(DRAIN_WAIT, messages).await;
+                messages.await;
             }
             if let Some([_, stderr]) = worker_exit.tails.clone().filter(|_| has_last_words) {
-                let _ = tokio::time::timeout(DRAIN_WAIT, stderr.ended()).await;
+                let _ = tokio::time::timeout(TRACEBACK_WAIT, stderr.ended()).await;
             }
             waker.wake(Wake::Drained(worker_exit)).await;
         });
