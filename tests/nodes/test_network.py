@@ -235,7 +235,8 @@ def test_a_member_of_etcd_with_a_bad_certificate_is_passed_over_and_a_rotated_on
     flags += f" --etcd-key {key}"
     job = Cluster(launch, 2, flags, endpoint=f"{misnamed},{etcd.endpoint}")
     job.script("import signal\nprint('up', flush=True)\nsignal.pause()")
-    job.start("a"), job.start("b").said("up")
+    for node in [job.start("a"), job.start("b")]:
+        node.said("up")
 
     power_off(etcd.members[0])
     certificate(tmp_path)

@@ -91,9 +91,18 @@ impl Drop for Killed {
     }
 }
 
+/// Bound for good but not listening, so that the kernel gives it only to a server that asks for it.
+fn reserved_port() -> Address {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let port = Box::leak(Box::new(socket)).local_addr().unwrap().port();
+    Address { host: "127.0.0.1".into(), port }
+}
+
 /// Gives its address.
 fn start_etcd(dir: &Path) -> (Killed, Address) {
-    let [address, peer] = [(); 2].map(|()| free_port()).map(|(_, address)| address);
+    let [address, peer] = [reserved_port(), reserved_port()];
     let (url, peer) = (format!("http://{address}"), format!("http://{peer}"));
     let etcd = Command::new("etcd")
         .args(["--listen-client-urls", &url, "--advertise-client-urls", &url])
@@ -110,7 +119,7 @@ fn start_etcd(dir: &Path) -> (Killed, Address) {
 async fn etcd_conforms_with_a_dead_endpoint_and_after_compaction() {
     let dir = tempfile::tempdir().unwrap();
     let (mut etcd, address) = start_etcd(dir.path());
-    let (url, (_, dead)) = (format!("http://{address}"), free_port());
+    let (url, dead) = (format!("http://{address}"), reserved_port());
     let client =
         || EtcdStore::new(&[dead.clone(), address.clone()], false, &Etcd::default()).unwrap();
     let store = client();
@@ -136,7 +145,7 @@ async fn etcd_conforms_with_a_dead_endpoint_and_after_compaction() {
 
 /// Gives a client with all rights, once the server takes a ConfigMap.
 async fn start_api_server(dir: &Path, etcd: &Address) -> (Killed, Api) {
-    let (_, address) = free_port();
+    let address = reserved_port();
     let key = Command::new("openssl").args(["genrsa", "2048"]).output().unwrap().stdout;
     for (name, text) in
         [("key", &key[..]), ("token", b"t"), ("tokens", b"t,admin,1,system:masters")]
@@ -160,7 +169,8 @@ async fn start_api_server(dir: &Path, etcd: &Address) -> (Killed, Api) {
         Pod { name, namespace, uid, node, index: None, api: address, service_account: dir.into() };
     loop {
         if let Ok(api) = Api::new(pod.clone())
-            && KubernetesStore::new(api.clone()).compare_and_swap("up", None, b"").await.is_ok()
+            && let Ok(_) | Err(Error::Conflict) =
+                KubernetesStore::new(api.clone()).compare_and_swap("up", None, b"").await
         {
             return (server, api);
         }
