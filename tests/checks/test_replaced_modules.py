@@ -260,6 +260,7 @@ def test_a_redone_step_must_make_its_change_again_but_may_take_it_back(launch):
                 if is_first or sys.argv[1] == "always":
                     layers.append(torch.nn.Tanh())
                 is_first = False
+                dist.barrier()  # Or rank 0 may not have begun the step.
                 die_once(1)
                 work(step)
                 del layers[1:]
@@ -386,3 +387,20 @@ def test_a_metric_that_a_hook_makes_counts_each_step_once(launch, action, each_e
 def test_a_logged_metric_that_no_joiner_can_make_is_named(launch):
     run = count(launch, "repair", "torchmetrics.SumMetric()", once="Own()").finish(2)
     assert "a hook has made the metric most" in run.stderr and "make it in __init__" in run.stderr
+
+
+@full
+def test_a_metric_that_cannot_be_made_keeps_no_joiner_out():
+    import torchmetrics
+
+    donor, joiner = Worker(0), Worker(1)
+    unknown = type("Unknown", (torchmetrics.MeanMetric,), {})
+    donor.model.wrapper = torchmetrics.MinMaxMetric(torchmetrics.MeanMetric())
+    donor.model.wrapper.inner = Apply(lambda x: x)
+    donor.model.late, donor.model.usual = unknown(), torchmetrics.MeanMetric()
+    assert donor.state.replaced_modules.obstacle() is None
+    described = donor.state.replaced_modules.state_dict()
+    unknown.__qualname__ = "NotImportedYet"
+    joiner.state.replaced_modules.load_state_dict(described)
+    made = dict(joiner.model.named_children()).keys() & {"wrapper", "late", "usual"}
+    assert made == {"usual"} and joiner.model.usual(torch.tensor([1.0, 3.0])) == 2

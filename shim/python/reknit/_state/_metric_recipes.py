@@ -21,9 +21,12 @@ def is_a_metric(module: nn.Module) -> bool:
     return any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__)
 
 
-def reductions_of(metric: nn.Module) -> dict[str, str] | None:
-    """For each of its states, how the ranks' are combined. None if the script has its own way."""
-    own, names = vars(metric), {id(it): name for name, it in _reductions().items()}
+def reductions_of(module: nn.Module) -> dict[str, str] | None:
+    """For each of a metric's states, how the ranks' are combined. None for any other module, and
+    for a metric that has its own way, or holds a module, which may be a whole network."""
+    if not is_a_metric(module) or list(module.children()):
+        return None
+    own, names = vars(module), {id(it): name for name, it in _reductions().items()}
     found = {state: names.get(id(it), "") for state, it in own["_reductions"].items()}
     is_usual = own["distributed_available_fn"] is _is_distributed()
     return found if is_usual and all(found.values()) else None

@@ -30,14 +30,17 @@ class Writer:
 
     def _one(self, module: nn.Module, path: str) -> dict[str, Any]:
         described: dict[str, Any] = {"text": text_of(module)}
+        # A worker that cannot make one goes without it. No weight depends on it, and a script
+        # that makes it late mostly makes it again for each evaluation.
+        if is_optional := is_a_metric(module):
+            described["is a metric"] = True
         if name := self._names.get(id(module)):
             return described | {"name": name}
         if recipe := self._recipes.of(module):
             self._names[id(module)] = _new_name(path)
             return described | {"recipe": recipe, "children": self.inside(module, path)}
-        # No weight depends on it, and a script that makes it late makes it for each evaluation.
-        if is_a_metric(module):
-            return described | {"is a metric": True}
+        if is_optional:
+            return described
         self.obstacles.append(_cannot_make(path, described["text"]))
         return described | {"is none of": _like(self._known, described["text"])}
 

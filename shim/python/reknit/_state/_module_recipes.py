@@ -49,7 +49,7 @@ class Recipes:
         kind, like = type(module), None
         is_named = self._class_named(_name(kind)) is not None
         reductions = None
-        if is_named and _metric_recipes.is_a_metric(module) and rest <= _metric_recipes.FUNCTIONS:
+        if is_named and rest <= _metric_recipes.FUNCTIONS:
             reductions = _metric_recipes.reductions_of(module)
         if reductions is None and (rest or not is_named):
             alike = (it for it in self._known.items() if type(it[1]) is kind)

@@ -131,7 +131,7 @@ class Metrics:
             if fields.metric_attribute not in self._modules:
                 raise UsageError(
                     f"a hook has made the metric {fields.metric_attribute}, which a new worker "
-                    "cannot make, since it holds a function of the script's; make it in __init__"
+                    "cannot make; make it in __init__"
                 )
             result.value = self._modules[fields.metric_attribute]
         return result
