@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import REKNIT, kill
+from small_jobs import job
 
 full = pytest.mark.full
 
@@ -158,3 +159,21 @@ def test_what_a_worker_has_sent_is_not_overtaken_by_its_end(launch, end):
     kill(run.event("started")["pid"], signal.SIGCONT)
     run.finish(int("SIGKILL" in end))
     assert [it["step"] for it in run.events("went_back")] == list(range(150))
+
+
+def test_a_fault_names_the_rank_that_the_script_has_while_a_joiner_waits_to_enter(launch):
+    script = job("""
+        import time
+        for step in reknit.Job(state, shards=3).steps(6):
+            with step:
+                work(step)
+                if step.index == 2:
+                    die_once(0)
+                if os.environ["RANK"] == "2" and dist.get_rank() == 1 and not os.path.exists("too"):
+                    while '"transfers":[{' not in pathlib.Path("events.jsonl").read_text():
+                        time.sleep(0.01)
+                    die_once(2, "too")
+                optimizer.step()
+        """)
+    faults = launch(script, ranks=3).finish().events("fault")
+    assert [(it["seat"], it["rank"]) for it in faults] == [(0, 0), (2, 1)]

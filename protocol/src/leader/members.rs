@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::{Epoch, Holder, NodeId, Plan, Seat, WorkerId};
+use crate::{Epoch, Holder, NodeId, Plan, Rank, Seat, WorkerId};
 
 #[derive(Debug, Default)]
 pub(super) struct Members {
@@ -54,6 +54,20 @@ impl Members {
     /// Whether the plan gives this seat to a joiner that has yet to confirm.
     pub(super) fn is_entering(&self, seat: Seat) -> bool {
         self.is_changing && self.plan.is_joining(seat)
+    }
+
+    /// The rank that a member's script sees, which is its old one until a planned change is entered.
+    pub(super) fn rank_of(&self, holder: &Holder) -> Option<Rank> {
+        let (plan, seat) = (&self.plan, holder.seat);
+        let trains = self.contains(holder.worker) && !self.is_entering(seat);
+        let mut rank =
+            plan.members.binary_search_by_key(&seat, |h| h.seat).ok().filter(|_| trains)?;
+        if self.is_changing {
+            rank += plan.leavers.iter().filter(|it| it.seat < seat).count();
+            rank =
+                rank.saturating_sub(plan.transfers().iter().filter(|it| it.joiner < seat).count());
+        }
+        Some(Rank(rank as u32))
     }
 
     /// Whether any of them may be training in `epoch`.

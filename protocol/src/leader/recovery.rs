@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use super::{Attempt, Halt, Leader, LoopPhase, State};
 use crate::{
     Action, Begin, Cause, Commit, Decision, Epoch, Event, Fault, Holder, Loss, Obstacle, Order,
-    Outcome, Phase, Plan, Policy, Rank, Refill, Round, Seat, Signal, Situation, Stage, Time,
-    WorkerId,
+    Outcome, Phase, Plan, Policy, Refill, Round, Seat, Signal, Situation, Stage, Time, WorkerId,
 };
 
 impl<P: Policy> Leader<P> {
@@ -56,11 +55,7 @@ impl<P: Policy> Leader<P> {
     }
 
     pub(super) fn fault_of(&self, holder: Holder, cause: Cause) -> Fault {
-        let worker = holder.worker;
-        let trains =
-            self.attempt.members.contains(worker) && !self.attempt.members.is_entering(holder.seat);
-        let rank = self.plan.members.binary_search_by_key(&holder.seat, |h| h.seat).ok();
-        let rank = rank.filter(|_| trains).map(|rank| Rank(rank as u32));
+        let (worker, rank) = (holder.worker, self.attempt.members.rank_of(&holder));
         let output = self.attempt.processes.last_words(worker);
         Fault { holder, rank, pid: self.attempt.processes.pid(worker), cause, output }
     }
