@@ -96,7 +96,7 @@ impl fmt::Display for Action {
 pub enum Obstacle {
     #[error("the script has no reknit.Job")]
     NoJob,
-    #[error("nothing was committed yet")]
+    #[error("these workers have committed nothing yet")]
     NothingCommitted,
     #[error("the loop had ended")]
     LoopEnded,
