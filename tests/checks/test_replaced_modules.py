@@ -338,14 +338,15 @@ COUNTING = """
     class Counting(BoringModel):
         def on_train_epoch_start(self):
             self.steps = {each_epoch}
-            if not hasattr(self, "most"):
-                self.most = {once}
 
         def training_step(self, batch, number):
+            if not hasattr(self, "most"):
+                self.most = {once}
             self.steps.update(1 + self.global_rank)
             self.most.update(10 * self.global_rank - self.global_step)
             self.log("most", self.most, on_step=False, on_epoch=True)
-            if (self.global_step, self.global_rank) == (6, 1) and not os.path.exists("died"):
+            self.trainer.strategy.barrier()  # So that the survivor has come as far.
+            if (self.global_step, self.global_rank) == ({fatal}, 1) and not os.path.exists("died"):
                 pathlib.Path("died").touch()
                 os.kill(os.getpid(), 9)
             return super().training_step(batch, number)
@@ -362,22 +363,25 @@ COUNTING = """
 """
 
 
-def count(launch, action, each_epoch, once="torchmetrics.MaxMetric()", set_up=""):
-    script = COUNTING.format(each_epoch=each_epoch, once=once, set_up=set_up)
+def count(launch, action, each_epoch, once="torchmetrics.MaxMetric()", set_up="", fatal=6):
+    script = COUNTING.format(each_epoch=each_epoch, once=once, set_up=set_up, fatal=fatal)
     return launch(script, ranks=2, flags=f"--adapter lightning --on-failure {action}")
 
 
 @full
 @pytest.mark.parametrize(
-    ("action", "each_epoch", "set_up"),
+    ("action", "each_epoch", "set_up", "fatal"),
     [
-        ("repair", "torchmetrics.SumMetric()", ""),
-        ("restart", "torchmetrics.SumMetric()", ""),
-        ("repair", "Own()", "model.steps = Own()"),
+        ("repair", "torchmetrics.SumMetric()", "", 0),
+        ("repair", "torchmetrics.SumMetric()", "", 6),
+        ("restart", "torchmetrics.SumMetric()", "", 6),
+        ("repair", "Own()", "model.steps = Own()", 6),
     ],
 )
-def test_a_metric_that_a_hook_makes_counts_each_step_once(launch, action, each_epoch, set_up):
-    run = count(launch, action, each_epoch, set_up=set_up).finish()
+def test_a_metric_that_a_hook_makes_counts_each_step_once(
+    launch, action, each_epoch, set_up, fatal
+):
+    run = count(launch, action, each_epoch, set_up=set_up, fatal=fatal).finish()
     printed = sorted((it["most"], it["sum"]) for it in run.printed())
     assert printed == [(6, 12)] * 2 + [(10, 12)] * 2
     assert run.actions() == [action]

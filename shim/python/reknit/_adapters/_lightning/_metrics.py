@@ -106,6 +106,8 @@ class Metrics:
         return record
 
     def _put(self, record: dict[str, Any]) -> None:
+        # Lightning remembers the metrics' names by their ids, and an undone try may have made one.
+        self._model._metric_attributes = None
         for results in self._results.values():
             results.clear()
             results.dataloader_idx = None
