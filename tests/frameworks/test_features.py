@@ -154,3 +154,31 @@ def test_a_lone_worker_of_lightning_goes_on_from_a_checkpoint_in_mid_epoch(launc
     run = fit(launch, "lightning", flags=flags, faults=[["forward", 3, 0]], **settings).finish()
     assert run.actions() == ["restart"]
     Fitted(run).assert_equals(Fitted(fit(launch, "lightning", **settings).finish()))
+
+
+def test_a_joiner_with_no_samples_in_a_metrics_lists_takes_part_in_its_value(launch):
+    script = """
+        import json, os, pathlib, lightning, torch, torchmetrics
+        from lightning.pytorch.demos.boring_classes import BoringModel
+
+        class Ranking(BoringModel):
+            def training_step(self, batch, number):
+                # Too large to be kept for a lost rank.
+                labels = torch.arange(9000) % 3
+                self.area.update(torch.nn.functional.one_hot(labels).float(), labels)
+                return super().training_step(batch, number)
+
+            def on_train_epoch_end(self):
+                self.trainer.strategy.barrier()
+                if self.global_rank == 1 and not os.path.exists("died"):
+                    pathlib.Path("died").touch()
+                    os.kill(os.getpid(), 9)
+                print(json.dumps({"area": self.area.compute().item()}), flush=True)
+
+        (model := Ranking()).area = torchmetrics.AUROC("multiclass", num_classes=3)
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False}
+        limits = {"max_epochs": 1, "limit_train_batches": 2, "limit_val_batches": 0}
+        lightning.Trainer(enable_progress_bar=False, **options, **limits).fit(model)
+    """
+    run = launch(script, ranks=2, flags="--adapter lightning --on-failure repair").finish()
+    assert run.printed() == [{"area": 1}] * 2 and run.actions() == ["repair"]

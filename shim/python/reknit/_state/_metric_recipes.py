@@ -5,6 +5,7 @@ That library's private names for them are used only here.
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, cast
@@ -32,6 +33,11 @@ def reductions_of(module: nn.Module) -> dict[str, str] | None:
     return found if is_usual and all(found.values()) else None
 
 
+def joined_states(metric: nn.Module) -> list[str]:
+    """Those that the ranks put end to end."""
+    return [name for name, it in vars(metric)["_reductions"].items() if it is _reductions()["cat"]]
+
+
 def give_functions(blank: nn.Module, reductions: dict[str, str]) -> None:
     """As for a metric that is unpickled, which wraps its own `update` and `compute` again."""
     functions = {state: _reductions()[name] for state, name in reductions.items()}
@@ -40,6 +46,7 @@ def give_functions(blank: nn.Module, reductions: dict[str, str]) -> None:
     )
 
 
+@functools.cache
 def _reductions() -> dict[str, Callable[..., Any] | None]:
     """A closed list, since a checkpoint must not choose what code runs."""
     library = importlib.import_module("torchmetrics.utilities.data")

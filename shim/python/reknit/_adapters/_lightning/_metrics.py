@@ -19,6 +19,7 @@ from reknit._distributed import _session
 from reknit._loop._framework_loop import FrameworkLoop
 from reknit._native import UsageError
 from reknit._state import _codec
+from reknit._state._metric_recipes import joined_states
 from reknit._torch.tensors import ModuleTree
 
 from ._names import Names
@@ -54,6 +55,13 @@ def _bytes_in(value: Any) -> int:
 def _sums_of(metric: Any) -> dict[str, Any]:
     held = vars(metric)
     return {name: _copy(held[name]) for name in (*metric._defaults, *_FIELDS) if name in held}
+
+
+def _empty_lists(metric: Any) -> dict[str, Tensor]:
+    """For each list that the ranks join end to end, a tensor of no samples that fits it."""
+    held = {name: vars(metric)[name] for name in joined_states(metric) if metric.sync_on_compute}
+    firsts = {name: it[0] for name, it in held.items() if isinstance(it, list) and it}
+    return {n: it.new_empty(0, *it.shape[1:]) for n, it in firsts.items() if isinstance(it, Tensor)}
 
 
 class Metrics:
@@ -155,6 +163,7 @@ class Metrics:
                     f"the metric {key.partition(' ')[2]} holds over {MOST_BYTES} bytes, so a lost "
                     "rank's part of it will be missing from that epoch's value"
                 )
+        record["empty"] = {name: _empty_lists(it) for name, it in self._modules.items()}
         try:
             return json.dumps(_codec.to_json(record, "the metrics"))
         except UsageError:
@@ -188,6 +197,16 @@ class Metrics:
         if not is_there:
             is_current = epoch == self._trainer.current_epoch
             self._take_sums(_codec.from_json(json.loads(own)) if is_current else {})
+        for record in present:
+            self._type_empty_lists(_codec.from_json(json.loads(record)).get("empty", {}))
+
+    def _type_empty_lists(self, empty: dict[str, dict[str, Tensor]]) -> None:
+        """For an empty list, torchmetrics would gather floats, whatever the other ranks hold."""
+        for name in empty.keys() & self._modules.keys():
+            metric = self._modules[name]
+            for key, typed in empty[name].items():
+                if isinstance(held := vars(metric)[key], list) and not held:
+                    vars(metric)[key] = [typed.to(metric.device)]
 
     def _take_sums(self, own: dict[str, Any]) -> None:
         """In place of another seat's, whose flags stay, since they decide on collectives."""
