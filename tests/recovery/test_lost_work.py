@@ -2,31 +2,29 @@
 
 import pytest
 
-DOOMED_PASS = """
-    import os, sys, time, torch, torch.distributed as dist, reknit
-    from pathlib import Path
+from harness import SCRIPTS
+
+DOOMED_PASS = f"""
+    import os, sys, torch, torch.distributed as dist, reknit
+    sys.path.insert(0, {str(SCRIPTS)!r})
+    from kills import after_a_survivor, wait_until
     from torch import nn
     from reknit._distributed import _session
     dist.init_process_group("reknit")
     first, *_, last = layers = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4)))
     model, reached = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1), []
 
-    def wait_until(condition):
-        while not condition():
-            time.sleep(0.01)
-
     def lose_a_worker(place):
         if place == sys.argv[1] and step.index == 3 and dist.get_world_size() == 2:
-            if dist.get_rank() == 1:
-                # A survivor that is not here yet would rightly give up at an earlier place.
-                wait_until(Path("reached").exists)
+            # A survivor that is not here yet would rightly give up at an earlier place.
+            after_a_survivor(place, is_victim := dist.get_rank() == 1)
+            if is_victim:
                 os.kill(os.getpid(), 9)
-            Path("reached").touch()
             wait_until(lambda: _session.current().is_halted)
 
     last.weight.register_hook(lambda _: (reached.append("last"), lose_a_worker("backward"))[1])
     first.weight.register_hook(lambda _: reached.append("first"))
-    for step in reknit.Job({"model": model}).steps(5):
+    for step in reknit.Job(dict(model=model)).steps(5):
         reached.clear()
         with step:
             model.zero_grad()
